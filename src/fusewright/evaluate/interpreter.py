@@ -1,0 +1,99 @@
+"""The NumPy interpreter: the reference for every target."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from fusewright.errors import InputError
+from fusewright.evaluate.inputs import prepare_inputs
+from fusewright.evaluate.precision import widen_half_floats
+from fusewright.evaluate.sizes import Sizes, bind_arguments, bind_decided, check_requirements
+from fusewright.ir import Graph, Node, TensorType, Value, subgraphs, trace
+from fusewright.ir.attributes import substitute_in
+
+Observer = Callable[[Value, Any], None]
+_definitions: WeakKeyDictionary[Node, Graph] = WeakKeyDictionary()
+
+
+def interpret(graph: Graph, feed: Mapping[str, Any], observe: Observer | None = None) -> dict[str, Any]:
+    """Check the named inputs, run the graph, and return new arrays by name."""
+    arguments, sizes = prepare_inputs(graph, feed)
+    results = run_graph(widen_half_floats(graph), arguments, sizes, observe)
+    return {name: _copied(result) for name, result in zip(graph.outputs, results, strict=True)}
+
+
+def _copied(result: Any) -> Any:
+    if isinstance(result, list):
+        return [_copied(item) for item in result]
+    return result.copy() if isinstance(result, np.ndarray) else result
+
+
+def run_graph(
+    graph: Graph, arguments: Sequence[Any], sizes: Sizes | None = None, observe: Observer | None = None
+) -> list[Any]:
+    """Run a graph on trusted arguments. `observe` sees each value as it is made. Results may be views."""
+    sizes = dict(sizes or {})
+    bind_arguments(graph, arguments, sizes)
+    check_requirements(graph, graph.requirements, sizes)
+    arrays: dict[Any, Any] = {None: None}
+    unread = Counter({value: len(users) for value, users in graph.users.items()})
+
+    def record(values: Sequence[Value], results: Sequence[Any]) -> None:
+        for value, array in zip(values, results, strict=True):
+            arrays[value] = array
+            bind_decided(graph, value, array, sizes)
+            if observe:
+                observe(value, array)
+
+    record(graph.inputs, arguments)
+    for node in graph.nodes:
+        check_requirements(graph, node.requirements, sizes)
+        record(node.outputs, run_node(node, [arrays[value] for value in node.inputs], sizes))
+        for value in node.operands:
+            unread[value] -= 1
+            if not unread[value] and value not in graph.roots:
+                del arrays[value]
+    return [arrays[value] for value in graph.outputs.values()]
+
+
+def run_node(node: Node, arguments: Sequence[Any], sizes: Sizes | None = None) -> list[Any]:
+    """The node's outputs for these input arrays, by its op's meaning or else by its definition."""
+    sizes = sizes or {}
+    if node.op.meaning is None:
+        return run_graph(_definition(node), [array for array in arguments if array is not None], sizes)
+    attributes = node.attributes
+    if node.symbols:
+        attributes = {name: substitute_in(item, sizes) for name, item in attributes.items()}
+    bodies = {name: partial(_run_body, body, sizes) for name, body in subgraphs(node).items()}
+    try:
+        with np.errstate(all="ignore"):
+            result = node.op.meaning(*arguments, **{**attributes, **bodies})
+    except InputError as problem:
+        raise InputError(f"{node.label}: {problem}") from None
+    except MemoryError:
+        raise InputError(f"{node.label}: there is not enough memory for its result") from None
+    results = result if node.op.always_tuple or len(node.outputs) > 1 else [result]
+    pairs = zip(node.outputs, results, strict=True)
+    return [np.asarray(array, value.dtype) if isinstance(value.type, TensorType) else array for value, array in pairs]
+
+
+def _run_body(body: Graph, sizes: Sizes, *arguments: Any) -> list[Any]:
+    return run_graph(body, arguments, sizes)
+
+
+def _definition(node: Node) -> Graph:
+    def expand(*parameters: Value) -> Sequence[Value]:
+        present = iter(parameters)
+        return node.op.expand(node, [value and next(present) for value in node.inputs])
+
+    if node.op.definition is None:
+        raise InputError(f"{node.label} has neither a meaning nor a definition, so it cannot run")
+    if node not in _definitions:
+        _definitions[node] = widen_half_floats(trace([expand], [value.type for value in node.operands])[0][0])
+    return _definitions[node]

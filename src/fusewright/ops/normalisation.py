@@ -1,0 +1,96 @@
+"""Softmax, the norms and attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusewright.errors import GraphError
+from fusewright.ir import Value, composite
+from fusewright.ops.elementwise import equal, exp, log, sqrt, where
+from fusewright.ops.linear import matmul
+from fusewright.ops.movement import along_axis, assume_shape, broadcast_to, move_axis, reshape, respell_axis, unsqueeze
+from fusewright.ops.reductions import reduce_max, reduce_mean, reduce_sum, respell_axes
+from fusewright.ops.sources import iota
+
+
+@composite
+def softmax(x: Value, *, axis: int = -1) -> Value:
+    weights = exp(x - reduce_max(x, axes=axis, keepdims=True))
+    return weights * (1 / reduce_sum(weights, axes=axis, keepdims=True))
+
+
+@composite
+def log_softmax(x: Value, *, axis: int = -1) -> Value:
+    shifted = x - reduce_max(x, axes=axis, keepdims=True)
+    return shifted - log(reduce_sum(exp(shifted), axes=axis, keepdims=True))
+
+
+@composite
+def rms_norm(x: Value, scale: Value | None = None, *, axes: Any = -1, epsilon: float = 1e-5) -> Value:
+    """`x` over its root mean square along `axes`, times `scale`, which broadcasts."""
+    x = x * (1 / sqrt(reduce_mean(x * x, axes=axes, keepdims=True) + epsilon))
+    return x if scale is None else x * scale
+
+
+@composite
+def layer_norm(
+    x: Value, scale: Value | None = None, bias: Value | None = None, *, axes: Any = -1, epsilon: float = 1e-5
+) -> Value:
+    """`x` with mean 0 and variance 1 along `axes`, times `scale`, plus `bias`. Instance and group norms use it too."""
+    x = rms_norm(x - reduce_mean(x, axes=axes, keepdims=True), scale, axes=axes, epsilon=epsilon)
+    return x if bias is None else x + bias
+
+
+@composite
+def batch_norm(x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, epsilon: float = 1e-5) -> Value:
+    """Normalises axis 1 with given statistics."""
+    factor = scale / sqrt(variance + epsilon)
+    return (x - along_axis(mean, 1, x.rank)) * along_axis(factor, 1, x.rank) + along_axis(bias, 1, x.rank)
+
+
+@composite
+def attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    *,
+    scale: float,
+    causal: Any = None,
+    zero_masked_rows: bool = False,
+) -> Value:
+    """`softmax(query @ key.T * scale + mask) @ value` on tensors of [batch, heads, positions, width].
+
+    Consecutive heads of `query` share a head of `key` and `value` if those have fewer. `mask` stretches to
+    [batch, heads, queries, keys]. With a size for `causal`, query `i` sees the keys up to `i + causal`.
+    A query whose scores are all minus infinity gives NaN, or zeros with `zero_masked_rows`.
+    """
+    if not query.rank == key.rank == value.rank == 4:
+        raise GraphError("query, key and value need four axes each")
+    batch, heads, queries, width = query.shape
+    key = assume_shape(key, shape=(batch, *key.shape[1:3], width))
+    value = assume_shape(value, shape=(*key.shape[:3], value.shape[3]))
+    scores = matmul(query, move_axis(_repeat_heads(key, heads), 2, 3)) * scale
+    if mask is not None:
+        scores = scores + broadcast_to(mask, shape=scores.shape)
+    if causal is not None:
+        scores = where(iota(size=key.shape[2]) <= unsqueeze(iota(size=queries), 1) + causal, scores, -np.inf)
+    weights = softmax(scores)
+    if zero_masked_rows:
+        weights = where(equal(reduce_max(scores, axes=-1, keepdims=True), -np.inf), 0, weights)
+    return matmul(weights, _repeat_heads(value, heads))
+
+
+def _repeat_heads(x: Value, heads: Any) -> Value:
+    batch, shared, *rest = x.shape
+    if shared == heads:
+        return x
+    return reshape(
+        broadcast_to(unsqueeze(x, 2), shape=(batch, shared, heads // shared, *rest)), shape=(batch, heads, *rest)
+    )
+
+
+softmax.normaliser = log_softmax.normaliser = respell_axis
+rms_norm.normaliser = layer_norm.normaliser = respell_axes

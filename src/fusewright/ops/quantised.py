@@ -1,0 +1,64 @@
+"""Quantised arithmetic. Scales and zero points broadcast, so a per-channel one is shaped for its axis."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fusewright.ir import Shape, Value, composite, is_float
+from fusewright.ops.activations import clip, elementwise_composite
+from fusewright.ops.elementwise import as_dtype, cast, round
+from fusewright.ops.linear import matmul
+from fusewright.ops.movement import along_axis
+from fusewright.ops.windows import Steps, conv, respell_window
+
+
+@elementwise_composite
+def quantize(x: Value, scale: Value, zero_point: Value, *, saturate: bool = True) -> Value:
+    """`x / scale` rounded half to even, plus `zero_point`, whose dtype it saturates to."""
+    steps, dtype = as_dtype(x, scale.dtype) / scale, zero_point.dtype
+    if is_float(dtype):
+        steps, largest = steps + cast(zero_point, dtype=steps.dtype), float(ml_dtypes.finfo(dtype).max)
+        return cast(clip(steps, -largest, largest) if saturate else steps, dtype=dtype)
+    return cast(as_dtype(round(steps), np.float32) + cast(zero_point, dtype=np.float32), dtype=dtype)
+
+
+@elementwise_composite
+def dequantize(x: Value, scale: Value, zero_point: Value | None = None) -> Value:
+    """`(x - zero_point) * scale`, in the dtype of `scale`."""
+    return as_dtype(_centred(x, zero_point, np.float32 if is_float(x.dtype) else np.int32), scale.dtype) * scale
+
+
+def _centred(x: Value, zero_point: Value | None, dtype: Any = np.int32) -> Value:
+    return as_dtype(x, dtype) if zero_point is None else as_dtype(x, dtype) - as_dtype(zero_point, dtype)
+
+
+@composite
+def integer_matmul(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    """`(a - a_zero) @ (b - b_zero)` in int32."""
+    return matmul(_centred(a, a_zero), _centred(b, b_zero))
+
+
+@composite
+def integer_conv(
+    x: Value,
+    weights: Value,
+    x_zero: Value | None = None,
+    weights_zero: Value | None = None,
+    *,
+    strides: Steps = (),
+    dilations: Steps = (),
+    low: Shape = (),
+    high: Shape = (),
+    groups: int = 1,
+) -> Value:
+    """`conv(x - x_zero, weights - weights_zero)` in int32. `weights_zero` is a scalar, or has one entry a filter."""
+    if weights_zero is not None and weights_zero.rank:
+        weights_zero = along_axis(weights_zero, 0, weights.rank)
+    placement = {"strides": strides, "dilations": dilations, "low": low, "high": high, "groups": groups}
+    return conv(_centred(x, x_zero), _centred(weights, weights_zero), **placement)
+
+
+integer_conv.normaliser = respell_window

@@ -1,0 +1,227 @@
+"""Convolution and pooling, on tensors of [batch, channels, *space] with any number of spatial axes.
+
+`low` and `high` are the padding before and after each spatial axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fusewright.errors import GraphError
+from fusewright.ir import Array, Op, Shape, TensorType, Value, composite, primitive, require
+from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
+from fusewright.ops import elementwise
+from fusewright.ops.elementwise import as_dtype, common_dtype
+from fusewright.ops.movement import along_axis
+from fusewright.ops.reductions import identity_element
+from fusewright.ops.sources import iota
+
+Steps = tuple[int, ...]
+
+
+def respell_window(x: Value, *others: Any, **attributes: Any) -> dict[str, Any]:
+    """Fills in `strides`, `dilations`, `low` and `high`, and repeats a lone integer for each axis."""
+    if x.rank < 3:
+        raise GraphError(f"it needs a batch, channels and space, but got {x.type}")
+    respelled = {}
+    for name, default in {"window": 1, "strides": 1, "dilations": 1, "low": 0, "high": 0}.items():
+        if name in attributes:
+            given = default if attributes[name] == () else attributes[name]
+            respelled[name] = items = given if isinstance(given, tuple) else (given,) * (x.rank - 2)
+            if len(items) != x.rank - 2 or (default and not all(isinstance(n, int) and 0 < n < 2**31 for n in items)):
+                raise GraphError(f"{name}={list(items)} does not suit {x.type}")
+    return respelled
+
+
+def window_counts(space: Shape, window: Shape, strides: Steps, dilations: Steps, low: Shape, high: Shape) -> Shape:
+    """How many windows fit along each axis."""
+    spans = zip(space, window, strides, dilations, low, high, strict=True)
+    return tuple(
+        (size + before + after - (taps - 1) * gap - 1) // step + 1 for size, taps, step, gap, before, after in spans
+    )
+
+
+def _checked_counts(space: Shape, window: Shape, strides: Steps, dilations: Steps, low: Shape, high: Shape) -> Shape:
+    for size, taps, gap, before, after in zip(space, window, dilations, low, high, strict=True):
+        require(0, "be at most", minimum(before, after), "the padding")
+        require(1, "be at most", taps, "the window")
+        require((taps - 1) * gap + 1, "be at most", size + before + after, "the window must fit the padded input")
+    return window_counts(space, window, strides, dilations, low, high)
+
+
+def _taps(x: Array, fill: Any, window: Any, strides: Steps, dilations: Steps, low: Any, high: Any) -> Iterator[Any]:
+    """For each place in the window: that place, and the element under it in every window."""
+    counts = window_counts(x.shape[2:], window, strides, dilations, low, high)
+    padded = np.pad(x, [(0, 0), (0, 0), *zip(low, high, strict=True)], constant_values=np.array(fill, x.dtype))
+    for tap in np.ndindex(*window):
+        yield tap, padded[(..., *_strided(tap, counts, strides, dilations))]
+
+
+def _strided(tap: Steps, counts: Any, strides: Steps, dilations: Steps) -> list[slice]:
+    spans = zip(tap, counts, strides, dilations, strict=True)
+    return [slice(place * gap, place * gap + count * step, step) for place, count, step, gap in spans]
+
+
+def _check_filters(x: Value, weights: Value, bias: Value | None, groups: int, filters: Any, channels: Any) -> None:
+    if groups < 1:
+        raise GraphError(f"there cannot be {groups} groups")
+    require(x.shape[1], "equal", channels, "the input's channels")
+    require(weights.shape[0] % groups, "equal", 0, "the channels left over by the groups")
+    if bias is not None:
+        common_dtype(x, bias)
+        require(bias.rank, "equal", 1, "the rank of the bias")
+        require(bias.shape[0], "equal", filters, "the length of the bias")
+
+
+@primitive
+def conv(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    strides: Steps = (),
+    dilations: Steps = (),
+    low: Shape = (),
+    high: Shape = (),
+    groups: int = 1,
+) -> TensorType:
+    """Cross-correlation with weights of [filters, channels / groups, *window]."""
+    require(weights.rank, "equal", x.rank, "the rank of the weights")
+    _check_filters(x, weights, bias, groups, weights.shape[0], weights.shape[1] * groups)
+    space = _checked_counts(x.shape[2:], weights.shape[2:], strides, dilations, low, high)
+    return TensorType(common_dtype(x, weights, kind="numbers"), (x.shape[0], weights.shape[0], *space))
+
+
+@conv.means
+def _(x: Array, weights: Array, bias: Array | None, *, groups: int, **placement: Any) -> Array:
+    filters, depth, *window = weights.shape
+    total: Any = 0
+    for tap, under in _taps(x, 0, window, **placement):
+        matrix = np.ascontiguousarray(weights[(..., *tap)]).reshape(groups, filters // groups, depth)
+        columns = under.reshape(len(x), groups, depth, product(under.shape[2:]))
+        total = total + (matrix * columns if depth == 1 else matrix @ columns)
+    total = total.reshape(len(x), filters, *under.shape[2:])
+    return total if bias is None else total + bias.reshape(filters, *[1] * len(window))
+
+
+@primitive
+def conv_transpose(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    strides: Steps = (),
+    dilations: Steps = (),
+    low: Shape = (),
+    high: Shape = (),
+    groups: int = 1,
+) -> TensorType:
+    """The transpose of `conv`, with weights of [channels, filters / groups, *window].
+
+    `low` and `high` are cut from the full result. Negative ones extend it, as ONNX's output_padding does.
+    """
+    require(weights.rank, "equal", x.rank, "the rank of the weights")
+    _check_filters(x, weights, bias, groups, weights.shape[1] * groups, weights.shape[0])
+    spans = zip(x.shape[2:], weights.shape[2:], strides, dilations, low, high, strict=True)
+    space = [
+        (size - 1) * step + (taps - 1) * gap + 1 - before - after for size, taps, step, gap, before, after in spans
+    ]
+    for size in (*x.shape[2:], *weights.shape[2:], *space):
+        require(1, "be at most", size, "a spatial size")
+    return TensorType(common_dtype(x, weights, kind="numbers"), (x.shape[0], weights.shape[1] * groups, *space))
+
+
+@conv_transpose.means
+def _(
+    x: Array, weights: Array, bias: Any, *, strides: Steps, dilations: Steps, low: Any, high: Any, groups: int
+) -> Any:
+    (batch, channels, *space), (_, width, *window) = x.shape, weights.shape
+    spans = zip(space, window, strides, dilations, strict=True)
+    total = np.zeros(
+        (batch, groups * width, *((n - 1) * step + (k - 1) * gap + 1 for n, k, step, gap in spans)), x.dtype
+    )
+    columns = x.reshape(batch, groups, channels // groups, int(np.prod(space)))
+    for tap in np.ndindex(*window):
+        matrix = weights[(..., *tap)].reshape(groups, channels // groups, width).swapaxes(1, 2)
+        part = (matrix @ columns).reshape(batch, groups * width, *space)
+        total[(..., *_strided(tap, space, strides, dilations))] += part
+    total = np.pad(total, [(0, 0), (0, 0), *((max(-a, 0), max(-b, 0)) for a, b in zip(low, high, strict=True))])
+    total = total[(..., *(slice(max(a, 0), -b if b > 0 else None) for a, b in zip(low, high, strict=True)))]
+    return total if bias is None else total + bias.reshape(-1, *[1] * len(window))
+
+
+def pool_placement(space: Shape, *, ceil_mode: bool, **placement: Any) -> dict[str, Any]:
+    """A pool's attributes without `ceil_mode`, whose overhang joins `high`. No window starts in that padding."""
+    if not ceil_mode:
+        return placement
+    high = []
+    spans = zip(space, *(placement[name] for name in ("window", "strides", "dilations", "low", "high")), strict=True)
+    for size, taps, step, gap, before, after in spans:
+        reach = (taps - 1) * gap + 1
+        last = minimum(ceil_divide(size + before + after - reach, step), (size + before - 1) // step)
+        high.append(maximum(last * step + reach - size - before, 0))
+    return {**placement, "high": tuple(high)}
+
+
+def _pool(name: str, combiner: str) -> Op:
+    def type_rule(
+        x: Value,
+        *,
+        window: Steps,
+        strides: Steps = (),
+        dilations: Steps = (),
+        low: Shape = (),
+        high: Shape = (),
+        ceil_mode: bool = False,
+    ) -> TensorType:
+        """Combines the elements of each window. Padding takes no part."""
+        given = {"window": window, "strides": strides, "dilations": dilations, "low": low, "high": high}
+        space = _checked_counts(x.shape[2:], **pool_placement(x.shape[2:], ceil_mode=ceil_mode, **given))
+        return TensorType(common_dtype(x, kind="numbers"), (*x.shape[:2], *space))
+
+    def meaning(x: Array, **attributes: Any) -> Array:
+        total = fill = identity_element(combiner, x.dtype)
+        for _, under in _taps(x, fill, **pool_placement(x.shape[2:], **attributes)):
+            total = getattr(np, combiner)(total, under)
+        return total
+
+    op = Op(type_rule, name)
+    op.type_rule, op.meaning = type_rule, meaning
+    return op
+
+
+max_pool = _pool("max_pool", "maximum")
+sum_pool = _pool("sum_pool", "add")
+
+
+@composite
+def average_pool(
+    x: Value,
+    *,
+    window: Steps,
+    strides: Steps = (),
+    dilations: Steps = (),
+    low: Shape = (),
+    high: Shape = (),
+    ceil_mode: bool = False,
+    count_padding: bool = False,
+) -> Value:
+    """The mean of each window. `count_padding` counts `low` and `high`, but never the overhang of `ceil_mode`."""
+    total = sum_pool(x, window=window, strides=strides, dilations=dilations, low=low, high=high, ceil_mode=ceil_mode)
+    divisor: Any = 1
+    for axis, (taps, step, gap, before, after) in enumerate(zip(window, strides, dilations, low, high, strict=True), 2):
+        if not ceil_mode and (count_padding or before == after == 0):
+            divisor = divisor * taps
+            continue
+        first, end = (0, before + x.shape[axis] + after) if count_padding else (before, before + x.shape[axis])
+        start = iota(size=total.shape[axis]) * step
+        skipped, reached = ((elementwise.maximum(edge - start, 0) + (gap - 1)) / gap for edge in (first, end))
+        divisor = along_axis(elementwise.minimum(reached, taps) - skipped, axis, x.rank) * divisor
+    return total / (as_dtype(divisor, x.dtype) if isinstance(divisor, Value) else divisor)
+
+
+conv.normaliser = conv_transpose.normaliser = respell_window
+max_pool.normaliser = sum_pool.normaliser = average_pool.normaliser = respell_window

@@ -1,0 +1,1 @@
+"""Each target is a module with `build(graph, options) -> Model`."""

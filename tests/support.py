@@ -1,0 +1,37 @@
+"""Helpers that tests of every subject share."""
+
+import numpy as np
+import onnxruntime
+
+import fusewright as fw
+
+TARGETS = ["interpreter", "cpu"]
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def assert_close(got, want, tolerance=1e-5):
+    """Shapes, dtypes and integers must be equal. Floats may differ by `tolerance` of the largest finite value."""
+    want = np.asarray(want)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    if "float" not in want.dtype.name:
+        return np.testing.assert_array_equal(got, want)
+    got, want = got.astype(np.float64), want.astype(np.float64)
+    largest = np.abs(want[np.isfinite(want)]).max(initial=0)
+    np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance * largest)
+
+
+def run(source, feed, target="cpu", **options):
+    """The outputs of a graph or an ONNX model, in order."""
+    return list(fw.compile(source, target=target, **options).run(feed).values())
+
+
+def run_onnxruntime(model, feed):
+    """The outputs of an ONNX model or file under ONNX Runtime, with its optimisations off."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    source = model.SerializeToString() if hasattr(model, "SerializeToString") else str(model)
+    return onnxruntime.InferenceSession(source, options).run(None, feed)
