@@ -1,0 +1,152 @@
+"""ONNX's tensors and types as arrays and types of the IR."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from fusewright.errors import Error, GraphError, UnsupportedError
+from fusewright.ir import Array, Dimension, DType, OpaqueType, OptionalType, SequenceType, TensorType, Type
+
+NUMPY_TYPES = {
+    code: np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)) for code in onnx.helper.get_all_tensor_dtypes()
+}
+ONNX_TYPES = {dtype: code for code, dtype in NUMPY_TYPES.items()}
+LARGEST_SPARSE_BYTES = 2**31
+
+
+def dtype_of(code: int) -> DType:
+    if code not in NUMPY_TYPES:
+        raise UnsupportedError(f"there is no element type {code}")
+    return NUMPY_TYPES[code]
+
+
+def type_of(proto: onnx.TypeProto, size_of: Callable[[Any], Dimension]) -> Type | None:
+    """The type, or None if it lacks a dtype or a rank. `size_of` decides what each dimension of the file means."""
+    match proto.WhichOneof("value"):
+        case None:
+            return None
+        case "tensor_type":
+            if not proto.tensor_type.elem_type or not proto.tensor_type.HasField("shape"):
+                return None
+            return TensorType(dtype_of(proto.tensor_type.elem_type), map(size_of, proto.tensor_type.shape.dim))
+        case "sequence_type":
+            element = proto.sequence_type.elem_type
+            return SequenceType(type_of(element, size_of), NUMPY_TYPES.get(element.tensor_type.elem_type))
+        case "optional_type":
+            inner = proto.optional_type.elem_type
+            return OptionalType(type_of(inner, size_of) or OpaqueType(inner.SerializeToString()))
+    return OpaqueType(proto.SerializeToString())
+
+
+def type_proto(type: Type) -> onnx.TypeProto:
+    """The inverse of `type_of`, with symbolic sizes left blank."""
+    if isinstance(type, TensorType):
+        shape = [size if isinstance(size, int) else None for size in type.shape]
+        return onnx.helper.make_tensor_type_proto(ONNX_TYPES[type.dtype], shape)
+    if isinstance(type, SequenceType):
+        shapeless = onnx.helper.make_tensor_type_proto(ONNX_TYPES.get(type.dtype, 0), None)  # type: ignore[arg-type]
+        return onnx.helper.make_sequence_type_proto(type_proto(type.element) if type.element else shapeless)
+    if isinstance(type, OptionalType):
+        return onnx.helper.make_optional_type_proto(type_proto(type.element))
+    return onnx.TypeProto.FromString(type.description or b"")
+
+
+class Tensors:
+    """Decodes the tensors of one model, whose file is `path` if it has one.
+
+    `set_aside` holds the raw data that was kept out of the parsed model, by the name of its initializer.
+    """
+
+    def __init__(self, path: Path | None = None, set_aside: dict[str, Array] | None = None) -> None:
+        self.path, self.set_aside = path, set_aside or {}
+        self._mapped: dict[Path, Array] = {}
+
+    def array(self, proto: onnx.TensorProto | onnx.SparseTensorProto, raw: Array | None = None) -> Array:
+        """A read-only array. `raw` stands for the tensor's raw data."""
+        if isinstance(proto, onnx.SparseTensorProto):
+            return self._dense(proto)
+        try:
+            type = TensorType(dtype_of(proto.data_type), proto.dims)
+            if proto.data_location == onnx.TensorProto.EXTERNAL:
+                raw = self._external(proto)
+            elif raw is None and proto.HasField("raw_data"):
+                raw = np.frombuffer(proto.raw_data, np.uint8)
+            array = _decoded(proto, type, raw)
+        except Error as problem:
+            raise problem.__class__(f"the tensor {proto.name!r}: {problem}") from None
+        array.flags.writeable = False
+        return array
+
+    def _dense(self, proto: onnx.SparseTensorProto) -> Array:
+        values, indices = self.array(proto.values), self.array(proto.indices)
+        if math.prod(proto.dims) * values.itemsize > LARGEST_SPARSE_BYTES:
+            raise GraphError(f"the sparse tensor {proto.values.name!r} is past the limit of 2 GiB when made dense")
+        try:
+            dense = np.zeros(tuple(proto.dims), values.dtype)
+            dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+        except (IndexError, TypeError, ValueError) as problem:
+            raise GraphError(f"the sparse tensor {proto.values.name!r} is malformed: {problem}") from None
+        return dense
+
+    def _external(self, proto: onnx.TensorProto) -> Array:
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        location = entries.get("location", "")
+        path = self._locate(location)
+        try:
+            if path not in self._mapped:
+                self._mapped[path] = np.asarray(np.memmap(path, np.uint8, "r"))
+            data = self._mapped[path]
+            offset = int(entries.get("offset", 0))
+            length = int(entries.get("length", len(data) - offset))
+        except (OSError, ValueError) as problem:
+            raise Error(f"its external data {location!r} cannot be read: {problem}") from None
+        if not 0 <= offset <= offset + length <= len(data):
+            raise Error(f"its external data is {length} bytes at {offset} of {location!r}, which has {len(data)} bytes")
+        return data[offset : offset + length]
+
+    def _locate(self, location: str) -> Path:
+        if self.path is None:
+            raise Error(f"its data is in the external file {location!r}, so the model must be loaded by its path")
+        try:
+            path = (self.path.parent / location).resolve()
+            exists = path.is_file()
+        except (OSError, RuntimeError, TypeError, ValueError) as problem:
+            raise Error(f"its external data {location!r} cannot be read: {problem}") from None
+        # In a cache such as Hugging Face's, the model and its data are links into one other folder.
+        if not any(map(path.is_relative_to, (self.path.parent.resolve(), self.path.resolve().parent))):
+            raise Error(f"its external data {location!r} lies outside the model's folder")
+        if not exists:
+            raise Error(f"its external data {location!r} is missing from {self.path.parent}")
+        return path
+
+    @property
+    def external_files(self) -> list[Path]:
+        return list(self._mapped)
+
+
+def _decoded(proto: onnx.TensorProto, type: TensorType, raw: Array | None) -> Array:
+    packed = any(
+        f"{kind}{bits}" in type.dtype.name.partition("_")[0][-6:] for kind in ("int", "float") for bits in "246"
+    )
+    packed = packed and not type.dtype.name.endswith("64")
+    if raw is not None and not packed and not type.dtype.hasobject:
+        # External data without a length runs to the end of its file.
+        if len(raw) < type.bytes or (len(raw) > type.bytes and not proto.external_data):  # type: ignore[operator]
+            raise GraphError(f"{type} needs {type.bytes} bytes of data, but it has {len(raw)}")
+        if type.dtype == np.bool_:
+            return (raw[: type.bytes] != 0).reshape(proto.dims)  # type: ignore[misc]
+        return np.require(raw[: type.bytes].view(type.dtype).reshape(proto.dims), requirements="A")  # type: ignore[misc]
+    if raw is not None:
+        proto = onnx.TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=raw.tobytes())
+    try:
+        if packed and 4 * max(len(proto.raw_data), len(proto.int32_data)) < math.prod(proto.dims):
+            raise ValueError("it is too short")
+        return onnx.numpy_helper.to_array(proto)
+    except (ValueError, TypeError) as problem:
+        raise GraphError(f"its data does not make {type}: {problem}") from None
