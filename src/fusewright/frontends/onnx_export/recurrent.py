@@ -1,0 +1,44 @@
+"""LSTM, GRU and RNN."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from fusewright.frontends.onnx_export.writer import Unspellable, Writer, spells
+
+from fusewright import ops
+from fusewright.ir import Node
+from fusewright.ops.recurrent import recurrent
+
+
+@spells(recurrent)
+def _(writer: Writer, node: Node) -> list[Any]:
+    x, input_weights, hidden_weights, bias, lengths, *rest = node.inputs
+    options, (time, batch, _) = node.attributes, x.shape
+    directions, _, width = hidden_weights.shape
+    if not isinstance(width, int):
+        raise Unspellable("ONNX's recurrent layers need a fixed width")
+    activations = options["activations"]
+    wire, *states = writer.emit_several(
+        options["cell"].upper(),
+        len(node.outputs),
+        x,
+        input_weights,
+        hidden_weights,
+        bias,
+        lengths and ops.as_dtype(lengths, np.int32),
+        *(rest if options["cell"] == "lstm" else rest[:1]),
+        hidden_size=width,
+        direction=options["direction"],
+        activations=[name.title().replace("_", "") for name, *_ in activations] or None,
+        activation_alpha=[float(item[1]) for item in activations if len(item) > 1] or None,
+        activation_beta=[float(item[2]) for item in activations if len(item) > 2] or None,
+        clip=options["limit"] and float(options["limit"]),
+        linear_before_reset=1 if options["reset_after"] else None,
+        input_forget=1 if options["coupled"] else None,
+    )
+    sequence = writer.value(wire, (time, directions, batch, width))
+    if directions > 1 and batch != 1:
+        sequence = ops.move_axis(sequence, 1, 2)
+    return [ops.reshape(sequence, shape=node.output.shape), *states]
