@@ -1,0 +1,116 @@
+"""Choosing elements by their values: the greatest, the distinct, and the boxes that overlap no better one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusewright.ir import Dimension, Shape, Value, is_float
+from fusewright.ir import dimensions as size_algebra
+from fusewright.ops.control import while_loop
+from fusewright.ops.elementwise import as_dtype, equal, is_nan, maximum, minimum, remainder, where
+from fusewright.ops.indexing import argsort, gather, gather_elements, scatter, true_positions
+from fusewright.ops.movement import concatenate, full, move_axis, normal_axis, reshape, slice_axis, unsqueeze
+from fusewright.ops.reductions import argmax, argmin, cumulative, reduce_max, reduce_min, reduce_sum
+from fusewright.ops.sources import as_size, as_value, iota
+
+
+def flattened(x: Value) -> Value:
+    return reshape(x, shape=(x.size,))
+
+
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    """The parts, joined along a new axis."""
+    return concatenate(*(unsqueeze(part, axis) for part in parts), axis=axis)
+
+
+def unravel(positions: Value, shape: Shape) -> list[Value]:
+    """For row-major positions in a tensor of this shape, the index along each axis."""
+    return [remainder(positions / size_algebra.product(shape[axis + 1 :]), size) for axis, size in enumerate(shape)]
+
+
+def top_k(x: Value, count: Dimension, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
+    """The `count` largest or smallest elements along `axis` in order, and their indices. Of equals the first wins."""
+    if count == 1 and (largest or not is_float(x.dtype)):  # argmin would take a NaN, which sorts last.
+        indices = (argmax if largest else argmin)(x, axis=axis, keepdims=True)
+    else:
+        indices = slice_axis(argsort(x, axis=axis, descending=largest), axis, 0, count)
+    return gather_elements(x, indices, axis=axis), indices
+
+
+def unique(x: Value, axis: int = 0, ascending: bool = True) -> tuple[Value, Value, Value, Value]:
+    """The distinct slices along `axis`, where each first occurs, which of them each slice is, and their counts.
+
+    They are in `ascending` order, or else in that of their first occurrence.
+    """
+    axis = normal_axis(axis, x.rank)
+    rows = move_axis(x, axis, 0)
+    length = rows.shape[0]
+    rows = reshape(rows, shape=(length, size_algebra.product(rows.shape[1:])))
+    order, places = _sorting_order(rows), iota(size=length)
+    ordered = gather(rows, order)
+    before = gather(ordered, maximum(places - 1, 0))
+    same = equal(ordered, before)
+    if is_float(x.dtype):
+        same = same | (is_nan(ordered) & is_nan(before))
+    is_new = ~reduce_min(same, axes=1) | equal(places, 0)
+    groups = cumulative(as_dtype(is_new, np.int64), axis=0) - 1
+    firsts = gather(order, true_positions(is_new))
+    if not ascending:
+        by_occurrence = argsort(firsts)
+        firsts, groups = gather(firsts, by_occurrence), gather(argsort(by_occurrence), groups)
+    inverse = scatter(full([length], 0, np.int64), order, groups)
+    counts = scatter(full(firsts.shape, 0, np.int64), groups, full([length], 1, np.int64), reduction="add")
+    return gather(x, firsts, axis=axis), firsts, inverse, counts
+
+
+def _sorting_order(rows: Value) -> Value:
+    """The indices that sort the rows of a matrix like words, by one stable sort a column from the last on."""
+    length, width = rows.shape
+    if width == 1:
+        return argsort(flattened(rows))
+
+    def step(number: Value, order: Value) -> tuple[Value, ...]:
+        column = gather(rows, width - 1 - number, axis=1)
+        return as_value(True), gather(order, argsort(gather(column, order)))
+
+    return while_loop(step, [iota(size=length)], width)[0]
+
+
+def non_max_suppression(
+    corners: Sequence[Value], scores: Value, limit: Value, overlap: Value, threshold: Value | None = None
+) -> Value:
+    """Rows of (batch, class, box) for the boxes that overlap no better box of their class by more than `overlap`.
+
+    `corners` are the least y and x, then the greatest, each of [batch, boxes]. `scores` is [batch, classes, boxes].
+    Each class keeps at most `limit` boxes, all with scores above `threshold`. The classes advance in step.
+    """
+    batch, classes, boxes = scores.shape
+    eligible = full(scores.shape, True) if threshold is None else scores > threshold
+    counts = reduce_sum(as_dtype(eligible, np.int64), axes=2, keepdims=True)
+    width = as_size(maximum(reduce_max(counts), 0))
+    order = slice_axis(argsort(where(eligible, scores, -np.inf), descending=True), 2, 0, width)
+    picks = order + reshape(iota(size=batch) * boxes, shape=(batch, 1, 1))
+    top, left, bottom, right = (gather(flattened(corner), picks) for corner in corners)
+    areas = (bottom - top) * (right - left)
+
+    def step(_: Value, waiting: Value, kept: Value) -> tuple[Value, ...]:
+        best = argmax(waiting, axis=2, keepdims=True)
+        chosen = equal(iota(size=width), best)
+
+        def of_best(values: Value) -> Value:
+            return gather_elements(values, best, axis=2)
+
+        def shared(low: Value, high: Value) -> Value:
+            return maximum(minimum(high, of_best(high)) - maximum(low, of_best(low)), 0)
+
+        common = shared(top, bottom) * shared(left, right)
+        covered = (common > 0) & (common / (areas + of_best(areas) - common) > overlap)
+        remaining = waiting & ~(chosen | covered)
+        return reduce_max(remaining), remaining, kept | (chosen & waiting)
+
+    waiting = iota(size=width) < counts
+    _, kept = while_loop(step, [waiting, full(waiting.shape, False)], limit, reduce_max(waiting))
+    positions = true_positions(flattened(kept))
+    return stack([*unravel(positions, (batch, classes, width))[:2], gather(flattened(order), positions)], 1)
