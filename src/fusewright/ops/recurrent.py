@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.errors import GraphError
-from fusewright.ir import TensorType, Value, primitive, require
+from fusewright.ir import TensorType, Value, composite, primitive, require
 from fusewright.ops.activations import clip, elu, hard_sigmoid, leaky_relu, relu, softplus
 from fusewright.ops.control import while_loop
 from fusewright.ops.elementwise import absolute, as_dtype, common_dtype, equal, sigmoid, tanh, where
@@ -187,7 +187,30 @@ def _(
         ]
         results.append(_run_direction(cell, x, lengths, *own))
     sequences, *states = zip(*results, strict=True)
-    return [_joined(sequences, 2), *(_joined([unsqueeze(state, 0) for state in column], 0) for column in states)]
+    return [join(sequences, 2), *(join([unsqueeze(state, 0) for state in column], 0) for column in states)]
+
+
+@composite
+def tapped_lstm(
+    x: Value,
+    input_weights: Value,
+    hidden_weights: Value,
+    bias: Value | None = None,
+    first_hidden: Value | None = None,
+    first_memory: Value | None = None,
+    *,
+    after: tuple[int, ...],
+    activations: tuple[Activation, ...] = (),
+) -> list[Value]:
+    """A forward LSTM that gives every hidden state, its memory `after` each of these numbers of steps, and its last."""
+    states: list[Any] = [first_hidden, first_memory]
+    pieces, memories = [], []
+    for start, stop in zip((0, *after), (*after, x.shape[0]), strict=True):
+        operands = slice_axis(x, 0, start, stop), input_weights, hidden_weights, bias, None, *states
+        piece, *states = recurrent(*operands, cell="lstm", activations=activations)
+        pieces.append(piece)
+        memories.append(states[1])
+    return [join(pieces, 0), *memories]
 
 
 def checked_lengths(lengths: Value, x: Value) -> Value:
@@ -196,7 +219,7 @@ def checked_lengths(lengths: Value, x: Value) -> Value:
     return checked_index(where(lengths < 0, past_end, lengths), size=past_end)
 
 
-def _joined(parts: Sequence[Value], axis: int) -> Value:
+def join(parts: Sequence[Value], axis: int) -> Value:
     return concatenate(*parts, axis=axis) if len(parts) > 1 else parts[0]
 
 

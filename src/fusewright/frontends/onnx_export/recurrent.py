@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from fusewright.frontends.onnx_export.writer import Unspellable, Writer, spells
 
 from fusewright import ops
+from fusewright.frontends.onnx_export.writer import Unspellable, Writer, spells
 from fusewright.ir import Node
-from fusewright.ops.recurrent import recurrent
+from fusewright.ops.recurrent import recurrent, tapped_lstm
 
 
 @spells(recurrent)
@@ -42,3 +42,29 @@ def _(writer: Writer, node: Node) -> list[Any]:
     if directions > 1 and batch != 1:
         sequence = ops.move_axis(sequence, 1, 2)
     return [ops.reshape(sequence, shape=node.output.shape), *states]
+
+
+@spells(tapped_lstm)
+def _(writer: Writer, node: Node) -> list[Any]:
+    """ONNX gives a memory only at a sequence's end, so a second copy of the batch ends where one is wanted."""
+    x, input_weights, hidden_weights, bias, *states = node.inputs
+    (time, batch, _), (stop, *more) = x.shape, node.attributes["after"]
+    if more or not isinstance(time, int):
+        raise Unspellable("a copy of the batch for each memory would multiply the work")
+    if isinstance(batch, int):
+        lengths = ops.constant(np.repeat([time, stop], batch), np.int32)
+    else:
+        lengths = ops.reshape(ops.full((2, batch), [[time], [stop]], np.int32), shape=(2 * batch,))
+    x, *states = [value and ops.concatenate(value, value, axis=1) for value in (x, *states)]
+    sequence, _, memory = recurrent(
+        x,
+        input_weights,
+        hidden_weights,
+        bias,
+        lengths,
+        *states,
+        cell="lstm",
+        activations=node.attributes["activations"],
+    )
+    halves = ((sequence, 0), (memory, batch), (memory, 0))
+    return [ops.slice_axis(value, 1, start, start + batch) for value, start in halves]
