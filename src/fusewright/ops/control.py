@@ -14,7 +14,7 @@ import numpy as np
 from fusewright.errors import GraphError, InputError
 from fusewright.ir import Dimension, Graph, Symbol, TensorType, Type, Value, primitive, trace
 from fusewright.ir.attributes import symbols_in
-from fusewright.ir.dimensions import as_symbol, symbols_of
+from fusewright.ir.dimensions import as_symbol, maximum, symbols_of
 from fusewright.ir.op import UNCLAIMED
 from fusewright.ops.sources import as_value
 
@@ -57,9 +57,17 @@ def branch(condition: Value, *captured: Value, then: Graph, otherwise: Graph, ty
 branch.means(lambda condition, *captured, then, otherwise, types: (then if condition else otherwise)(*captured))
 
 
-def if_else(condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]) -> Any:
-    """Build a `branch` from two functions, which may use any value around them."""
-    bodies, captured = trace([then, otherwise])
+def _giving_values(function: Callable[..., Any]) -> Callable[..., list[Value]]:
+    def call(*arguments: Value) -> list[Value]:
+        results = function(*arguments)
+        return [as_value(item) for item in (results if isinstance(results, (list, tuple)) else [results])]
+
+    return call
+
+
+def if_else(condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """Build a `branch` from two functions, which may use any value around them. It gives a tuple of their results."""
+    bodies, captured = trace([_giving_values(then), _giving_values(otherwise)])
     working = [body for body in bodies if all(node.op is not fail for node in body.nodes)] or bodies[:1]
     if len(bodies[0].outputs) != len(bodies[1].outputs):
         raise GraphError("the branches differ in their number of results")
@@ -96,7 +104,8 @@ def loop(limit: Value, condition: Value, *operands: Value, body: Graph, carried:
 
 @loop.means
 def _(limit: Any, condition: Any, *operands: Any, body: Any, carried: int, types: Any) -> list[Any]:
-    states, steps = operands[:carried], []
+    states = operands[:carried]
+    steps: list[Any] = []
     while condition and len(steps) < limit:
         condition, *results = body(np.array(len(steps), np.int64), *states, *operands[carried:])
         states = tuple(results[:carried])
@@ -112,14 +121,13 @@ def _(limit: Any, condition: Any, *operands: Any, body: Any, carried: int, types
     return [*states, *map(np.stack, zip(*steps, strict=True))]
 
 
-def while_loop(
-    step: Callable[..., Sequence[Value]], states: Sequence[Value], limit: Value | Dimension, condition: Any = True
-) -> Any:
+def while_loop(step: Callable[..., Any], states: Sequence[Any], limit: Value | Dimension, condition: Any = True) -> Any:
     """Build a `loop` from `step(iteration, *states)`, which returns (condition, *states, *collected).
 
     States may change their shapes, in which case `step` is traced again. If `limit` is a size and both
     conditions are constantly true, the collected results have that length.
     """
+    states = [as_value(state) for state in states]
     types: list[Any] = [state.type for state in states]
     own: list[Symbol] = []
 
@@ -128,7 +136,11 @@ def while_loop(
         return own[-1].dimension
 
     while True:
-        (body,), captured = trace([step], [TensorType(np.int64, ()), *types], own)
+        (body,), captured = trace([_giving_values(step)], [TensorType(np.int64, ()), *types], own)
+        if len(body.outputs) <= len(states):
+            raise GraphError(
+                f"the step must return a condition and {len(states)} states, not {len(body.outputs)} values"
+            )
         again, *results = body.outputs.values()
         before = list(types)
         for position, (old, new) in enumerate(zip(before, results, strict=False)):
@@ -141,11 +153,9 @@ def while_loop(
         if types == before:
             break
     condition = as_value(condition)
-    counted = not isinstance(limit, Value) and all(
-        flag.constant is not None and flag.constant for flag in (condition, again)
-    )
+    counted = all(flag.constant is not None and flag.constant.all() for flag in (condition, again))
     inner = {*own, *(symbol for symbol, source in body.sizes.items() if source)}
-    length = limit if counted else decided_size()
+    length = maximum(limit, 0) if counted and not isinstance(limit, Value) else decided_size()
     stacked = [TensorType(value.dtype, (length, *value.shape)) for value in results[len(states) :]]
     outer = [
         _covering([type], inner, decided_size) if inner & {*symbols_in(type)} else type for type in types + stacked

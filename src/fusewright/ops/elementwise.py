@@ -10,8 +10,9 @@ import ml_dtypes
 import numpy as np
 
 from fusewright.errors import GraphError
-from fusewright.ir import Array, DType, Op, Placeholder, TensorType, Value, broadcast_shapes, is_float, is_integer
+from fusewright.ir import Array, DType, Node, Op, Placeholder, TensorType, Value, broadcast_shapes, is_float, is_integer
 from fusewright.ops.movement import assume_shape, broadcast_to, reshape
+from fusewright.ops.sources import constant
 
 KINDS: dict[str, Callable[[DType], bool]] = {
     "floats": is_float,
@@ -66,12 +67,24 @@ def common_dtype(*operands: Value, kind: str = "anything") -> DType:
     return dtype
 
 
-def unary(name: str, meaning: Callable[..., Any], kind: str = "floats") -> Op:
+def flat_gradient(node: Node, *gradients: Value) -> list[None]:
+    """The gradient of an op that moves in steps: zero wherever it exists."""
+    return [None] * len(node.inputs)
+
+
+def unary_gradient(rule: Callable[[Value, Value, Value], Value]) -> Callable[[Node, Value], list[Value]]:
+    """A gradient from `rule(gradient, x, y)`, where the op maps `x` to `y`."""
+    return lambda node, gradient: [rule(gradient, node.inputs[0], node.output)]
+
+
+def unary(name: str, meaning: Callable[..., Any], rule: Callable[..., Value] | None = None, kind: str = "floats") -> Op:
     def type_rule(x: Value) -> TensorType:
         common_dtype(x, kind=kind)
         return x.tensor
 
-    return Elementwise(type_rule, meaning, name)
+    op = Elementwise(type_rule, meaning, name)
+    op.gradient = unary_gradient(rule) if rule else flat_gradient
+    return op
 
 
 def binary(name: str, meaning: Callable[..., Any], kind: str, commutes: bool = False, compares: bool = False) -> Op:
@@ -121,32 +134,67 @@ bitwise_or = binary("bitwise_or", np.bitwise_or, "integers or booleans", commute
 bitwise_xor = binary("bitwise_xor", np.bitwise_xor, "integers or booleans", commutes=True)
 shift_left = binary("shift_left", np.left_shift, "integers")
 shift_right = binary("shift_right", np.right_shift, "integers")
-bitwise_not = unary("bitwise_not", np.invert, "integers or booleans")
-negative = unary("negative", np.negative, "numbers")
-absolute = unary("absolute", np.abs, "numbers")
-sign = unary("sign", np.sign, "numbers")
+bitwise_not = unary("bitwise_not", np.invert, kind="integers or booleans")
+negative = unary("negative", np.negative, lambda g, x, y: -g, "numbers")
+absolute = unary("absolute", np.abs, lambda g, x, y: g * sign(x), "numbers")
+sign: Op = unary("sign", np.sign, kind="numbers")
 floor = unary("floor", np.floor)
 ceil = unary("ceil", np.ceil)
 round = unary("round", np.rint)  # Halves go to the even neighbour.
-sqrt = unary("sqrt", np.sqrt)
-exp = unary("exp", np.exp)
-expm1 = unary("expm1", np.expm1)
-log = unary("log", np.log)
-log1p = unary("log1p", np.log1p)
-sigmoid = unary("sigmoid", _sigmoid)
-erf = unary("erf", _erf)
-sin = unary("sin", np.sin)
-cos = unary("cos", np.cos)
-tan = unary("tan", np.tan)
-asin = unary("asin", np.arcsin)
-acos = unary("acos", np.arccos)
-atan = unary("atan", np.arctan)
-sinh = unary("sinh", np.sinh)
-cosh = unary("cosh", np.cosh)
-tanh = unary("tanh", np.tanh)
-asinh = unary("asinh", np.arcsinh)
-acosh = unary("acosh", np.arccosh)
-atanh = unary("atanh", np.arctanh)
+sqrt = unary("sqrt", np.sqrt, lambda g, x, y: g / (y * 2))
+exp = unary("exp", np.exp, lambda g, x, y: g * y)
+expm1 = unary("expm1", np.expm1, lambda g, x, y: g * exp(x))
+log = unary("log", np.log, lambda g, x, y: g / x)
+log1p = unary("log1p", np.log1p, lambda g, x, y: g / (x + 1))
+sigmoid = unary("sigmoid", _sigmoid, lambda g, x, y: g * (y * (1 - y)))
+erf = unary("erf", _erf, lambda g, x, y: g * (exp(-(x * x)) * (2 / math.sqrt(math.pi))))
+sin = unary("sin", np.sin, lambda g, x, y: g * cos(x))
+cos: Op = unary("cos", np.cos, lambda g, x, y: -g * sin(x))
+tan = unary("tan", np.tan, lambda g, x, y: g * (y * y + 1))
+asin = unary("asin", np.arcsin, lambda g, x, y: g / sqrt((1 - x) * (1 + x)))
+acos = unary("acos", np.arccos, lambda g, x, y: -g / sqrt((1 - x) * (1 + x)))
+atan = unary("atan", np.arctan, lambda g, x, y: g / (x * x + 1))
+sinh = unary("sinh", np.sinh, lambda g, x, y: g * cosh(x))
+cosh: Op = unary("cosh", np.cosh, lambda g, x, y: g * sinh(x))
+tanh = unary("tanh", np.tanh, lambda g, x, y: g * (1 - y * y))
+asinh = unary("asinh", np.arcsinh, lambda g, x, y: g / cosh(y))
+acosh = unary("acosh", np.arccosh, lambda g, x, y: g / sinh(y))
+atanh = unary("atanh", np.arctanh, lambda g, x, y: g / ((1 - x) * (1 + x)))
+
+add.differentiates(lambda node, gradient: [gradient, gradient])
+subtract.differentiates(lambda node, gradient: [gradient, -gradient])
+multiply.differentiates(lambda node, gradient: [gradient * node.inputs[1], gradient * node.inputs[0]])
+
+
+@divide.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    share = gradient / node.inputs[1]
+    return [share, -share * node.output]
+
+
+@remainder.differentiates
+@modulo.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    x, y = node.inputs
+    return [gradient, gradient * round((node.output - x) / y)]
+
+
+@power.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    x, y = node.inputs
+    # A harmless operand stands in where the slope is zero, but its formula would multiply zero by infinity.
+    exponent, base = where(equal(x, 0) & equal(y, 0), 0, y - 1), where(equal(x, 0) & (y >= 0), 1, x)
+    if y.constant is not None:
+        exponent = constant(np.where(y.constant == 0, 0, y.constant - 1), y.dtype)
+    return [gradient * (y * x**exponent), gradient * (node.output * log(base))]
+
+
+@maximum.differentiates
+@minimum.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    x, y = node.inputs
+    share = where(equal(x, y), gradient * 0.5, gradient)
+    return [where(loses, 0, share) for loses in ((x < y, y < x) if node.op is maximum else (y < x, x < y))]
 
 
 def _where_type(condition: Value, x: Value, y: Value) -> TensorType:
@@ -181,7 +229,23 @@ def _bitcast_type(x: Value, *, dtype: DType) -> TensorType:
 where = Elementwise(_where_type, np.where, "where")
 cast = Elementwise(_cast_type, _cast, "cast")
 bitcast = Elementwise(_bitcast_type, lambda x, *, dtype: x.view(dtype), "bitcast")
-cast.normaliser = bitcast.normaliser = lambda x, *, dtype: {"dtype": np.dtype(dtype)}
+
+
+@cast.normalises
+@bitcast.normalises
+def _(x: Value, *, dtype: Any) -> dict[str, Any]:
+    try:
+        return {"dtype": np.dtype(dtype)}
+    except TypeError:
+        raise GraphError(f"{dtype!r} is no dtype") from None
+
+
+@where.differentiates
+def _(node: Node, gradient: Value) -> list[Value | None]:
+    return [None, where(node.inputs[0], gradient, 0), where(node.inputs[0], 0, gradient)]
+
+
+cast.differentiates(lambda node, gradient: [as_dtype(gradient, node.inputs[0].dtype)])
 
 
 def as_dtype(x: Value, dtype: Any) -> Value:

@@ -5,10 +5,24 @@ from __future__ import annotations
 import numpy as np
 
 from fusewright.errors import GraphError, InputError
-from fusewright.ir import Array, Dimension, TensorType, Value, primitive, require, unify
-from fusewright.ops.elementwise import Elementwise, as_dtype, common_dtype, where
-from fusewright.ops.movement import full, replaced, respell_axis, slice_axis
-from fusewright.ops.reductions import cumulative, reduce_sum
+from fusewright.ir import Array, Dimension, Node, TensorType, Value, primitive, require, unify
+from fusewright.ir.dimensions import maximum, minimum, product
+from fusewright.ops.elementwise import Elementwise, as_dtype, common_dtype, equal, where
+from fusewright.ops.movement import (
+    along_axis,
+    flip,
+    full,
+    move_axis,
+    pad,
+    pad_axis,
+    replaced,
+    reshape,
+    respell_axis,
+    slice,
+    slice_axis,
+    transpose,
+)
+from fusewright.ops.reductions import cumulative, product_of_others, reduce_sum
 from fusewright.ops.sources import as_size, iota
 
 SCATTER_REDUCTIONS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
@@ -41,6 +55,12 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> TensorType:
 gather.means(lambda x, indices, *, axis: x[(*[np.s_[:]] * axis, _checked(indices, size=x.shape[axis]), ...)])
 
 
+@gather.differentiates
+def _(node: Node, gradient: Value) -> list[Value | None]:
+    (x, indices), axis = node.inputs, node.attributes["axis"]
+    return [scatter_sum(gradient, indices, axis, x.shape[axis]), None]
+
+
 @primitive
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> TensorType:
     """For each element of `indices`, the element of `x` at the same place but for `axis`."""
@@ -54,6 +74,16 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> TensorType:
 @gather_elements.means
 def _(x: Array, indices: Array, *, axis: int) -> Array:
     return x[replaced(np.indices(indices.shape, sparse=True), axis, _checked(indices, size=x.shape[axis]))]
+
+
+@gather_elements.differentiates
+def _(node: Node, gradient: Value) -> list[Value | None]:
+    (x, indices), axis = node.inputs, node.attributes["axis"]
+    positions = checked_index(indices, size=x.shape[axis]) * product(x.shape[axis + 1 :])
+    for other, size in enumerate(indices.shape):
+        if other != axis:
+            positions += along_axis(iota(size=size), other, x.rank) * product(x.shape[other + 1 :])
+    return [reshape(scatter_sum(gradient, positions, 0, x.size), shape=x.shape), None]
 
 
 gather.normaliser = gather_elements.normaliser = respell_axis
@@ -81,6 +111,70 @@ def _(x: Array, indices: Array, updates: Array, *, reduction: str | None) -> Arr
     else:
         SCATTER_REDUCTIONS[reduction].at(result, rows, updates)
     return result
+
+
+@scatter.differentiates
+def _(node: Node, gradient: Value) -> list[Value | None]:
+    (x, indices, updates), reduction = node.inputs, node.attributes["reduction"]
+
+    def combined(parts: Value, combiner: str = "add") -> Value:
+        return scatter(full(x.shape, int(combiner == "multiply"), x.dtype), indices, parts, reduction=combiner)
+
+    if reduction == "add":
+        return [gradient, None, gather(gradient, indices)]
+    if reduction is None:
+        turns = iota(size=indices.size)
+        survives = equal(gather(scatter(full(x.shape[:1], 0, np.int64), indices, turns), indices), turns)
+        to_updates = where(along_axis(survives, 0, x.rank), gather(gradient, indices), 0)
+        return [scatter(gradient, indices, full(updates.shape, 0, x.dtype)), None, to_updates]
+    if reduction == "multiply":
+        others = product_of_others(
+            updates,
+            lambda parts: gather(combined(parts, "multiply"), indices),
+            lambda parts: gather(combined(parts), indices),
+        )
+        return [gradient * combined(updates, "multiply"), None, gather(gradient * x, indices) * others]
+    kept, won = equal(x, node.output), equal(updates, gather(node.output, indices))
+    share = gradient / (as_dtype(kept, x.dtype) + combined(as_dtype(won, x.dtype)))
+    return [where(kept, share, 0), None, where(won, gather(share, indices), 0)]
+
+
+def scatter_sum(updates: Value, indices: Value, axis: int, length: Dimension) -> Value:
+    """The transpose of `gather` from an axis of this length: each slice is the sum of the updates that name it."""
+    end = axis + indices.rank
+    if axis:
+        updates = transpose(updates, permutation=(*range(axis, end), *range(axis), *range(end, updates.rank)))
+    row = updates.shape[indices.rank :]
+    indices, updates = reshape(indices, shape=[indices.size]), reshape(updates, shape=(indices.size, *row))
+    return move_axis(scatter(full((length, *row), 0, updates.dtype), indices, updates, reduction="add"), 0, axis)
+
+
+@slice.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    spans = zip(node.inputs[0].shape, node.attributes["starts"], gradient.shape, node.attributes["steps"], strict=True)
+    for axis, (length, start, size, step) in enumerate(spans):
+        if not isinstance(step, int) or abs(step) > 1:
+            gradient = scatter_sum(gradient, iota(size=size) * step + start, axis, length)
+            continue
+        if step < 0:
+            gradient, start = flip(gradient, [axis]), start - size + 1
+        before = minimum(maximum(start, 0), length - size)  # An empty slice may start anywhere.
+        gradient = gradient if size == length else pad_axis(gradient, axis, before, length - size - before)
+    return [gradient]
+
+
+@pad.differentiates
+def _(node: Node, gradient: Value) -> list[Value | None]:
+    x, (low, high, mode) = node.inputs[0], (node.attributes[name] for name in ("low", "high", "mode"))
+    if mode == "constant":
+        inside = pad(full(x.shape, True), low=low, high=high)
+        return [slice(gradient, starts=low, sizes=x.shape), where(inside, 0, gradient)]
+    for axis, (length, before, after) in enumerate(zip(x.shape, low, high, strict=True)):
+        if before != 0 or after != 0:
+            gradient = scatter_sum(
+                gradient, pad(iota(size=length), low=[before], high=[after], mode=mode), axis, length
+            )
+    return [gradient, None]
 
 
 @primitive

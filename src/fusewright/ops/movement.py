@@ -1,8 +1,9 @@
-"""Ops that move elements without changing them."""
+"""Ops that move elements without changing them. The gradients of `slice` and `pad` scatter: see indexing.py."""
 
 from __future__ import annotations
 
 import builtins
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fusewright.errors import GraphError
-from fusewright.ir import Array, Dimension, Shape, TensorType, Value, primitive, require, unify
+from fusewright.ir import Array, Dimension, Node, Shape, TensorType, Value, primitive, require, unify
 from fusewright.ir.dimensions import as_dimension, ceil_divide, minimum, product
 from fusewright.ops.sources import as_value
 
@@ -50,11 +51,14 @@ def reshape(x: Value, *, shape: Shape) -> TensorType:
 def _(x: Value, *, shape: Shape) -> dict[str, Any]:
     shape = tuple(map(as_dimension, shape))
     if shape.count(-1) == 1:
+        if 0 in shape:
+            raise GraphError(f"the -1 in {list(shape)} could be any size")
         shape = replaced(shape, shape.index(-1), x.size // -product(shape))
     return {"shape": shape}
 
 
 reshape.means(lambda x, *, shape: x.reshape(shape))
+reshape.differentiates(lambda node, gradient: [reshape(gradient, shape=node.inputs[0].shape)])
 
 
 @primitive
@@ -66,6 +70,7 @@ def assume_shape(x: Value, *, shape: Shape) -> TensorType:
 
 
 assume_shape.means(lambda x, *, shape: x)
+assume_shape.differentiates(lambda node, gradient: [assume_shape(gradient, shape=node.inputs[0].shape)])
 
 
 @primitive
@@ -77,6 +82,11 @@ def transpose(x: Value, *, permutation: tuple[int, ...]) -> TensorType:
 
 
 transpose.means(lambda x, *, permutation: x.transpose(permutation))
+
+
+@transpose.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    return [transpose(gradient, permutation=np.argsort(node.attributes["permutation"]).tolist())]
 
 
 @primitive
@@ -92,6 +102,7 @@ def broadcast_to(x: Value, *, shape: Shape) -> TensorType:
 
 
 broadcast_to.means(lambda x, *, shape: np.broadcast_to(x, shape))
+broadcast_to.differentiates(lambda node, gradient: [gradient])
 broadcast_to.normaliser = assume_shape.normaliser = lambda x, *, shape: {"shape": tuple(map(as_dimension, shape))}
 
 
@@ -99,6 +110,8 @@ broadcast_to.normaliser = assume_shape.normaliser = lambda x, *, shape: {"shape"
 def slice(x: Value, *, starts: Shape, sizes: Shape, steps: Shape = ()) -> TensorType:
     """Along each axis, `size` elements from `start` on, `step` apart. Nothing wraps or is clamped."""
     _one_for_each_axis(x, starts=starts, sizes=sizes, steps=steps)
+    if 0 in steps:
+        raise GraphError("a step cannot be zero")
     for length, start, size, step in zip(x.shape, starts, sizes, steps, strict=True):
         require(0, "be at most", size, "a slice's length")
         if size == length and (start, step) in ((0, 1), (length - 1, -1)):
@@ -114,7 +127,7 @@ slice.normaliser = lambda x, *, starts, sizes, steps: {"steps": steps or (1,) * 
 
 
 @slice.means
-def _(x: Array, *, starts: tuple[int, ...], sizes: tuple[int, ...], steps: tuple[int, ...]) -> Array:
+def _(x: Any, *, starts: tuple[int, ...], sizes: tuple[int, ...], steps: tuple[int, ...]) -> Array:
     x = x[(*(builtins.slice(start, None, step) for start, step in zip(starts, steps, strict=True)), ...)]
     return x[(*map(builtins.slice, sizes), ...)]
 
@@ -134,8 +147,21 @@ def concatenate(*parts: Value, axis: int) -> TensorType:
     return TensorType(parts[0].dtype, shape)
 
 
-concatenate.normaliser = respell_axis
+@concatenate.normalises
+def _(*parts: Value, axis: int) -> dict[str, Any]:
+    if not parts or None in parts:
+        raise GraphError("it needs at least one part, and none may be absent")
+    return respell_axis(*parts, axis=axis)
+
+
 concatenate.means(lambda *parts, axis: np.concatenate(parts, axis))
+
+
+@concatenate.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    axis = node.attributes["axis"]
+    edges = itertools.accumulate((part.shape[axis] for part in node.inputs), initial=0)
+    return [slice_axis(gradient, axis, start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 @primitive
@@ -174,6 +200,14 @@ def slice_axis(x: Value, axis: int, start: Dimension, stop: Dimension, step: int
     axis = normal_axis(axis, x.rank)
     starts, steps = replaced((0,) * x.rank, axis, start), replaced((1,) * x.rank, axis, step)
     return slice(x, starts=starts, sizes=replaced(x.shape, axis, ceil_divide(stop - start, step)), steps=steps)
+
+
+def pad_axis(x: Value, axis: int, before: Dimension, after: Dimension) -> Value:
+    """`x` with zeros before and after one axis."""
+    if before == after == 0:
+        return x
+    axis, zeros = normal_axis(axis, x.rank), (0,) * x.rank
+    return pad(x, low=replaced(zeros, axis, before), high=replaced(zeros, axis, after))
 
 
 def flip(x: Value, axes: Iterable[int]) -> Value:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from fusewright.errors import GraphError
-from fusewright.ir import Value, composite
+from fusewright.ir import Node, Value, composite
 from fusewright.ops.elementwise import equal, exp, log, sqrt, where
 from fusewright.ops.linear import matmul
 from fusewright.ops.movement import along_axis, assume_shape, broadcast_to, move_axis, reshape, respell_axis, unsqueeze
-from fusewright.ops.reductions import reduce_max, reduce_mean, reduce_sum, respell_axes
+from fusewright.ops.reductions import reduce_max, reduce_mean, reduce_sum, respell_axes, sum_to_shape
 from fusewright.ops.sources import iota
 
 
@@ -21,17 +21,39 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
     return weights * (1 / reduce_sum(weights, axes=axis, keepdims=True))
 
 
+@softmax.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    return [node.output * (gradient - reduce_sum(gradient * node.output, axes=node.attributes["axis"], keepdims=True))]
+
+
 @composite
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
     shifted = x - reduce_max(x, axes=axis, keepdims=True)
     return shifted - log(reduce_sum(exp(shifted), axes=axis, keepdims=True))
 
 
+@log_softmax.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    return [gradient - exp(node.output) * reduce_sum(gradient, axes=node.attributes["axis"], keepdims=True)]
+
+
+def _inverse_root_mean_square(x: Value, axes: Any, epsilon: float) -> Value:
+    return 1 / sqrt(reduce_mean(x * x, axes=axes, keepdims=True) + epsilon)
+
+
 @composite
 def rms_norm(x: Value, scale: Value | None = None, *, axes: Any = -1, epsilon: float = 1e-5) -> Value:
     """`x` over its root mean square along `axes`, times `scale`, which broadcasts."""
-    x = x * (1 / sqrt(reduce_mean(x * x, axes=axes, keepdims=True) + epsilon))
+    x = x * _inverse_root_mean_square(x, axes, epsilon)
     return x if scale is None else x * scale
+
+
+@rms_norm.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    (x, scale), axes = node.inputs, node.attributes["axes"]
+    factor = _inverse_root_mean_square(x, **node.attributes)
+    unit, to_unit = x * factor, sum_to_shape(gradient if scale is None else gradient * scale, x.shape)
+    return [(to_unit - unit * reduce_mean(to_unit * unit, axes=axes, keepdims=True)) * factor, gradient * unit]
 
 
 @composite
@@ -69,18 +91,45 @@ def attention(
     """
     if not query.rank == key.rank == value.rank == 4:
         raise GraphError("query, key and value need four axes each")
-    batch, heads, queries, width = query.shape
+    key, value = _for_each_head(query, key, value)
+    return _attention_weights(query, key, mask, scale, causal, zero_masked_rows) @ value
+
+
+@attention.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    """The weights are computed again, so the forward pass need not store them."""
+    query, shared_key, shared_value, mask = node.inputs
+    key, value = _for_each_head(query, shared_key, shared_value)
+    weights = _attention_weights(query, key, mask, **node.attributes)
+    to_scores = weights * (
+        gradient @ move_axis(value, 2, 3) - reduce_sum(gradient * node.output, axes=3, keepdims=True)
+    )
+    to_query, to_key = (
+        part * node.attributes["scale"] for part in (to_scores @ key, move_axis(to_scores, 2, 3) @ query)
+    )
+    to_value, heads = move_axis(weights, 2, 3) @ gradient, shared_key.shape[1]
+    return [to_query, _sum_heads(to_key, heads), _sum_heads(to_value, heads), to_scores]
+
+
+def _for_each_head(query: Value, key: Value, value: Value) -> tuple[Value, Value]:
+    batch, heads, _, width = query.shape
     key = assume_shape(key, shape=(batch, *key.shape[1:3], width))
     value = assume_shape(value, shape=(*key.shape[:3], value.shape[3]))
-    scores = matmul(query, move_axis(_repeat_heads(key, heads), 2, 3)) * scale
+    return _repeat_heads(key, heads), _repeat_heads(value, heads)
+
+
+def _attention_weights(
+    query: Value, key: Value, mask: Value | None, scale: float, causal: Any, zero_masked_rows: bool
+) -> Value:
+    scores = matmul(query, move_axis(key, 2, 3)) * scale
     if mask is not None:
         scores = scores + broadcast_to(mask, shape=scores.shape)
     if causal is not None:
-        scores = where(iota(size=key.shape[2]) <= unsqueeze(iota(size=queries), 1) + causal, scores, -np.inf)
-    weights = softmax(scores)
-    if zero_masked_rows:
-        weights = where(equal(reduce_max(scores, axes=-1, keepdims=True), -np.inf), 0, weights)
-    return matmul(weights, _repeat_heads(value, heads))
+        scores = where(iota(size=key.shape[2]) <= unsqueeze(iota(size=query.shape[2]), 1) + causal, scores, -np.inf)
+    if not zero_masked_rows:
+        return softmax(scores)
+    masked = equal(reduce_max(scores, axes=-1, keepdims=True), -np.inf)
+    return where(masked, 0, softmax(where(masked, 0, scores)))
 
 
 def _repeat_heads(x: Value, heads: Any) -> Value:
@@ -90,6 +139,13 @@ def _repeat_heads(x: Value, heads: Any) -> Value:
     return reshape(
         broadcast_to(unsqueeze(x, 2), shape=(batch, shared, heads // shared, *rest)), shape=(batch, heads, *rest)
     )
+
+
+def _sum_heads(x: Value, shared: Any) -> Value:
+    batch, heads, *rest = x.shape
+    if shared == heads:
+        return x
+    return reduce_sum(reshape(x, shape=(batch, shared, heads // shared, *rest)), axes=2)
 
 
 softmax.normaliser = log_softmax.normaliser = respell_axis

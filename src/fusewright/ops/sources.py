@@ -28,12 +28,19 @@ constant_op.name = "constant"
 constant_op.means(lambda *, array: array)
 
 
-def constant(data: Any, dtype: DTypeLike | None = None) -> Value:
-    """A constant. An array is not copied, and Python's floats become float32."""
-    array = np.asarray(data, dtype)
+def constant(data: Any, dtype: DTypeLike | None = None, *, name: str = "") -> Value:
+    """A constant. An array is not copied, and Python's floats become float32. A `name` makes it a weight."""
+    try:
+        array = np.asarray(data, dtype)
+    except (OverflowError, TypeError, ValueError) as problem:
+        raise GraphError(f"a constant cannot be made of this {type(data).__name__}: {problem}") from None
+    if array.dtype.kind in "UT":
+        array = array.astype(object)
     if dtype is None and array.dtype == np.float64 and not isinstance(data, (np.ndarray, np.generic)):
         array = array.astype(np.float32)
-    return constant_op(array=array)
+    value = constant_op(array=array)
+    value.name = name
+    return value
 
 
 @primitive

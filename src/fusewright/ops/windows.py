@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from fusewright.errors import GraphError
-from fusewright.ir import Array, Op, Shape, TensorType, Value, composite, primitive, require
-from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
+from fusewright.ir import Array, Node, Op, Shape, TensorType, Value, composite, primitive, require
+from fusewright.ir.dimensions import at_most, ceil_divide, maximum, minimum, product
 from fusewright.ops import elementwise
-from fusewright.ops.elementwise import as_dtype, common_dtype
-from fusewright.ops.movement import along_axis
-from fusewright.ops.reductions import identity_element
+from fusewright.ops.elementwise import as_dtype, common_dtype, equal, is_nan, where
+from fusewright.ops.movement import along_axis, broadcast_to, flip, move_axis, reshape, slice_axis, transpose
+from fusewright.ops.patches import fold, spread, unfold
+from fusewright.ops.reductions import identity_element, reduce_min, reduce_sum
 from fusewright.ops.sources import iota
 
 Steps = tuple[int, ...]
@@ -55,7 +56,7 @@ def _checked_counts(space: Shape, window: Shape, strides: Steps, dilations: Step
 def _taps(x: Array, fill: Any, window: Any, strides: Steps, dilations: Steps, low: Any, high: Any) -> Iterator[Any]:
     """For each place in the window: that place, and the element under it in every window."""
     counts = window_counts(x.shape[2:], window, strides, dilations, low, high)
-    padded = np.pad(x, [(0, 0), (0, 0), *zip(low, high, strict=True)], constant_values=np.array(fill, x.dtype))
+    padded: Any = np.pad(x, [(0, 0), (0, 0), *zip(low, high, strict=True)], constant_values=np.array(fill, x.dtype))
     for tap in np.ndindex(*window):
         yield tap, padded[(..., *_strided(tap, counts, strides, dilations))]
 
@@ -107,6 +108,46 @@ def _(x: Array, weights: Array, bias: Array | None, *, groups: int, **placement:
     return total if bias is None else total + bias.reshape(filters, *[1] * len(window))
 
 
+@conv.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    x, weights, _ = node.inputs
+    return [
+        _to_input(gradient, weights, x.shape[2:], **node.attributes),
+        _to_weights(x, gradient, weights.shape, **node.attributes),
+        _to_bias(gradient),
+    ]
+
+
+def _to_input(gradient: Value, weights: Value, space: Shape, *, groups: int, **placement: Any) -> Value:
+    strides, dilations, low, high = (placement[name] for name in ("strides", "dilations", "low", "high"))
+    filters, depth, *window = weights.shape
+    reaches = [(taps - 1) * gap for taps, gap in zip(window, dilations, strict=True)]
+    if set(strides) == {1} and all(map(at_most, low + high, reaches * 2)):
+        # The same as the transpose, but plain convolutions have the fastest kernels.
+        grouped = reshape(flip(weights, range(2, weights.rank)), shape=(groups, filters // groups, depth, *window))
+        swapped = reshape(move_axis(grouped, 1, 2), shape=(groups * depth, filters // groups, *window))
+        low, high = ([reach - edge for reach, edge in zip(reaches, edges, strict=True)] for edges in (low, high))
+        return conv(gradient, swapped, dilations=dilations, low=low, high=high, groups=groups)
+    spans = zip(gradient.shape[2:], strides, reaches, low, space, strict=True)
+    high = [(count - 1) * step + reach + 1 - before - size for count, step, reach, before, size in spans]
+    return conv_transpose(gradient, weights, strides=strides, dilations=dilations, low=low, high=high, groups=groups)
+
+
+def _to_weights(x: Value, gradient: Value, shape: Shape, *, groups: int, **placement: Any) -> Value:
+    """One matrix product for each group, over every window of the batch. Channels stay innermost throughout."""
+    (filters, depth, *window), (batch, _, *counts) = shape, gradient.shape
+    patches, rows = unfold(x, tuple(counts), 0, window=tuple(window), **placement), batch * product(counts)
+    patches = reshape(patches, shape=(batch, groups, depth, *patches.shape[2:]))
+    patches = transpose(patches, permutation=(1, 0, *range(3, patches.rank, 2), *range(4, patches.rank, 2), 2))
+    patches = reshape(patches, shape=(groups, rows, product(window) * depth))
+    gradient = move_axis(reshape(move_axis(gradient, 1, -1), shape=(rows, groups, filters // groups)), 0, 2)
+    return move_axis(reshape(gradient @ patches, shape=(filters, *window, depth)), -1, 1)
+
+
+def _to_bias(gradient: Value) -> Value:
+    return reduce_sum(gradient, axes=(0, *range(2, gradient.rank)))
+
+
 @primitive
 def conv_transpose(
     x: Value,
@@ -140,7 +181,7 @@ def _(
 ) -> Any:
     (batch, channels, *space), (_, width, *window) = x.shape, weights.shape
     spans = zip(space, window, strides, dilations, strict=True)
-    total = np.zeros(
+    total: Any = np.zeros(
         (batch, groups * width, *((n - 1) * step + (k - 1) * gap + 1 for n, k, step, gap in spans)), x.dtype
     )
     columns = x.reshape(batch, groups, channels // groups, int(np.prod(space)))
@@ -151,6 +192,21 @@ def _(
     total = np.pad(total, [(0, 0), (0, 0), *((max(-a, 0), max(-b, 0)) for a, b in zip(low, high, strict=True))])
     total = total[(..., *(slice(max(a, 0), -b if b > 0 else None) for a, b in zip(low, high, strict=True)))]
     return total if bias is None else total + bias.reshape(-1, *[1] * len(window))
+
+
+@conv_transpose.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    (x, weights, _), low, high = node.inputs, node.attributes["low"], node.attributes["high"]
+    reached = gradient  # Without the extensions, which hold only the bias.
+    for axis, (before, after) in enumerate(zip(low, high, strict=True), 2):
+        reached = slice_axis(reached, axis, maximum(-before, 0), reached.shape[axis] - maximum(-after, 0))
+    edges = {name: tuple(maximum(edge, 0) for edge in node.attributes[name]) for name in ("low", "high")}
+    placement = {**node.attributes, **edges}
+    return [
+        conv(reached, weights, **placement),
+        _to_weights(reached, x, weights.shape, **placement),
+        _to_bias(gradient),
+    ]
 
 
 def pool_placement(space: Shape, *, ceil_mode: bool, **placement: Any) -> dict[str, Any]:
@@ -195,6 +251,26 @@ def _pool(name: str, combiner: str) -> Op:
 
 max_pool = _pool("max_pool", "maximum")
 sum_pool = _pool("sum_pool", "add")
+
+
+@max_pool.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    """Of equal elements in a window, the first takes the gradient."""
+    (x,) = node.inputs
+    placement = pool_placement(x.shape[2:], **node.attributes)
+    patches, window = unfold(x, gradient.shape[2:], -np.inf, **placement), placement["window"]
+    places = reshape(as_dtype(iota(size=product(window)), np.int32), shape=[n for taps in window for n in (1, taps)])
+    winners = where(equal(patches, spread(node.output)) | is_nan(patches), places, product(window))
+    first = reduce_min(winners, axes=range(3, patches.rank, 2), keepdims=True)
+    return [fold(where(equal(places, first), spread(gradient), 0), x.shape[2:], **placement)]
+
+
+@sum_pool.differentiates
+def _(node: Node, gradient: Value) -> list[Value]:
+    space = node.inputs[0].shape[2:]
+    placement = pool_placement(space, **node.attributes)
+    sizes = (size for pair in zip(gradient.shape[2:], placement["window"], strict=True) for size in pair)
+    return [fold(broadcast_to(spread(gradient), shape=(*gradient.shape[:2], *sizes)), space, **placement)]
 
 
 @composite

@@ -1,0 +1,58 @@
+"""The windows of a tensor as axes of their own, and the way back. Gradients of convolution and pooling use both."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusewright.ir import Dimension, Shape, Value
+from fusewright.ops.indexing import gather, scatter_sum
+from fusewright.ops.movement import pad, pad_axis, replaced, reshape, slice, slice_axis, unsqueeze
+from fusewright.ops.sources import constant, iota
+
+
+def _positions(count: Dimension, taps: Dimension, step: int, gap: int) -> Value:
+    """Where each tap of each window lies along a padded axis, as [count, taps]."""
+    return unsqueeze(iota(size=count), 1) * step + iota(size=taps) * gap
+
+
+def _tiles(taps: Dimension, step: int, gap: int) -> bool:
+    """Whether windows follow each other without a gap or an overlap, so that a reshape finds them."""
+    return taps == step and (gap == 1 or taps == 1)
+
+
+def unfold(x: Value, counts: Shape, fill: float, *, window: Shape, strides: Any, dilations: Any, **edges: Any) -> Value:
+    """From [batch, channels, *space] to [batch, channels, count, taps, count, taps, ...]. `edges` are `low`, `high`."""
+    low, high = (0, 0, *edges["low"]), (0, 0, *edges["high"])
+    if any(size != 0 for size in low + high):
+        x = pad(x, constant(np.array(fill, x.dtype)), low=low, high=high)
+    for axis, (count, taps, step, gap) in reversed(
+        list(enumerate(zip(counts, window, strides, dilations, strict=True), 2))
+    ):
+        if _tiles(taps, step, gap):
+            x = reshape(slice_axis(x, axis, 0, count * taps), shape=replaced(x.shape, axis, count, taps))
+        else:
+            x = gather(x, _positions(count, taps, step, gap), axis=axis)
+    return x
+
+
+def fold(
+    patches: Value, space: Shape, *, window: Shape, strides: Any, dilations: Any, low: Shape, high: Shape
+) -> Value:
+    """The transpose of `unfold`: each element is the sum of the taps that lie on it."""
+    spans = zip(space, window, strides, dilations, low, high, strict=True)
+    for axis, (size, taps, step, gap, before, after) in enumerate(spans, 2):
+        count, padded = patches.shape[axis], before + size + after
+        if _tiles(taps, step, gap):
+            patches = reshape(patches, shape=(*patches.shape[:axis], count * taps, *patches.shape[axis + 2 :]))
+            patches = pad_axis(patches, axis, 0, padded - count * taps)
+        else:
+            patches = scatter_sum(patches, _positions(count, taps, step, gap), axis, padded)
+    shape = (*patches.shape[:2], *space)
+    return patches if patches.shape == shape else slice(patches, starts=(0, 0, *low), sizes=shape)
+
+
+def spread(x: Value) -> Value:
+    """One value for each window, reshaped to broadcast against the result of `unfold`."""
+    return reshape(x, shape=(*x.shape[:2], *(size for count in x.shape[2:] for size in (count, 1))))

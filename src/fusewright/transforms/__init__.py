@@ -1,0 +1,1 @@
+"""Whole-graph changes that a user asks for: gradients, quantisation and extraction."""
