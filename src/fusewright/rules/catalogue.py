@@ -1,0 +1,76 @@
+"""Which rules there are: built in, from installed packages, and from a user's file."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fusewright.errors import Error
+from fusewright.rewrite import Rule
+from fusewright.rules import folding
+
+ENTRY_POINT_GROUP = "fusewright.rules"
+
+
+def rules_in(*sources: Any) -> list[Rule]:
+    """The rules among these rules, lists and modules. A module gives its `RULES`, or else each rule that it names."""
+    found: list[Rule] = []
+    for source in sources:
+        if isinstance(source, Rule):
+            found.append(source)
+        elif isinstance(source, ModuleType):
+            named = [item for item in vars(source).values() if isinstance(item, Rule)]
+            found += rules_in(getattr(source, "RULES", named))
+        elif isinstance(source, Iterable) and not isinstance(source, (str, bytes)):
+            found += rules_in(*source)
+        else:
+            raise Error(f"{source!r} is not a rule; make one with the decorator `fusewright.rule`")
+    return list(dict.fromkeys(found))
+
+
+TIDYING = rules_in(folding)
+STAGES = {"tidy": TIDYING}
+try:
+    from fusewright.rules import recurrence
+
+    STAGES["recurrence"] = rules_in(recurrence.RULES)
+except (ImportError, AttributeError):
+    pass
+
+
+def plugin_rules() -> list[Rule]:
+    """The rules that installed packages offer. Loading them also runs those packages' definitions of ops."""
+    found = []
+    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
+        try:
+            found += rules_in(entry.load())
+        except Exception as problem:
+            raise Error(f"the plug-in {entry.name!r} ({entry.value}) could not be loaded: {problem}") from problem
+    return found
+
+
+def all_rules() -> list[Rule]:
+    """Every rule that `optimize` applies by itself."""
+    return rules_in(plugin_rules(), STAGES.values())
+
+
+def load_rules(path: str | os.PathLike[str]) -> list[Rule]:
+    """Run a Python file, and return its rules."""
+    path = Path(path)
+    specification = importlib.util.spec_from_file_location(f"fusewright_rules_{path.stem}", path)
+    if not path.is_file() or specification is None or specification.loader is None:
+        raise Error(f"there is no Python file {str(path)!r} to take rules from")
+    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
+    try:
+        specification.loader.exec_module(module)
+    except Exception as problem:
+        raise Error(f"the rules in {str(path)!r} could not be loaded: {type(problem).__name__}: {problem}") from problem
+    if not (rules := rules_in(module)):
+        raise Error(f"{str(path)!r} defines no rule; make one with the decorator `fusewright.rule`")
+    return rules
