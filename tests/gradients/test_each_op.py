@@ -9,6 +9,11 @@ from support import normal
 
 from fusewright import ops
 from fusewright.ir import Op
+from fusewright.ops.algebra import determinant, einsum
+from fusewright.ops.fourier import fourier_transform
+from fusewright.ops.resize import resize
+from fusewright.ops.sampling import sample
+from fusewright.ops.selection import top_k
 
 INDICES = np.array([[2, 0], [-1, 2]])
 ROWS = np.array([1, 3, 1, -4, 1])
@@ -55,7 +60,7 @@ CASES = [
     *(case(lambda x, op=op: op(x * 3) * x, (6,)) for op in (ops.floor, ops.ceil, ops.round, ops.sign)),
     *(
         case(getattr(ops, name), (2, 1, 3), (4, 1))
-        for name in "add subtract multiply divide maximum minimum remainder modulo leaky_relu".split()
+        for name in ["add", "subtract", "multiply", "divide", "maximum", "minimum", "remainder", "modulo", "leaky_relu"]
     ),
     case(ops.power, between(0.5, 2, 2, 3), (3,)),
     case(lambda x: x**2 + x**3 + x**0 + x**1, np.array([-1.5, 0, 2])),
@@ -126,6 +131,21 @@ CASES = [
     *(case(op, (2, 2, 7, 6), **pool) for op in (ops.max_pool, ops.sum_pool, ops.average_pool) for pool in POOLS),
     *(case(ops.max_pool, (1, 4, 5, 6), shapes=IMAGE, **pool) for pool in POOLS[:3]),
     case(ops.average_pool, (1, 4, 5, 6), shapes=IMAGE, window=3, low=1, high=1, count_padding=True),
+    *(case(resize, (2, 3, 4), axes=(1, 2), sizes=(6, 3), mode=mode) for mode in ("nearest", "linear", "cubic")),
+    case(resize, (2, 9), shapes=[("N", "W")], axes=(1,), sizes=(4,), mode="linear", antialias=True),
+    *(
+        case(
+            lambda x, *places, mode=mode: sample(x, places, mode),
+            (1, 2, 3, 4),
+            between(-1, 3, 1, 5),
+            between(0, 5, 1, 5),
+        )
+        for mode in ("linear", "cubic")
+    ),
+    case(lambda x, y: einsum("bii,bij->j", x, y), (2, 3, 3), (2, 3, 4)),
+    case(determinant, (2, 3, 3)),
+    *(case(fourier_transform, (2, length), (2, length)) for length in (6, 128)),
+    case(lambda x: top_k(x, 2)[0], (3, 5)),
 ]
 
 

@@ -1,6 +1,5 @@
 """The three modes of broadcasting: NumPy's, none, and aligned at an axis."""
 
-import numpy as np
 import pytest
 from gradient_checks import evaluate
 from support import assert_close, normal, run

@@ -42,7 +42,10 @@ def test_unary_ops(name):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        *((name, name) for name in "add subtract multiply divide maximum minimum less less_equal".split()),
+        *(
+            (name, name)
+            for name in ["add", "subtract", "multiply", "divide", "maximum", "minimum", "less", "less_equal"]
+        ),
         ("equal", "eq"),
         ("power", "pow"),
         ("remainder", "fmod"),
