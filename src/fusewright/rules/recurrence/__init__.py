@@ -1,0 +1,15 @@
+"""Turns unrolled recurrent cells back into layers.
+
+`RULES` must see the graph before products are merged or folded. `LAYER_RULES` tidy up after them.
+"""
+
+from fusewright.rules.recurrence import layers, rolling
+
+RULES = [rolling.spelled_out_sigmoid, rolling.roll_cells]
+LAYER_RULES = [
+    layers.join_neighbouring_slices,
+    layers.cancel_reversals,
+    layers.run_layer_backwards,
+    layers.pair_directions,
+    layers.use_last_state,
+]

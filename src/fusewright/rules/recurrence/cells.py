@@ -1,0 +1,203 @@
+"""Finds single steps of LSTM, GRU and RNN cells by their elementwise arithmetic.
+
+Exporters drop the terms that a first state of zero cancels, so the patterns have alternatives without them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.ir import Graph, Value
+from fusewright.ops.recurrent import Activation
+from fusewright.rewrite import as_query, either
+from fusewright.rules.recurrence.affine import Affine, AffineReader, bare, is_all, row_count, same_matrix, stretches
+
+OPENINGS = (ops.sigmoid, ops.hard_sigmoid)
+SQUASHES = (ops.tanh, ops.relu)
+DTYPES = (np.float32, np.float16)
+"""Few runtimes have recurrent layers for other dtypes, so rolling those would break a saved model."""
+
+
+def _opening(pattern: Any) -> Any:
+    return pattern.where(lambda value: value.op in OPENINGS, "a gate")
+
+
+def _squashed(pattern: Any) -> Any:
+    return pattern.where(lambda value: value.op in SQUASHES, "an activation")
+
+
+def ones(pattern: Any) -> Any:
+    return pattern.where(lambda value: is_all(value, 1), "all ones")
+
+
+@as_query
+def gated(gate: Any, x: Any) -> Any:
+    return _opening(gate) * x
+
+
+@as_query
+def memory_update(admit: Any, candidate: Any, keep: Any, previous: Any) -> Any:
+    admitted = _opening(admit) * _squashed(candidate)
+    return either(_opening(keep) * previous + admitted, admitted)
+
+
+@as_query
+def blend_that_keeps(update: Any, candidate: Any, previous: Any, one: Any) -> Any:
+    update, candidate = _opening(update), _squashed(candidate)
+    admitted = (ones(one) - update) * candidate
+    towards = either(previous - candidate, -candidate)
+    return either(admitted + update * previous, update * towards + candidate, admitted)
+
+
+@as_query
+def blend_that_admits(update: Any, candidate: Any, previous: Any, one: Any) -> Any:
+    update, candidate = update.where(lambda value: value.op is ops.sigmoid, "a sigmoid"), _squashed(candidate)
+    admitted = update * candidate
+    return either(admitted + (ones(one) - update) * previous, previous + update * (candidate - previous), admitted)
+
+
+@dataclass(eq=False)
+class Step:
+    """One application of a cell.
+
+    `gates` are in a layer's order, and None where they are not needed. A GRU's candidate counts as two: the part
+    beside the reset gate, and the part that it scales. `admits` marks an update gate that is open for the candidate.
+    """
+
+    cell: str
+    activations: tuple[Activation, ...]
+    gates: Sequence[Affine | None]
+    result: Value
+    hidden: Value | None = None
+    memory: Value | None = None
+    previous_hidden: Value | None = None
+    previous_memory: Value | None = None
+    reset_after: bool | None = None
+    admits: bool = False
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        return self.cell, self.activations, self.admits, self.width
+
+    @property
+    def width(self) -> int:
+        width = self.result.shape[-1]
+        assert isinstance(width, int)
+        return width
+
+
+def find_steps(graph: Graph) -> Iterator[Step]:
+    """Everything that could be a step, in the order of the graph. Only a chain of them is evidence of a layer."""
+    reader = AffineReader()
+    for node in graph.nodes:
+        value = node.output
+        if node.op in (ops.add, ops.multiply) and _can_be_state(value):
+            step = next(_lstm_steps(graph, value, reader), None) or next(_gru_steps(value, reader), None)
+            yield from filter(None, [step])
+        elif node.op in (*SQUASHES, *OPENINGS) and _can_be_state(value) and (gate := reader.read(node.inputs[0])):
+            yield Step("rnn", (_activation(value),), [gate], value, hidden=value)
+
+
+def _can_be_state(value: Value) -> bool:
+    return value.dtype in DTYPES and value.rank > 0 and isinstance(value.shape[-1], int)
+
+
+def _activation(value: Value) -> Activation:
+    assert value.node is not None
+    return value.node.op.name, *value.node.attributes.values()
+
+
+def _argument(value: Value) -> Value:
+    assert value.node is not None
+    return value.node.inputs[0]
+
+
+def _read_gates(gates: Sequence[Value | None], result: Value, reader: AffineReader) -> list[Affine | None] | None:
+    """What goes into each gate that is present, if they all have the width of `result`."""
+    forms = []
+    for gate in gates:
+        form = reader.read(_argument(gate)) if gate and _covers(gate, result) else None
+        if gate and not form:
+            return None
+        forms.append(form)
+    return forms
+
+
+def _covers(operand: Value, result: Value) -> bool:
+    return operand.shape[-1:] == result.shape[-1:] and stretches(operand, result)
+
+
+def _lstm_steps(graph: Graph, value: Value, reader: AffineReader) -> Iterator[Step]:
+    for match in gated.at(value):
+        if match["x"].op in SQUASHES:
+            yield from _memory_steps(_argument(match["x"]), value, match["gate"], match["x"], reader)
+    # The last step has no output gate if only its memory is wanted.
+    if value.op is ops.add and not any(user.op in SQUASHES for user in graph.users.get(value, ())):
+        yield from _memory_steps(value, value, None, None, reader)
+
+
+def _memory_steps(
+    memory: Value, result: Value, output: Value | None, squashed: Value | None, reader: AffineReader
+) -> Iterator[Step]:
+    for match in memory_update.at(memory):
+        admit, keep, candidate, previous = (match[name] for name in ("admit", "keep", "candidate", "previous"))
+        if row_count(memory) != row_count(result) or (previous and not stretches(previous, result)):
+            continue
+        gates = _read_gates([admit, output, keep, candidate], result, reader)
+        if not gates or len({_activation(gate) for gate in (admit, output, keep) if gate}) > 1:
+            continue
+        # A first memory that comes from a tanh looks like the candidate, but does not read what the gates read.
+        if len({frozenset(gate.sources.values()) for gate in gates if gate}) == 1:
+            activations = tuple(map(_activation, (admit, candidate, squashed or candidate)))
+            yield Step("lstm", activations, gates, result, output and result, memory, None, previous and bare(previous))
+
+
+def _gru_steps(value: Value, reader: AffineReader) -> Iterator[Step]:
+    for query in (blend_that_keeps, blend_that_admits):
+        for match in query.at(value):
+            update, candidate, previous = match["update"], match["candidate"], match["previous"]
+            gates = _read_gates([update, candidate], value, reader)
+            if not gates or not gates[1] or (previous and not stretches(previous, value)):
+                continue
+            previous = previous and bare(previous)
+            reset, scaled, after = _take_reset(gates[1], update, previous, value, reader)
+            resets = _read_gates([reset], value, reader)
+            if resets and (reset or previous is None or is_all(previous, 0)):
+                activations = _activation(update), _activation(candidate)
+                yield Step(
+                    "gru",
+                    activations,
+                    [gates[0], *resets, gates[1], scaled],
+                    value,
+                    hidden=value,
+                    previous_hidden=previous,
+                    reset_after=after,
+                    admits=query is blend_that_admits,
+                )
+
+
+def _take_reset(
+    candidate: Affine, update: Value, previous: Value | None, result: Value, reader: AffineReader
+) -> tuple[Value | None, Affine | None, bool | None]:
+    """Removes the term with the reset gate. Returns the gate, what it scales, and whether it follows the product."""
+
+    def resets(term: Value) -> Iterator[tuple[Value, Value]]:
+        matches = gated.at(term) if _covers(term, result) else ()
+        return ((match["gate"], match["x"]) for match in matches if _activation(match["gate"]) == _activation(update))
+
+    for term, start in candidate.others:
+        for reset, product in resets(term):
+            if _covers(product, result) and (scaled := reader.read(product)):
+                candidate.others.remove((term, start))
+                return reset, scaled, True
+    for block, source in candidate.sources.items():
+        for reset, state in resets(source):
+            if previous and same_matrix(state, previous):
+                del candidate.sources[block]
+                return reset, Affine(np.zeros_like(candidate.bias[:1]), {block: previous}), False
+    return None, None, None

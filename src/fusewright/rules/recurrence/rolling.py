@@ -1,0 +1,122 @@
+"""Replaces each chain of steps by a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.ir import Dimension, Graph, Value, originating_from
+from fusewright.ops.recurrent import join, recurrent, tapped_lstm
+from fusewright.rewrite import Match, either, rule, whole_graph
+from fusewright.rules.recurrence.affine import Affine, is_all, row_count
+from fusewright.rules.recurrence.cells import find_steps, ones
+from fusewright.rules.recurrence.chains import Chain, Weights, link
+from fusewright.rules.recurrence.feedback import without_feedback
+from fusewright.rules.recurrence.views import concatenated
+
+
+@rule(lambda x, one, also_one: ones(one) / (ones(also_one) + ops.exp(either(-x, x * -1))), shared=True)
+def spelled_out_sigmoid(x: Value, match: Match) -> Value:
+    """`1 / (1 + exp(-x))` is a sigmoid."""
+    shape = match.output.shape
+    return ops.sigmoid(x if x.shape == shape else ops.broadcast_to(x, shape=shape))
+
+
+@rule(whole_graph)
+def roll_cells(graph: Graph) -> dict[Value, Value]:
+    """Two or more steps of an LSTM, GRU or RNN cell that share their weights are one layer over time."""
+    chains = link(find_steps(graph))
+    replacements: dict[Value, Value] = {}
+    sequences: dict[tuple[Any, ...], Value] = {}
+    for chain in chains and without_feedback(graph, chains):
+        nodes = filter(None, (step.result.node for step in chain.steps))
+        with originating_from(name for node in nodes for name in node.origins):
+            replacements |= _layer(graph, chain, sequences)
+    return replacements
+
+
+def _layer(graph: Graph, chain: Chain, sequences: dict[tuple[Any, ...], Value]) -> dict[Value, Value]:
+    """`sequences` has the inputs of the layers so far, which a chain in the other direction shares."""
+    steps, model = chain.steps, chain.weights.step
+    batch, dtype = row_count(model.result), model.result.dtype
+    # A memory has two readers in its chain: its own step's output and the next step.
+    taps = [
+        index
+        for index, step in enumerate(steps[:-1])
+        if step.memory and (step.memory in graph.roots or len(graph.users[step.memory]) > 2)
+    ]
+    inputs = tuple(map(tuple, chain.inputs))
+    reverse = not taps and (batch, inputs) not in sequences and (batch, inputs[::-1]) in sequences
+    key = batch, inputs[::-1] if reverse else inputs
+    if key not in sequences:
+        sequences[key] = join([_sequence(column, batch) for column in zip(*inputs, strict=True)], 2)
+    operands = sequences[key], *_parameters(chain.weights, dtype)
+    states = [_first_state(state, batch, model.width) for state in (chain.first_hidden, steps[0].previous_memory)]
+    if taps:
+        lengths = [index + 1 for index in taps]
+        sequence, *memories = tapped_lstm(*operands, *states, after=lengths, activations=model.activations)
+    else:
+        sequence, _, *memories = recurrent(
+            *operands,
+            None,
+            *states,
+            cell=model.cell,
+            direction="reverse" if reverse else "forward",
+            activations=model.activations,
+            reset_after=bool(model.reset_after),
+        )
+    results = {steps[index].memory: memory for index, memory in zip([*taps, -1], memories, strict=False)}
+    for time, step in enumerate(steps[::-1] if reverse else steps):
+        results[step.hidden] = ops.slice_axis(sequence, 0, time, time + 1)
+    return {old: ops.reshape(new, shape=old.shape) for old, new in results.items() if old}
+
+
+def _matrix(value: Value, rows: Dimension, columns: Dimension) -> Value:
+    shape = (row_count(value), *(value.shape[-1:] or (1,)))
+    value = value if value.shape == shape else ops.reshape(value, shape=shape)
+    return value if shape == (rows, columns) else ops.broadcast_to(value, shape=(rows, columns))
+
+
+def _sequence(steps: Sequence[Value], batch: Dimension) -> Value:
+    """[time, batch, features], with no reshape for each step unless their shapes need one."""
+    first, features = steps[0], steps[0].shape[-1]
+    if first.rank < 2 or row_count(first) != batch or any(step.shape != first.shape for step in steps):
+        steps = [_matrix(step, batch, features) for step in steps]
+    return ops.reshape(ops.concatenate(*steps, axis=0), shape=(len(steps), batch, features))
+
+
+def _first_state(state: Value | None, batch: Dimension, width: int) -> Value | None:
+    return None if state is None or is_all(state, 0) else ops.unsqueeze(_matrix(state, batch, width), 0)
+
+
+def _parameters(weights: Weights, dtype: Any) -> list[Value | None]:
+    """The input weights, the hidden weights and the bias."""
+
+    def oriented(parts: list[Value]) -> Value:
+        # Where the update gate admits the candidate, ours is its complement: 1 - sigmoid(x) = sigmoid(-x).
+        if weights.step.admits:
+            parts[0] = -parts[0] if parts[0].constant is None else ops.constant(-parts[0].constant)
+        return concatenated(parts, 0)
+
+    hidden, *inputs = [oriented([block.build() for block in row if block]) for row in weights.blocks]
+    gates, bias = weights.gates, None
+    if any(gate.bias.any() or gate.others for gate in gates):
+        biases = [_bias(gate, dtype) for gate in gates]
+        hidden_biases = [ops.constant(np.zeros(weights.step.width, dtype))] * len(gates)
+        if weights.step.cell == "gru":
+            hidden_biases[2:] = [biases.pop()]
+        bias = ops.unsqueeze(oriented(biases + hidden_biases), 0)
+    return [ops.unsqueeze(join(inputs, 1), 0), ops.unsqueeze(hidden, 0), bias]
+
+
+def _bias(gate: Affine, dtype: Any) -> Value:
+    (row,) = gate.bias
+    parts = [
+        ops.slice_axis(ops.reshape(value, shape=(-1,)), 0, start, start + len(row)) for value, start in gate.others
+    ]
+    if row.any() or not parts:
+        parts.append(ops.constant(row.astype(dtype)))
+    return sum(parts[1:], parts[0])
