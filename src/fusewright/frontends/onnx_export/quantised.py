@@ -1,0 +1,99 @@
+"""Spellings of quantised arithmetic: QDQ by tensor, by axis or by block, and the integer products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.frontends.onnx_export.windows import window_attributes
+from fusewright.frontends.onnx_export.writer import Writer, expect, spells
+from fusewright.ir import Node, Shape, Value
+from fusewright.ops.packed import dynamic_quantize
+
+
+def _uniform(value: Value) -> Value:
+    """A scalar in place of a constant whose elements are all the same."""
+    array = value.constant
+    same = array is not None and array.size and (array == array.flat[0]).all()
+    return ops.constant(np.asarray(array.flat[0])) if array is not None and same else value
+
+
+def _shaped(value: Value, aligned: Shape, shape: Shape) -> Value:
+    """The value stretched to `aligned`, and then as `shape`. Runtimes fuse only on parameters that are stored so."""
+    if value.constant is not None and all(isinstance(size, int) for size in aligned):
+        return ops.constant(np.broadcast_to(value.constant, aligned).reshape(shape))  # type: ignore[arg-type]
+    return ops.reshape(ops.broadcast_to(value, shape=aligned), shape=shape)
+
+
+def _granularity(x: Value, scale: Value, zero_point: Value | None) -> tuple[list[Value], dict[str, Any]]:
+    """The scale and any zero point as ONNX wants them, with the attributes that say what they cover."""
+    given = [scale] if zero_point is None else [scale, zero_point]
+    shapes = [(1,) * (x.rank - value.rank) + value.shape for value in given]
+    axes = [axis for axis in range(x.rank) if any(shape[axis] != 1 for shape in shapes)]
+    aligned = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+    if len(axes) < 2:
+        shape = tuple(x.shape[axis] for axis in axes)
+        return [_shaped(value, aligned, shape) for value in given], {"axis": axes[0] if axes else None}
+    blocked = [axis for axis in range(x.rank) if aligned[axis] != x.shape[axis]] or [0]
+    expect(len(blocked) == 1, "quantisation in blocks that span several axes")
+    block_size = x.shape[blocked[0]] if aligned[blocked[0]] == 1 else 1
+    return [_shaped(value, aligned, aligned) for value in given], {"axis": blocked[0], "block_size": block_size}
+
+
+@spells(ops.quantize)
+def _(writer: Writer, node: Node) -> Any:
+    x, scale, zero_point = node.inputs
+    if x.shape != node.output.shape:
+        return None
+    parameters, attributes = _granularity(x, scale, zero_point)
+    saturate = None if node.attributes["saturate"] or "float8" not in zero_point.dtype.name else 0
+    return writer.emit("QuantizeLinear", ops.as_dtype(x, scale.dtype), *parameters, saturate=saturate, **attributes)
+
+
+@spells(ops.dequantize)
+def _(writer: Writer, node: Node) -> Any:
+    x, scale, zero_point = node.inputs
+    if x.shape != node.output.shape:
+        return None
+    if zero_point is not None and x.dtype == np.int32:  # ONNX allows int32 no zero point but 0.
+        if zero_point.constant is None or zero_point.constant.any():
+            return None
+        zero_point = None
+    parameters, attributes = _granularity(x, scale, zero_point)
+    return writer.emit("DequantizeLinear", x, *parameters, **attributes)
+
+
+@spells(dynamic_quantize)
+def _(writer: Writer, node: Node) -> Any:
+    return writer.emit_several("DynamicQuantizeLinear", 3, node.inputs[0])
+
+
+def _zero_point(value: Value | None, vector_of: Any = None) -> Value | None:
+    """A zero point as a scalar, or as a vector if that length is allowed."""
+    if value is None:
+        return None
+    value = _uniform(value)
+    expect(
+        value.size == 1 or value.shape[-1:] == (value.size,) == (vector_of,), "integer product with such zero points"
+    )
+    return ops.reshape(value, shape=() if value.size == 1 else (vector_of,))
+
+
+@spells(ops.integer_matmul)
+def _(writer: Writer, node: Node) -> Any:
+    a, b, a_zero, b_zero = node.inputs
+    if any(zero and zero.rank > operand.rank for operand, zero in ((a, a_zero), (b, b_zero))):
+        return None
+    return writer.emit(
+        "MatMulInteger", a, b, _zero_point(a_zero), _zero_point(b_zero, b.shape[1] if b.rank == 2 else None)
+    )
+
+
+@spells(ops.integer_conv)
+def _(writer: Writer, node: Node) -> Any:
+    x, weights, x_zero, weights_zero = node.inputs
+    zeros = _zero_point(x_zero), _zero_point(weights_zero, weights.shape[0])
+    attributes = window_attributes(x, weights.shape[2:], node.attributes)
+    return writer.emit("ConvInteger", x, weights, *zeros, group=node.attributes["groups"], **attributes)
