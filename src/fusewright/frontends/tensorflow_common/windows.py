@@ -1,0 +1,47 @@
+"""Channels-last images, and SAME padding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusewright import ops
+from fusewright.ir import Dimension, Shape, Value
+from fusewright.ir.dimensions import ceil_divide, maximum
+
+
+def channels_first(x: Value) -> Value:
+    return ops.move_axis(x, -1, 1)
+
+
+def channels_last(x: Value) -> Value:
+    return ops.move_axis(x, 1, -1)
+
+
+def placement(
+    space: Shape, window: Shape, same: bool, strides: Sequence[int], dilations: Sequence[int] = ()
+) -> dict[str, Any]:
+    """The attributes of a convolution or pool. SAME padding puts its odd element at the end."""
+    dilations = dilations or [1] * len(space)
+    totals = [
+        maximum((ceil_divide(size, step) - 1) * step + (taps - 1) * gap + 1 - size, 0) if same else 0
+        for size, taps, step, gap in zip(space, window, strides, dilations, strict=True)
+    ]
+    low = [total // 2 for total in totals]
+    high = [total - before for total, before in zip(totals, low, strict=True)]
+    return {"strides": tuple(strides), "dilations": tuple(dilations), "low": tuple(low), "high": tuple(high)}
+
+
+def transposed_conv(
+    x: Value,
+    weights: Value,
+    space: Sequence[Dimension],
+    same: bool,
+    strides: Sequence[int],
+    dilations: Sequence[int] = (),
+) -> Value:
+    """The transpose of the convolution that would take an image of this `space` to `x`, channels first."""
+    placed = placement(tuple(space), weights.shape[2:], same, strides, dilations)
+    spans = zip(x.shape[2:], weights.shape[2:], strides, placed["dilations"], placed["low"], space, strict=True)
+    placed["high"] = [(n - 1) * step + (taps - 1) * gap + 1 - low - size for n, taps, step, gap, low, size in spans]
+    return ops.conv_transpose(x, weights, **placed)

@@ -1,0 +1,160 @@
+"""Convolutions, dense layers and pools."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.errors import UnsupportedError
+from fusewright.frontends.tensorflow_common.contents import contents, permuted, sizes
+from fusewright.frontends.tensorflow_common.windows import channels_first, channels_last, placement, transposed_conv
+from fusewright.frontends.tflite.conversion import converts
+from fusewright.frontends.tflite.model import Operator, Tensor
+from fusewright.frontends.tflite.scaling import activated, real_value, rescaled, steps_of, stored
+from fusewright.ir import Array, Value
+from fusewright.ops.fixed_point import centred
+
+SAME = 0
+
+
+def _geometry(operator: Operator) -> tuple[bool, tuple[int, int], tuple[int, int]]:
+    options = operator.options
+    dilations = options.get("DilationHFactor", 1), options.get("DilationWFactor", 1)
+    return options["Padding"] == SAME, (options["StrideH"], options["StrideW"]), dilations
+
+
+def _zero_point(tensor: Tensor) -> Value | None:
+    if np.any(tensor.zero_points != tensor.zero_point):
+        raise UnsupportedError(f"the channels of {tensor.name!r} differ in their zero points")
+    return ops.constant(tensor.zero_point, tensor.dtype) if tensor.zero_point else None
+
+
+def layer_factor(x: Tensor, weights: Tensor, output_scale: Any, per_tensor: bool) -> Array:
+    """What takes a layer's sums to steps of its output. Kernels for one scale multiply in float32."""
+    if per_tensor:
+        return np.asarray(float(x.scale * weights.scale) / float(output_scale))
+    factors = float(x.scale) * weights.scales.astype(np.float64) / float(output_scale)
+    return factors if factors.size > 1 else factors.reshape(())
+
+
+def _sums(
+    integer_op: Callable[..., Value], wide_op: Callable[..., Value], x: Value, weights: Value, *zeros: Any
+) -> Value:
+    """The products of 16-bit activations are summed in 64 bits, unless these weights cannot overflow 32."""
+    if x.dtype != np.int16:
+        return integer_op(x, weights, *zeros)
+    known = contents(weights)
+    filters = 0 if weights.rank == 4 else 1
+    if (
+        known is not None
+        and np.abs(known.astype(np.int32)).swapaxes(0, filters).reshape(known.shape[filters], -1).sum(1).max() < 2**15
+    ):
+        return integer_op(x, weights, *zeros)
+    wide = [
+        ops.cast(centred(item, int(zero.constant) if zero else 0), dtype=np.int64)
+        for item, zero in zip((x, weights), zeros, strict=True)
+    ]
+    return wide_op(*wide)
+
+
+def with_bias(total: Value, bias: Tensor | None, rank: int, wide: bool = False) -> Value:
+    """Adds the bias along the first of the last `rank` axes. Its dtype decides the width of the sum."""
+    if bias is None:
+        return ops.as_dtype(total, np.int64 if wide else np.int32)
+    return ops.as_dtype(total, bias.dtype) + ops.along_axis(bias.value, 0, rank)
+
+
+def dense_sums(x: Value, zero_point: Value | None, weights: Tensor) -> Value:
+    return _sums(ops.integer_matmul, ops.matmul, x, permuted(weights.value, 1, 0), zero_point, _zero_point(weights))
+
+
+def _stored_image(operator: Operator, total: Value, x: Tensor, weights: Tensor) -> Value:
+    factor = layer_factor(x, weights, operator.output.scale, per_tensor=x.dtype == np.uint8)
+    return channels_last(stored(operator, rescaled(total, factor.reshape(-1, 1, 1) if factor.ndim else factor)))
+
+
+@converts("CONV_2D", "DEPTHWISE_CONV_2D")
+def _conv(operator: Operator, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Value:
+    depthwise = operator.kind == "DEPTHWISE_CONV_2D"
+    image = channels_first(x.value)
+    filters = permuted(
+        weights.value if x.quantised else real_value(weights), *((3, 0, 1, 2) if depthwise else (0, 3, 1, 2))
+    )
+    placed = placement(image.shape[2:], filters.shape[2:], *_geometry(operator))
+    placed["groups"] = int(image.shape[1] // filters.shape[1])
+    if not x.quantised:
+        return channels_last(activated(operator, ops.conv(image, filters, bias and bias.value, **placed)))
+    convolutions = partial(ops.integer_conv, **placed), partial(ops.conv, **placed)
+    total = _sums(*convolutions, image, filters, _zero_point(x), _zero_point(weights))
+    return _stored_image(operator, with_bias(total, bias, 3, wide=depthwise and x.dtype == np.int16), x, weights)
+
+
+@converts("TRANSPOSE_CONV")
+def _transpose_conv(operator: Operator, shape: Tensor, weights: Tensor, x: Tensor, bias: Tensor | None = None) -> Value:
+    def convolve(image: Value, filters: Value) -> Value:
+        space = sizes(shape.value)[1:3]
+        return transposed_conv(channels_first(image), permuted(filters, 3, 0, 1, 2), space, *_geometry(operator))
+
+    if not x.quantised:
+        total = convolve(x.value, real_value(weights))
+        return channels_last(activated(operator, with_bias(total, bias, 3) if bias else total))
+    dtype = np.int64 if x.dtype == np.int16 else np.int32
+    total = convolve(*(ops.as_dtype(steps_of(item), dtype) for item in (x, weights)))
+    total = total + ops.along_axis(ops.as_dtype(bias.value, dtype), 0, 3) if bias else total
+    return _stored_image(operator, total, x, weights)
+
+
+@converts("FULLY_CONNECTED")
+def _dense(operator: Operator, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Value:
+    if operator.options.get("WeightsFormat"):
+        raise UnsupportedError("shuffled weights are not supported")
+    rows = x.value
+    if rows.rank != 2 and not operator.options.get("KeepNumDims") or rows.shape[-1] != weights.value.shape[1]:
+        rows = ops.reshape(rows, shape=(-1, weights.value.shape[1]))
+    if not x.quantised:
+        total = rows @ permuted(real_value(weights), 1, 0)
+        return activated(operator, total + bias.value if bias else total)
+    total = with_bias(dense_sums(rows, _zero_point(x), weights), bias, 1)
+    return stored(operator, rescaled(total, layer_factor(x, weights, operator.output.scale, weights.scales.size == 1)))
+
+
+@converts("BATCH_MATMUL")
+def _batch_matmul(operator: Operator, a: Tensor, b: Tensor) -> Value:
+    def oriented(first: Value, second: Value) -> list[Value]:
+        flags = operator.options.get("AdjX"), operator.options.get("AdjY")
+        return [ops.move_axis(x, -1, -2) if flag else x for x, flag in zip((first, second), flags, strict=True)]
+
+    if not a.quantised:
+        return ops.matmul(*oriented(a.value, real_value(b)))
+    if a.dtype == np.int16:
+        total = ops.matmul(*oriented(*(ops.cast(steps_of(item), dtype=np.int64) for item in (a, b))))
+    else:
+        total = ops.integer_matmul(*oriented(a.value, b.value), _zero_point(a), _zero_point(b))
+    return stored(operator, rescaled(total, layer_factor(a, b, operator.output.scale, per_tensor=True)))
+
+
+@converts("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
+def _pool(operator: Operator, x: Tensor) -> Value:
+    image, window = channels_first(x.value), (operator.options["FilterHeight"], operator.options["FilterWidth"])
+    placed = {"window": window, **placement(image.shape[2:], window, *_geometry(operator))}
+    if operator.kind == "MAX_POOL_2D":
+        pooled = ops.max_pool(image, **placed)
+    elif operator.kind == "L2_POOL_2D":
+        pooled = ops.sqrt(ops.average_pool(image * image, **placed))
+    elif not x.quantised:
+        pooled = ops.average_pool(image, **placed)
+    else:
+        total, count = ops.sum_pool(ops.cast(image, dtype=np.int32), **placed), window_sizes(image, placed)
+        pooled = ops.cast((total + ops.where(total < 0, -(count / 2), count / 2)) / count, dtype=x.dtype)
+    return channels_last(activated(operator, pooled))
+
+
+def window_sizes(image: Value, placed: dict[str, Any]) -> Value:
+    """How many elements of the image each window holds."""
+    if all(amount == 0 for amount in (*placed["low"], *placed["high"])):
+        return ops.constant(np.prod(placed["window"]), np.int32)
+    return ops.sum_pool(ops.full((1, 1, *image.shape[2:]), 1, np.int32), **placed)
