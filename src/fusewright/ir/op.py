@@ -42,6 +42,7 @@ class Op:
         self.normaliser: Callable[..., dict[str, Any]] | None = None
         self.operand_orders: Sequence[tuple[int, ...]] = ()
         """Permutations of the inputs, besides the identity, that give the same result."""
+        self.converters: dict[Op, Callable[..., Any]] = {}
         self.elementwise = False
         """Each output element depends on the matching elements of the inputs, which broadcast as in NumPy."""
         self.always_tuple = False
@@ -62,6 +63,18 @@ class Op:
         """Decorates `gradient(node, *output_gradients)`, which returns a value or None for each input."""
         self.gradient = gradient
         return gradient
+
+    def stands_for(self, other: Op) -> Callable[[Function], Function]:
+        """Decorates a function that restates a node of this op as a call of `other`, or returns None.
+
+        Patterns for `other` then match such nodes.
+        """
+
+        def register(converter: Function) -> Function:
+            self.converters[other] = converter
+            return converter
+
+        return register
 
     def normalises(self, normaliser: Function) -> Function:
         """Decorates a function of the inputs and attributes that returns the attributes to respell."""

@@ -12,6 +12,7 @@ from fusewright.ops.activations import (
     silu,
     softplus,
 )
+from fusewright.ops.algebra import determinant, einsum
 from fusewright.ops.control import branch, decided_size, fail, if_else, loop, opaque, while_loop
 from fusewright.ops.elementwise import (
     absolute,
@@ -63,6 +64,7 @@ from fusewright.ops.elementwise import (
     tanh,
     where,
 )
+from fusewright.ops.fourier import fourier_transform
 from fusewright.ops.indexing import argsort, checked_index, gather, gather_elements, scatter, true_positions
 from fusewright.ops.linear import matmul
 from fusewright.ops.movement import (
@@ -82,7 +84,9 @@ from fusewright.ops.movement import (
     unsqueeze,
 )
 from fusewright.ops.normalisation import attention, batch_norm, layer_norm, log_softmax, rms_norm, softmax
+from fusewright.ops.packed import dynamic_quantize, packed_matmul, unpack_bits
 from fusewright.ops.quantised import dequantize, integer_conv, integer_matmul, quantize
+from fusewright.ops.recurrent import recurrent
 from fusewright.ops.reductions import (
     argmax,
     argmin,
@@ -93,5 +97,8 @@ from fusewright.ops.reductions import (
     reduce_product,
     reduce_sum,
 )
+from fusewright.ops.resize import resize
+from fusewright.ops.sampling import sample
+from fusewright.ops.selection import flattened, non_max_suppression, stack, top_k, unique
 from fusewright.ops.sources import as_size, as_value, constant, constant_op, dimensions, input, iota
 from fusewright.ops.windows import average_pool, conv, conv_transpose, max_pool, sum_pool
