@@ -1,0 +1,49 @@
+"""The command line. Each module of `commands` holds one command: a function of the module's own name."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import fusewright
+from fusewright.cli import commands
+from fusewright.cli.terminal import USER_ERROR, printable
+from fusewright.errors import Error
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fusewright {fusewright.__version__}")
+        raise typer.Exit
+
+
+def _overview(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Compile, run and inspect neural networks. The exit status is 0, 1 for a difference found, or 2 for an error."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    modules = {module.name.replace("_", "-"): module.name for module in pkgutil.iter_modules(commands.__path__)}
+    app = typer.Typer(
+        callback=_overview,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    # Importing only the command that was asked for keeps the start quick.
+    for name in [name for name in arguments[:1] if name in modules] or modules:
+        app.command(name)(getattr(importlib.import_module(f"{commands.__name__}.{modules[name]}"), modules[name]))
+    try:
+        app(arguments, prog_name="fusewright")
+    except (Error, OSError, MemoryError) as problem:
+        print(f"error: {printable(str(problem)) or 'there is not enough memory'}", file=sys.stderr)
+        sys.exit(USER_ERROR)

@@ -1,0 +1,64 @@
+"""Printing. Everything is plain text, so no name from a model is ever read as markup or as a control sequence."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from fusewright.tools import tables
+
+DIFFERENCE_FOUND, USER_ERROR = 1, 2
+UNLIMITED_WIDTH = 10_000
+
+
+def printable(text: str) -> str:
+    return "".join(item if item.isprintable() or item == "\n" else repr(item)[1:-1] for item in text)
+
+
+def say(text: str = "", style: str = "") -> None:
+    Console(soft_wrap=True).print(Text(printable(text), style))
+
+
+def print_rows(columns: Sequence[str], rows: Iterable[Sequence[str]], figures: Sequence[str] = ()) -> None:
+    """On a terminal, long cells fold to fit. In a pipe or a file, each row is one line."""
+    headers = [
+        Column(Text(name), justify="right", no_wrap=True) if name in figures else Column(Text(name), overflow="fold")
+        for name in columns
+    ]
+    table = Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if Console().is_terminal else UNLIMITED_WIDTH).print(table)
+
+
+def print_table(table: tables.Table) -> None:
+    if table.heading:
+        say(table.heading, "bold")
+    print_rows(table.columns, (line.cells for line in table.rows), table.figures)
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(plain(result), indent=2))
+
+
+def plain(item: Any) -> Any:
+    """The item in JSON's types. JSON has no infinity or NaN, so these become strings."""
+    if dataclasses.is_dataclass(item):
+        item = {field.name: getattr(item, field.name) for field in dataclasses.fields(item) if field.repr}
+    if isinstance(item, (np.ndarray, np.generic)):
+        item = item.tolist()
+    if isinstance(item, Mapping):
+        return {str(name): plain(part) for name, part in item.items()}
+    if isinstance(item, (list, tuple)):
+        return list(map(plain, item))
+    is_native = math.isfinite(item) if isinstance(item, float) else item is None or isinstance(item, (int, str))
+    return item if is_native else str(item)

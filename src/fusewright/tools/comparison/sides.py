@@ -1,0 +1,144 @@
+"""Setting up the two sides of a comparison: the reference, and the model under test."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence, Set
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fusewright import api
+from fusewright.errors import Error
+from fusewright.evaluate import prepare_inputs
+from fusewright.evaluate.samples import sample_inputs
+from fusewright.ir import Graph, Value
+from fusewright.ir.attributes import substitute_in
+from fusewright.tools.agreement import TOLERANCE, relative_error
+from fusewright.tools.comparison.findings import Comparison
+from fusewright.tools.comparison.not_a_number import first_nan
+from fusewright.tools.comparison.regions import cuts_between, possible_cuts, region_of
+from fusewright.tools.comparison.search import Fault, Search
+from fusewright.tools.labels import labelled
+from fusewright.tools.stages import lowered, optimised
+
+REFERENCES = ("interpreter", "cpu", "onnxruntime")
+UNRELATED = 0.1
+"""Past this error, two values of one name in models whose outputs agree are taken for different things."""
+
+
+def compare(
+    model: Any,
+    other: Any = None,
+    *,
+    feed: Mapping[str, Any] | None = None,
+    against: str = "interpreter",
+    target: str | None = None,
+    tolerance: float = TOLERANCE,
+    shapes: api.Shapes | None = None,
+    **options: Any,
+) -> Comparison:
+    """Find the first node or fused kernel that gives a wrong value from the reference's inputs.
+
+    The reference is `model` on the engine `against`, unoptimised. Under test is `other`, or else `model` again,
+    compiled for `target` with compile's `options`. Without a `target`, one model is tested on "cpu", and a second
+    model is interpreted as it stands.
+    """
+    if against not in REFERENCES:
+        raise Error(f"cannot compare against {against!r}; choose from {', '.join(REFERENCES)}")
+    if not tolerance >= 0:
+        raise Error(f"the tolerance must be 0 or more, not {tolerance}")
+    if other is not None and target is None:
+        target, options = "interpreter", {**options, "optimize": False}
+    options["target"] = target or "cpu"
+    reference = labelled(api.load(model, shapes=shapes))
+    graph = reference if other is None else labelled(api.load(other, shapes=shapes))
+    feed = sample_inputs(reference) if feed is None else feed
+
+    def run(part: Graph, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        return api.compile(part, **options).run(arrays)
+
+    arguments, sizes = prepare_inputs(graph, feed)
+    pairs, ours, theirs = _paired_outputs(graph, reference), possible_cuts(graph), possible_cuts(reference)
+    shared = {name: value for name, value in theirs.items() if name in ours}
+    recorded = _record(model, reference, shared, feed, against)
+    ours = {
+        name: value
+        for name, value in ours.items()
+        if name in recorded and (value.dtype, substitute_in(value.shape, sizes)) == _type_of(recorded[name])
+    }
+    got = run(graph, feed)
+    errors = {name: relative_error(got[name], recorded[pairs[name]]) for name in pairs}
+    if other is not None and max(errors.values(), default=0) <= tolerance:
+        free = run(graph.replace(outputs=ours), feed)
+        ours = {name: value for name, value in ours.items() if relative_error(free[name], recorded[name]) < UNRELATED}
+    expected = {value: recorded[name] for name, value in ours.items()}
+    expected |= {graph.outputs[name]: recorded[pairs[name]] for name in pairs}
+    counterparts = {value: shared[name] for name, value in ours.items()}
+    counterparts |= {graph.outputs[name]: reference.outputs[pairs[name]] for name in pairs}
+    expected |= dict(zip(graph.inputs, arguments, strict=True))
+    changed_weight = partial(_changed_weight, {} if other is None else counterparts, tolerance)
+    search = Search(graph, run, expected, set(ours.values()), tolerance, changed_weight)
+
+    cuts = cuts_between(graph, _fused_groups(graph, **options), ours.values())
+    ends = [value for node in graph.nodes for value in node.outputs if value in cuts or value in graph.outputs.values()]
+    # A fault that shows only in the whole model, in its layouts or its memory plan, escapes the regions.
+    wholes = (Fault(graph.outputs[name], set(), got[name]) for name in pairs)
+    fault = (ends and search.first_fault(cuts, ends)) or next(filter(search.is_real, wholes), None)
+    finding = search.finding(search.narrowed(fault)) if fault else first_nan(graph, expected, search.candidates)
+    return Comparison(errors, len(ends), finding)
+
+
+def _type_of(array: Any) -> tuple[Any, ...]:
+    return array.dtype, array.shape
+
+
+def _paired_outputs(graph: Graph, reference: Graph) -> dict[str, str]:
+    """For each output under test, the reference's: by name if they all have one there, else by position."""
+    if graph.outputs.keys() <= reference.outputs.keys():
+        return {name: name for name in graph.outputs}
+    if len(graph.outputs) != len(reference.outputs):
+        raise Error(f"the models have different outputs: {list(reference.outputs)} and {list(graph.outputs)}")
+    return dict(zip(graph.outputs, reference.outputs, strict=True))
+
+
+def _record(
+    source: Any, graph: Graph, values: Mapping[str, Value], feed: Mapping[str, Any], engine: str
+) -> dict[str, Any]:
+    """The reference's arrays for the graph's outputs and for `values`."""
+    exposed = graph.replace(outputs={**values, **graph.outputs})
+    if engine != "onnxruntime":
+        return api.compile(exposed, target=engine, optimize=False).run(feed)
+    from fusewright.frontends.onnx_runtime import record_values
+
+    checked = zip(graph.inputs, prepare_inputs(graph, feed)[0], strict=True)
+    feed = {value.name: array for value, array in checked if value.name in feed}
+    is_path = isinstance(source, (str, os.PathLike))
+    if Path(source).suffix == ".onnx" if is_path else not isinstance(source, Graph):
+        return record_values(Path(source) if is_path else source, values, feed)
+    with tempfile.TemporaryDirectory() as folder:
+        api.save(exposed, Path(folder, "model.onnx"))
+        return record_values(Path(folder, "model.onnx"), (), feed)
+
+
+def _fused_groups(graph: Graph, target: str, **options: Any) -> Sequence[Sequence[str]]:
+    """The source nodes of each kernel, or of each optimised node on a target that has no kernels."""
+    graph = optimised(graph, **options)
+    return [part.origins for part in (lowered(graph, **options).steps if target == "cpu" else graph.nodes)]
+
+
+def _changed_weight(counterparts: Mapping[Value, Value], tolerance: float, end: Value, cuts: Set[Value]) -> str | None:
+    """In a region that has the same ops in both models, a changed weight counts however little it moves the result."""
+    if end not in counterparts:
+        return None
+    ours = region_of(end, cuts)
+    borders = {counterparts[value] for node in ours for value in node.operands if value in cuts}
+    theirs = region_of(counterparts[end], borders)
+    if [node.op for node in ours] != [node.op for node in theirs]:
+        return None
+    for mine, reference in ((a.output, b.output) for a, b in zip(ours, theirs, strict=True)):
+        comparable = mine.constant is not None and (mine.name, mine.type) == (reference.name, reference.type)
+        if comparable and tolerance < (error := relative_error(mine.constant, reference.constant)):
+            return f"the weight {mine.name!r} differs by {error:.2g}"
+    return None

@@ -1,0 +1,73 @@
+"""Reading and writing the files that the tools deal in."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from fusewright.errors import Error, InputError
+from fusewright.ir import Array
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """A place to write a file. It takes the place of `path` only if the writing succeeds."""
+    path = Path(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            yield draft
+            draft.replace(path)
+    except OSError as problem:
+        raise Error(f"cannot write {path}: {problem.strerror}") from None
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def read_arrays(path: PathLike) -> Array | dict[str, Array]:
+    """The array of an .npy file, or the arrays of an .npz file by name."""
+    try:
+        with open(path, "rb") as file:
+            content = np.load(file)
+            return content if isinstance(content, np.ndarray) else dict(content)
+    except OSError as problem:
+        raise InputError(f"cannot read {path}: {problem.strerror or problem}") from None
+    except (ValueError, EOFError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error):
+        raise InputError(f"{path} is no .npy or .npz file of plain arrays, or it is damaged") from None
+
+
+def write_arrays(path: PathLike, arrays: Mapping[str, Any]) -> None:
+    """Write an .npz file. A sequence is stored as `name/0`, `name/1` and so on."""
+    flat = flatten(arrays)
+    # np.savez takes names as keywords, so it cannot store one called "file".
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in flat.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array.astype(str) if array.dtype == object else array)
+
+
+def flatten(results: Mapping[str, Any]) -> dict[str, Array]:
+    """Only arrays: sequences and maps give one for each item, and an absent optional gives none."""
+    flat = {}
+    for name, item in results.items():
+        if isinstance(item, (list, dict)):
+            parts = item.items() if isinstance(item, dict) else enumerate(item)
+            flat.update(flatten({f"{name}/{key}": part for key, part in parts}))
+        elif item is not None:
+            flat[name] = np.asarray(item)
+    return flat

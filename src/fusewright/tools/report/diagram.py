@@ -1,0 +1,157 @@
+"""Graphs and programs as boxes and arrows, and their layout by Graphviz."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from fusewright import ops
+from fusewright.errors import Error
+from fusewright.ir import Graph, Node, Symbol, Value, subgraphs
+from fusewright.tools import units
+from fusewright.tools.costs import operations
+from fusewright.tools.summary import op_name, where_it_runs
+from fusewright.transforms.extract import varying_values
+
+LONGEST_LAID_OUT_ARROW = 16
+"""Graphviz spends a hidden node on each level that an arrow crosses, so longer arrows are drawn without its help."""
+MOST_DRAWN_BOXES = 5000
+BOX_HEIGHT, CHARACTER_WIDTH, LONGEST_CAPTION, POINTS_AN_INCH = 46, 6.8, 44, 72
+
+
+@dataclass
+class Box:
+    """`sources` are the positions of the boxes that feed it. `origins` tie it to other diagrams' boxes."""
+
+    title: str
+    caption: str
+    family: str
+    origins: list[str] = field(default_factory=list)
+    details: list[tuple[str, str]] = field(default_factory=list)
+    sources: list[int] = field(default_factory=list)
+
+
+class Diagram:
+    """Boxes in an order in which each comes after its sources."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.boxes: list[Box] = []
+        self.makers: dict[Value, int] = {}
+        for value in graph.inputs:
+            if value.name not in graph.defaults:
+                self.add(Box(value.name, str(value.type), "terminal", details=[("input", value.name)]), [], [value])
+
+    def add(self, box: Box, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
+        box.sources = list(dict.fromkeys(self.makers[value] for value in inputs if value in self.makers))
+        self.makers.update(dict.fromkeys(outputs, len(self.boxes)))
+        self.boxes.append(box)
+
+    def add_outputs(self, graph: Graph) -> None:
+        for name, value in graph.outputs.items():
+            self.add(Box(name, str(value.type), "terminal", details=[("output", name)]), [value], [])
+
+    def as_dot(self) -> str:
+        lines = ["digraph {", '  node [shape=box, style=rounded, fontname="sans-serif"];']
+        for position, box in enumerate(self.boxes):
+            texts = filter(None, (box.title, units.listed(box.origins), box.caption))
+            label = "\\n".join(map(_dot_escaped, texts))
+            colour = ", color=red" * (box.family == "unsupported")
+            lines.append(f'  {position} [label="{label}"{colour}];')
+            lines.extend(f"  {source} -> {position};" for source in box.sources)
+        return "\n".join([*lines, "}", ""])
+
+    def laid_out(self) -> dict[str, Any]:
+        """The boxes with their places, and the arrows with the control points of their curves."""
+        boxes = [asdict(box) for box in self.boxes]
+        if len(boxes) > MOST_DRAWN_BOXES:
+            return {"boxes": boxes, "arrows": None}
+        widths = [
+            24 + CHARACTER_WIDTH * min(max(len(box.title) * 1.2, len(box.caption)), LONGEST_CAPTION)
+            for box in self.boxes
+        ]
+        curves = {}
+        header, *rows = (line.split() for line in _graphviz(self._skeleton(widths)).splitlines())
+
+        def point(x: str, y: str) -> tuple[int, int]:
+            return round(float(x) * POINTS_AN_INCH), round((float(header[3]) - float(y)) * POINTS_AN_INCH)
+
+        for kind, *words in rows:
+            if kind == "node":
+                x, y = point(*words[1:3])
+                position = int(words[0])
+                boxes[position]["place"] = {"x": x, "y": y, "width": round(widths[position]), "height": BOX_HEIGHT}
+            elif kind == "edge":
+                numbers = words[3 : 3 + 2 * int(words[2])]
+                curves[int(words[0]), int(words[1])] = list(map(point, numbers[::2], numbers[1::2]))
+        pairs = [(source, position) for position, box in enumerate(self.boxes) for source in box.sources]
+        return {"boxes": boxes, "arrows": [[*pair, curves.get(pair)] for pair in pairs]}
+
+    def _skeleton(self, widths: Sequence[float]) -> str:
+        """The diagram in DOT with sizes in place of text, so that no name passes through Graphviz."""
+        lines = [
+            "graph [ranksep=0.3, nodesep=0.25, mclimit=0.5, nslimit=4];",
+            f'node [shape=box, label="", fixedsize=true, height={BOX_HEIGHT / POINTS_AN_INCH}];',
+            "edge [arrowhead=none];",
+        ]
+        levels: list[int] = []
+        for position, box in enumerate(self.boxes):
+            levels.append(1 + max((levels[source] for source in box.sources), default=0))
+            lines.append(f"{position} [width={widths[position] / POINTS_AN_INCH:.3f}];")
+            near = (source for source in box.sources if levels[-1] - levels[source] <= LONGEST_LAID_OUT_ARROW)
+            lines.extend(f"{source} -> {position};" for source in near)
+        return "digraph {\n" + "\n".join(lines) + "\n}"
+
+
+def _graphviz(dot: str) -> str:
+    try:
+        import pygraphviz
+    except ImportError:
+        raise Error("drawing a graph needs Graphviz; `pip install pygraphviz` adds it") from None
+    return pygraphviz.AGraph(string=dot).draw(format="plain", prog="dot").decode().replace("\\\n", "")
+
+
+def _dot_escaped(text: str) -> str:
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return printable.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+
+
+def graph_diagram(graph: Graph, sizes: Mapping[Symbol, int]) -> Diagram:
+    """A box for each node that depends on the inputs. Weights appear among their readers' details."""
+    diagram, varying = Diagram(graph), varying_values(graph)
+    for node in graph.nodes:
+        if node.output in varying:
+            details = [("reads" if value in varying else "fixed", described(value)) for value in node.operands]
+            details += [("gives", described(value)) for value in node.outputs]
+            if node.op is not ops.opaque:
+                details += [(name, _attribute(item)) for name, item in node.attributes.items()]
+            if count := operations(node, sizes):
+                details.append(("operations", units.count(count)))
+            if (place := where_it_runs(node)) != "compiled":
+                details.append(("runs", place))
+            box = Box(op_name(node), str(node.output.type), family(node), list(node.origins), details)
+            diagram.add(box, node.operands, node.outputs)
+    diagram.add_outputs(graph)
+    return diagram
+
+
+def described(value: Value) -> str:
+    content = f" = {value.constant.tolist()}" if value.constant is not None and value.constant.size <= 4 else ""
+    return f"{value.name}: " * bool(value.name) + f"{value.type}{content}"
+
+
+def _attribute(item: Any) -> str:
+    return f"a graph of {len(item.nodes)} nodes" if isinstance(item, Graph) else str(item)[:200]
+
+
+def family(node: Node) -> str:
+    """The group of ops that shares a colour."""
+    if (place := where_it_runs(node)) != "compiled":
+        return place
+    if subgraphs(node):
+        return "control"
+    if node.op.elementwise:
+        return "elementwise"
+    if any(word in node.op.name for word in ("matmul", "conv", "attention", "recurrent")):
+        return "product"
+    return "reduction" if operations(node, {}) else "movement"
