@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,3 +59,27 @@ def _with_dtype(array: Array, type: Type | None) -> Array:
     if isinstance(type, TensorType) and type.dtype.kind == "V" and array.dtype == np.dtype(f"V{type.dtype.itemsize}"):
         return array.view(type.dtype)
     return array
+
+
+def read_samples(graph: Graph, texts: Sequence[str]) -> Iterator[dict[str, Array]]:
+    """Feeds for calibration. Each file is a set of samples, but the .npy files of several inputs make one together."""
+    types = {value.name: value.type for value in graph.inputs}
+    together = [text for text in texts if text.endswith(".npy") and len(types) - len(graph.defaults) > 1]
+    for files in filter(None, [together, *([text] for text in texts if text not in together)]):
+        yield from _split_samples(read_feed(files, types, graph.defaults), types)
+
+
+def _split_samples(arrays: Mapping[str, Array], types: Mapping[str, Type]) -> Iterator[dict[str, Array]]:
+    """Samples lie along a further first axis, or along the input's own if that is fixed at 1."""
+    stacks = {}
+    for name, array in arrays.items():
+        if isinstance(type := types.get(name), TensorType):
+            if array.ndim == len(type.shape) + 1:
+                stacks[name] = array
+            elif array.ndim and type.shape[:1] == (1,) and len(array) != 1:
+                stacks[name] = array[:, np.newaxis]
+    counts = {name: len(stack) for name, stack in stacks.items()}
+    if len({*counts.values()}) > 1:
+        raise InputError(f"the inputs have different numbers of samples: {counts}")
+    for index in range(max(counts.values(), default=1)):
+        yield {**arrays, **{name: stack[index, ...] for name, stack in stacks.items()}}

@@ -28,6 +28,7 @@ def compare(
     threads: options.Threads = None,
     shape: options.Shape = None,
     strict: options.Strict = False,
+    precision: options.Precision = "float32",
     no_optimize: options.NoOptimize = False,
     rules: options.Rules = None,
     skip: options.Skip = None,
@@ -48,6 +49,7 @@ def compare(
         threads=threads,
         shapes=shapes,
         strict=strict,
+        precision=precision,
         **options.rule_options(no_optimize, rules, skip),
     )
     print_json({"agrees": result.agrees, **plain(result)}) if json else _print_comparison(result)

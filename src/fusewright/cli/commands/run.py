@@ -26,6 +26,7 @@ def run(
     threads: options.Threads = None,
     shape: options.Shape = None,
     strict: options.Strict = False,
+    precision: options.Precision = "float32",
     no_optimize: options.NoOptimize = False,
     rules: options.Rules = None,
     skip: options.Skip = None,
@@ -34,7 +35,9 @@ def run(
     options.check_output(output, [".npz"], model, *input_files(inputs))
     shapes, rule_options = options.parse_shapes(shape), options.rule_options(no_optimize, rules, skip)
     start = time.perf_counter()
-    compiled = api.compile(model, target=target, threads=threads, shapes=shapes, strict=strict, **rule_options)
+    compiled = api.compile(
+        model, target=target, threads=threads, shapes=shapes, strict=strict, precision=precision, **rule_options
+    )
     compile_seconds = time.perf_counter() - start
     # With files for inputs, a model that is in the cache need not be read at all.
     feed = read_feed(inputs, compiled.inputs, compiled.defaults) if inputs else feed_for(model, None, seed, shapes)
