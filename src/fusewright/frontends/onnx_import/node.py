@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import onnx
@@ -26,6 +27,15 @@ def domain_of(proto: Any) -> str:
 def label_of(proto: onnx.NodeProto) -> str:
     """A node's name, or else that of its first result."""
     return proto.name or next(filter(None, proto.output), proto.op_type)
+
+
+@dataclass(frozen=True)
+class Fork:
+    """A converter's answer when a boolean decides at run time which of two other converters applies."""
+
+    condition: Value
+    then: Callable[..., Any]
+    otherwise: Callable[..., Any]
 
 
 class OnnxNode:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ NUMPY_TYPES = {
     code: np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)) for code in onnx.helper.get_all_tensor_dtypes()
 }
 ONNX_TYPES = {dtype: code for code, dtype in NUMPY_TYPES.items()}
+PACKED = {dtype for dtype in ONNX_TYPES if re.fullmatch(r"u?int[24]|float[46]_.*", dtype.name)}
+"""The dtypes that a file stores in less than a byte."""
 LARGEST_SPARSE_BYTES = 2**31
 
 
@@ -44,10 +47,10 @@ def type_of(proto: onnx.TypeProto, size_of: Callable[[Any], Dimension]) -> Type 
     return OpaqueType(proto.SerializeToString())
 
 
-def type_proto(type: Type) -> onnx.TypeProto:
-    """The inverse of `type_of`, with symbolic sizes left blank."""
+def type_proto(type: Type, named: bool = False) -> onnx.TypeProto:
+    """The inverse of `type_of`. A tensor's symbolic sizes are left blank unless they are to be `named`."""
     if isinstance(type, TensorType):
-        shape = [size if isinstance(size, int) else None for size in type.shape]
+        shape = [size if isinstance(size, int) else str(size) if named else None for size in type.shape]
         return onnx.helper.make_tensor_type_proto(ONNX_TYPES[type.dtype], shape)
     if isinstance(type, SequenceType):
         shapeless = onnx.helper.make_tensor_type_proto(ONNX_TYPES.get(type.dtype, 0), None)  # type: ignore[arg-type]
@@ -55,6 +58,11 @@ def type_proto(type: Type) -> onnx.TypeProto:
     if isinstance(type, OptionalType):
         return onnx.helper.make_optional_type_proto(type_proto(type.element))
     return onnx.TypeProto.FromString(type.description or b"")
+
+
+def rankless(dtype: DType) -> OpaqueType:
+    """The type of a tensor whose rank is known only at run time, so that only host nodes can read it."""
+    return OpaqueType(onnx.helper.make_tensor_type_proto(ONNX_TYPES[dtype], None).SerializeToString())
 
 
 class Tensors:
@@ -131,10 +139,7 @@ class Tensors:
 
 
 def _decoded(proto: onnx.TensorProto, type: TensorType, raw: Array | None) -> Array:
-    packed = any(
-        f"{kind}{bits}" in type.dtype.name.partition("_")[0][-6:] for kind in ("int", "float") for bits in "246"
-    )
-    packed = packed and not type.dtype.name.endswith("64")
+    packed = type.dtype in PACKED
     if raw is not None and not packed and not type.dtype.hasobject:
         # External data without a length runs to the end of its file.
         if len(raw) < type.bytes or (len(raw) > type.bytes and not proto.external_data):  # type: ignore[operator]

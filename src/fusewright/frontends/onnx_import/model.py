@@ -1,0 +1,119 @@
+"""An ONNX model as a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+
+from fusewright.errors import Error, GraphError, UnsupportedError
+from fusewright.frontends.onnx_import.files import parse
+from fusewright.frontends.onnx_import.node import domain_of
+from fusewright.frontends.onnx_import.scope import Scope
+from fusewright.frontends.onnx_import.structure import check_limits, needed_nodes
+from fusewright.frontends.onnx_import.support import check_supported
+from fusewright.frontends.onnx_import.tensors import dtype_of, type_of
+from fusewright.frontends.selection import Shapes, check_outputs, sizes_fixed_by, without_unused_inputs
+from fusewright.ir import Array, Dimension, Graph, TensorType, Type, Value, symbol, unknown
+from fusewright.ir.attributes import substitute_in
+
+COPIED_FIELDS = ("ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string")
+MEANINGLESS_NAMES = ("", "?", "-1", "*", "None")
+
+
+def read_model(
+    source: Any, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None, keep_unknown: bool = False
+) -> Graph:
+    model, tensors = parse(source)
+    graph = model.graph
+    opsets = {domain_of(item): item.version for item in model.opset_import}
+    if not opsets and model.ir_version >= 3:
+        raise Error("the model names no opset, so the file is truncated or incomplete")
+    functions = {(domain_of(item), item.name, item.overload): item for item in model.functions}
+    check_limits(graph, functions)
+    scope = Scope(opsets, functions, tensors)
+    scope.enter(graph)
+    inputs, defaults = _inputs(model, scope, shapes or {})
+    scope.values.update((value.name, value) for value in inputs)
+    if outputs is not None:
+        check_outputs(outputs, {*scope.values, *(name for node in graph.node for name in node.output)} - {""})
+    if not (wanted := list(outputs or (item.name for item in graph.output))):
+        raise GraphError("the model has no outputs")
+    nodes = needed_nodes(graph.node, wanted, scope.values)
+    if not keep_unknown:
+        check_supported(graph, nodes, opsets, functions)
+    scope.convert_all(nodes, wanted)
+    results = {name: scope.values[name] for name in wanted}
+    metadata = {**_metadata(model), "opsets": opsets, "external_files": tuple(tensors.external_files)}
+    built = Graph(inputs, results, name=graph.name or "graph", defaults=defaults, metadata={"onnx": metadata})
+    return built if outputs is None else without_unused_inputs(built)
+
+
+def _inputs(model: onnx.ModelProto, scope: Scope, shapes: Shapes) -> tuple[list[Value], dict[str, Array]]:
+    """The required inputs, then those that an initializer gives a default, and these defaults."""
+    # Before IR version 4, every initializer had to be listed as an input.
+    ports = [port for port in model.graph.input if model.ir_version >= 4 or port.name not in scope.values]
+    defaults: dict[str, Any] = {
+        port.name: scope.values[port.name].constant for port in ports if port.name in scope.values
+    }
+    ports.sort(key=lambda port: port.name in defaults)
+    types = {port.name: _input_type(port, defaults.get(port.name), shapes) for port in ports}
+    if len(types) < len(ports):
+        raise GraphError("the graph's inputs need distinct names")
+    sizes = sizes_fixed_by(shapes, {name: type.shape for name, type in types.items() if isinstance(type, TensorType)})
+    return [Value(substitute_in(type, sizes), name) for name, type in types.items()], defaults
+
+
+def _input_type(port: onnx.ValueInfoProto, default: Array | None, shapes: Shapes) -> Type:
+    def size_of(size: Any) -> Dimension:
+        declared = _declared(size)
+        return symbol(declared) if isinstance(declared, str) else unknown() if declared is None else declared
+
+    if not isinstance(port.name, str):
+        raise GraphError(f"the input's name {port.name!r} is not UTF-8")
+    type = type_of(port.type, size_of)
+    if default is not None:
+        stored = TensorType(default.dtype, default.shape)
+        if type is not None and not _covers(type, stored):
+            raise GraphError(f"the input {port.name!r} is {type}, but its initializer is {stored}")
+        return type or stored
+    if type is not None:
+        return type
+    if not port.type.tensor_type.elem_type:
+        raise GraphError(f"the input {port.name!r} has no type")
+    if port.name not in shapes:
+        raise UnsupportedError(
+            f"the input {port.name!r} has no rank; give it one with shapes=, using None for any size"
+        )
+    return TensorType(dtype_of(port.type.tensor_type.elem_type), [None for _ in shapes[port.name]])
+
+
+def _covers(declared: Type, stored: TensorType) -> bool:
+    if not isinstance(declared, TensorType) or (declared.dtype, len(declared.shape)) != (
+        stored.dtype,
+        len(stored.shape),
+    ):
+        return False
+    return all(a == b or not isinstance(a, int) for a, b in zip(declared.shape, stored.shape, strict=True))
+
+
+def _declared(size: Any) -> int | str | None:
+    if size.HasField("dim_value"):
+        return size.dim_value if size.dim_value >= 0 else None
+    return None if size.dim_param in MEANINGLESS_NAMES else str(size.dim_param)
+
+
+def _metadata(model: onnx.ModelProto) -> dict[str, Any]:
+    return {
+        **{field: getattr(model, field) for field in COPIED_FIELDS},
+        "graph_doc_string": model.graph.doc_string,
+        "metadata_props": {entry.key: entry.value for entry in model.metadata_props},
+        "output_shapes": {
+            port.name: tuple(map(_declared, port.type.tensor_type.shape.dim))
+            for port in model.graph.output
+            if port.type.tensor_type.HasField("shape")
+        },
+        # Copies, since a part of a message keeps the whole of it in memory.
+        "functions": tuple(onnx.FunctionProto.FromString(item.SerializeToString()) for item in model.functions),
+    }

@@ -1,0 +1,152 @@
+"""Ops that cut tensors and pad them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.errors import GraphError
+from fusewright.frontends.onnx_import.axes import as_input, flat, known_axes, spread, vector
+from fusewright.frontends.onnx_import.contents import Element, is_less, scalar
+from fusewright.frontends.onnx_import.movement import as_scalar
+from fusewright.frontends.onnx_import.node import OnnxNode
+from fusewright.frontends.onnx_import.registry import converts
+from fusewright.ir import STRING, Dimension, Value
+from fusewright.ir.dimensions import LARGEST_SIZE, at_most, ceil_divide, maximum, minimum
+from fusewright.ops.movement import normal_axis, replaced
+
+
+def _for_each_axis(node: OnnxNode, rank: int, axes: Value | None, given: Value | None, default: int) -> list[Any]:
+    """The entries of a list that goes with `axes`, with `default` for the axes that are not named."""
+    elements = node.scope.contents.elements
+    if given is None:
+        return [default] * rank
+    entries = elements(given)
+    listed = list(range(len(entries))) if axes is None else known_axes(node, axes, rank)
+    if listed is None:
+        assert axes is not None
+        return elements(spread(axes, given, vector([default] * rank)))
+    if len(listed) != len(entries) or len(entries) > rank:
+        raise GraphError(f"there are {len(entries)} entries for {min(len(listed), rank)} axes")
+    by_axis = dict(zip(listed, entries, strict=True))
+    return [by_axis.get(axis, default) for axis in range(rank)]
+
+
+@converts("Slice")
+def strided_slice(
+    node: OnnxNode,
+    x: Value,
+    starts: Value | None = None,
+    ends: Value | None = None,
+    axes: Value | None = None,
+    steps: Value | None = None,
+) -> Value:
+    axes = as_input(node, "axes", axes)
+    lists = ((as_input(node, "starts", starts), 0), (as_input(node, "ends", ends), LARGEST_SIZE), (steps, 1))
+    columns = zip(x.shape, *(_for_each_axis(node, x.rank, axes, *pair) for pair in lists), strict=True)
+    spans = [_span(node, *column) for column in columns]
+    if spans == [(0, size, 1) for size in x.shape]:
+        return x
+    first, sizes, strides = zip(*spans, strict=True)
+    return ops.slice(x, starts=first, sizes=sizes, steps=strides)
+
+
+def _span(node: OnnxNode, length: Dimension, start: Any, end: Any, step: Any) -> tuple[Dimension, ...]:
+    """The first index, the count and the step of a slice along one axis."""
+    if step == 0:
+        raise GraphError("a step cannot be 0")
+    if not isinstance(step, int):
+        return _span_by_unknown_step(node, scalar(length), scalar(start), scalar(end), scalar(step))
+    step = max(-LARGEST_SIZE, min(step, LARGEST_SIZE))
+    start, end = (node.scope.contents.size(bound, signed=True) for bound in (start, end))
+    if step > 0:
+        start, end = (_clamped(bound, length, 0, length) for bound in (start, end))
+        return start, ceil_divide(maximum(end - start, 0), step), step
+    start, end = _clamped(start, length, 0, length - 1), _clamped(end, length, -1, length - 1)
+    return start, ceil_divide(maximum(start - end, 0), -step), step
+
+
+def _clamped(index: Dimension, length: Dimension, low: Dimension, high: Dimension) -> Dimension:
+    if at_most(LARGEST_SIZE, index):
+        return high
+    if at_most(index, -LARGEST_SIZE):
+        return minimum(low, high)
+    return minimum(maximum(index + is_less(index, 0) * length, low), high)
+
+
+def _span_by_unknown_step(node: OnnxNode, length: Value, start: Value, end: Value, step: Value) -> tuple[Any, ...]:
+    step = ops.clip(step, -LARGEST_SIZE, LARGEST_SIZE)
+    backwards = ops.cast(step < 0, dtype=np.int64)
+    start, end = (ops.where(bound < 0, bound + length, bound) for bound in (start, end))
+    start, end = ops.clip(start, 0, length - backwards), ops.clip(end, -backwards, length - backwards)
+    count = ops.where(ops.equal(step, 0), -1, ops.maximum((end - start + step - ops.sign(step)) / step, 0))
+    size = node.scope.contents.size
+    return size(Element(start, 0), True), size(Element(count, 0), False), size(Element(step, 0), True)
+
+
+def pieces(x: Value, axis: int, lengths: Sequence[Dimension]) -> list[Value]:
+    """Consecutive slices, which must cover the axis."""
+    axis = normal_axis(axis, x.rank)
+    if (total := sum(lengths)) != x.shape[axis]:
+        x = ops.assume_shape(x, shape=replaced(x.shape, axis, total))
+    results, start = [], 0
+    for length in lengths:
+        results.append(ops.slice_axis(x, axis, start, start + length))
+        start += length  # type: ignore[assignment]
+    return results
+
+
+@converts("Split")
+def split(node: OnnxNode, x: Value, lengths: Value | None = None) -> list[Value]:
+    axis, count = normal_axis(node.attribute("axis", 0), x.rank), node.output_count
+    if (lengths := as_input(node, "split", lengths)) is not None and lengths.size != 0:
+        if len(sizes := node.sizes(lengths)) != count:
+            raise GraphError(f"there are {len(sizes)} lengths for {count} outputs")
+        return pieces(x, axis, sizes)
+    if node.attribute("num_outputs", count) != count:
+        raise GraphError(f"num_outputs is {node.attribute('num_outputs')}, but there are {count} outputs")
+    if node.opset < 18:
+        return pieces(x, axis, [x.shape[axis] // count] * count)
+    longest = ceil_divide(x.shape[axis], count)
+    return pieces(x, axis, [longest] * (count - 1) + [x.shape[axis] - longest * (count - 1)])
+
+
+@converts("Pad")
+def pad(
+    node: OnnxNode, x: Value, pads: Value | None = None, fill: Value | None = None, axes: Value | None = None
+) -> Value:
+    pads = as_input(node, "pads" if node.opset > 1 else "paddings", pads)
+    assert pads is not None
+    count = x.rank if axes is None else axes.size
+    if pads.size != 2 * count:
+        raise GraphError(f"there are {pads.size} pads for {count} axes")
+    halves = (ops.slice_axis(flat(pads), 0, start, start + count) for start in (0, count))
+    low, high = (
+        [node.scope.contents.size(entry, signed=True) for entry in _for_each_axis(node, x.rank, axes, half, 0)]
+        for half in halves
+    )
+    if "value" in node.attributes:
+        fill = ops.constant(node.attribute("value"), x.dtype)
+    elif fill is None or fill.size == 0:
+        fill = ops.constant("", STRING) if x.dtype == STRING else None
+    mode = node.choice("mode", "constant", "edge", "reflect", "wrap")
+    return padded(x, low, high, fill and as_scalar(fill) if mode == "constant" else None, mode)
+
+
+def padded(x: Value, low: Any, high: Any, fill: Value | None = None, mode: str = "constant") -> Value:
+    """Like `ops.pad`, but a negative amount crops."""
+    before, after = ([maximum(-amount, 0) for amount in side] for side in (low, high))
+    added = {"low": [maximum(amount, 0) for amount in low], "high": [maximum(amount, 0) for amount in high]}
+
+    def cropped(x: Value) -> Value:
+        sizes = [size - first - last for size, first, last in zip(x.shape, before, after, strict=True)]
+        return ops.slice(x, starts=before, sizes=sizes) if any(before + after) else x
+
+    def extended(x: Value) -> Value:
+        return ops.pad(x, fill, mode=mode, **added) if any(added["low"] + added["high"]) else x
+
+    # Constant padding comes first, since the other side may then crop into it. The other modes see the cropped tensor.
+    return cropped(extended(x)) if mode == "constant" else extended(cropped(x))

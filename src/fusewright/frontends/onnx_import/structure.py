@@ -1,0 +1,116 @@
+"""Questions about the wiring of ONNX graphs, answered before any node is converted."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from onnx import FunctionProto, GraphProto, NodeProto
+
+from fusewright.errors import Error, GraphError
+from fusewright.frontends.onnx_import.node import domain_of, label_of
+
+MOST_NODES = 1_000_000
+DEEPEST_NESTING = 24
+
+Functions = Mapping[tuple[str, str, str], FunctionProto]
+"""A model's own functions by domain, name and overload."""
+
+
+def function_key(proto: NodeProto) -> tuple[str, str, str]:
+    return domain_of(proto), proto.op_type, proto.overload
+
+
+def bodies(proto: NodeProto) -> Iterator[GraphProto]:
+    for attribute in proto.attribute:
+        if attribute.type == attribute.GRAPH:
+            yield attribute.g
+        elif attribute.type == attribute.GRAPHS:
+            yield from attribute.graphs
+
+
+def captured_names(proto: NodeProto) -> list[str]:
+    """The names that a node's subgraphs take from around it."""
+    names: list[str] = []
+    for body in bodies(proto):
+        own = {item.name for item in (*body.input, *body.initializer)}
+        own.update((item.values.name for item in body.sparse_initializer), *(node.output for node in body.node))
+        used = (*(name for node in body.node for name in names_read(node)), *(item.name for item in body.output))
+        names.extend(name for name in used if name not in own)
+    return list(dict.fromkeys(names))
+
+
+def names_read(proto: NodeProto) -> list[str]:
+    return [*filter(None, proto.input), *captured_names(proto)]
+
+
+def needed_nodes(nodes: Sequence[NodeProto], wanted: Iterable[str], given: Container[str]) -> list[NodeProto]:
+    """The nodes that the names in `wanted` depend on, each after its inputs. Files are not always sorted."""
+    nodes = list(nodes)
+    makers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if makers.setdefault(name, position) != position:
+                raise GraphError(f"the value {name!r} is given by more than one node")
+    finished: dict[int, bool] = {}
+    order: list[NodeProto] = []
+    stack: list[tuple[Any, Iterator[str]]] = [(None, iter(wanted))]
+    while stack:
+        reader, names = stack[-1]
+        for name in names:
+            if (maker := makers.get(name)) is None:
+                if name not in given:
+                    user = "an output" if reader is None else f"an input of the node {label_of(nodes[reader])!r}"
+                    raise GraphError(f"the name {name!r}, {user}, is not defined")
+            elif maker not in finished:
+                finished[maker] = False
+                stack.append((maker, iter(names_read(nodes[maker]))))
+                break
+            elif not finished[maker]:
+                raise GraphError(f"the graph has a cycle: {name!r} depends on itself")
+        else:
+            stack.pop()
+            if reader is not None:
+                finished[reader] = True
+                order.append(nodes[reader])
+    return order
+
+
+def check_depth(depth: int) -> None:
+    if depth > DEEPEST_NESTING:
+        raise Error(f"subgraphs and functions are nested past the limit of {DEEPEST_NESTING} levels")
+
+
+def check_count(count: int) -> None:
+    if count > MOST_NODES:
+        raise Error(f"the model is past the limit of {MOST_NODES:,} nodes, with its functions written out")
+
+
+def check_limits(graph: GraphProto, functions: Functions) -> None:
+    """Refuse too many nodes or too deep a nesting, in time that is linear in the size of the file."""
+    counts: dict[tuple[str, str, str], int] = {}
+
+    def count(nodes: Sequence[NodeProto], depth: int) -> int:
+        check_depth(depth)
+        check_count(total := len(nodes))
+        for node in nodes:
+            total += sum(count(body.node, depth + 1) for body in bodies(node))
+            if functions and (key := function_key(node)) in functions:
+                if key not in counts:
+                    counts[key] = count(functions[key].node, depth + 1)
+                total += counts[key]
+        check_count(total)
+        return total
+
+    count(graph.node, 0)
+
+
+def every_node(nodes: Iterable[NodeProto], functions: Functions) -> Iterator[NodeProto]:
+    """These nodes, those of their subgraphs, and once each those of the functions that any of them call."""
+    pending, seen = list(nodes), set()
+    for node in pending:
+        yield node
+        pending.extend(inner for body in bodies(node) for inner in body.node)
+        if (key := function_key(node)) in functions and key not in seen:
+            seen.add(key)
+            pending.extend(functions[key].node)
