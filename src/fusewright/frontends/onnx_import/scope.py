@@ -14,7 +14,7 @@ from fusewright import ops
 from fusewright.errors import Error, GraphError
 from fusewright.frontends.onnx_import.contents import Contents
 from fusewright.frontends.onnx_import.forks import convert_fork, verdict
-from fusewright.frontends.onnx_import.node import Fork, OnnxNode
+from fusewright.frontends.onnx_import.node import Fork, OnnxNode, label_of
 from fusewright.frontends.onnx_import.registry import Converter
 from fusewright.frontends.onnx_import.schemas import check_signature
 from fusewright.frontends.onnx_import.structure import Functions, check_count, check_depth, needed_nodes
