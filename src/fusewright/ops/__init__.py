@@ -65,7 +65,15 @@ from fusewright.ops.elementwise import (
     where,
 )
 from fusewright.ops.fourier import fourier_transform
-from fusewright.ops.indexing import argsort, checked_index, gather, gather_elements, scatter, true_positions
+from fusewright.ops.indexing import (
+    argsort,
+    checked_index,
+    gather,
+    gather_elements,
+    packed_positions,
+    scatter,
+    true_positions,
+)
 from fusewright.ops.linear import matmul
 from fusewright.ops.movement import (
     along_axis,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fusewright.errors import GraphError, InputError
-from fusewright.ir import Array, Dimension, Node, TensorType, Value, primitive, require, unify
+from fusewright.ir import Array, Dimension, Node, TensorType, Value, composite, primitive, require, unify
 from fusewright.ir.dimensions import maximum, minimum, product
 from fusewright.ops.elementwise import Elementwise, as_dtype, common_dtype, equal, where
 from fusewright.ops.movement import (
@@ -193,10 +193,19 @@ def _(x: Array, *, axis: int, descending: bool) -> Array:
     return np.flip(x.shape[axis] - 1 - np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
 
 
-def true_positions(mask: Value) -> Value:
-    """The indices at which a boolean vector is true. Their number depends on the data."""
+@composite
+def packed_positions(mask: Value) -> tuple[Value, Value]:
+    """The indices at which a boolean vector is true, filled up to its length with zeros, and their number."""
+    if mask.rank != 1 or mask.dtype != np.bool_:
+        raise GraphError(f"the mask must be a boolean vector, not {mask.type}")
     (length,) = mask.shape
     counts = as_dtype(mask, np.int64)
     places = where(mask, cumulative(counts, axis=0) - 1, length)  # The false ones land in a spare last element.
     packed = scatter(full([length + 1], 0, np.int64), places, iota(size=length))
-    return slice_axis(packed, 0, 0, as_size(reduce_sum(counts)))
+    return slice_axis(packed, 0, 0, length), reduce_sum(counts)
+
+
+def true_positions(mask: Value) -> Value:
+    """The indices at which a boolean vector is true. Their number depends on the data."""
+    packed, count = packed_positions(mask)
+    return slice_axis(packed, 0, 0, as_size(count))
