@@ -35,7 +35,9 @@ def cast(node: OnnxNode, x: Value, like: Value | None = None) -> Value:
         largest = float(ml_dtypes.finfo(dtype).max)
         x = ops.clip(x if x.dtype == np.float64 else ops.as_dtype(x, np.float32), -largest, largest)
     if is_float(x.dtype) and dtype.name in ("int4", "uint4", "int2", "uint2"):
-        x = ops.cast(x, dtype=np.int32)  # These wrap, where wider integers saturate.
+        # The standard leaves numbers out of range undefined, and its reference gives 0 for these dtypes.
+        limits, x = ml_dtypes.iinfo(dtype), ops.cast(x, dtype=np.int32)
+        x = ops.where((x < limits.min) | (x > limits.max), 0, x)
     return ops.cast(x, dtype=dtype)
 
 

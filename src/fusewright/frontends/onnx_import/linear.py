@@ -18,9 +18,12 @@ def matmul(node: OnnxNode, a: Value, b: Value) -> Value:
 
 @converts("Gemm")
 def gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
-    if a.rank != 2 or b.rank != 2:
+    if b.rank != 2 or (a.rank != 2 and node.opset < 29):
         raise GraphError(f"it multiplies matrices, not {a.type} and {b.type}")
-    a, b = (ops.move_axis(x, 0, 1) if node.attribute(name, 0) else x for x, name in ((a, "transA"), (b, "transB")))
+    a, b = (
+        ops.move_axis(x, -2, -1) if node.attribute(name, 0) and x.rank > 1 else x
+        for x, name in ((a, "transA"), (b, "transB"))
+    )
     alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
     wide = a.dtype if is_float(a.dtype) or not (alpha % 1 or beta % 1) else np.dtype(np.float64)
 
@@ -42,4 +45,4 @@ def _addend(node: OnnxNode, c: Value, product: Value) -> Value:
     if node.opset < 7 and not node.attribute("broadcast", 0):
         return ops.assume_shape(c, shape=product.shape)
     fits = all(size in (1, wanted) for size, wanted in zip(c.shape[::-1], product.shape[::-1], strict=False))
-    return c if fits and c.rank <= 2 else ops.broadcast_to(c, shape=product.shape)
+    return c if fits and c.rank <= product.rank else ops.broadcast_to(c, shape=product.shape)
