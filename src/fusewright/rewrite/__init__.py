@@ -7,4 +7,4 @@ from fusewright.rewrite.patterns import ANY, Pattern, constant, either, near, op
 from fusewright.rewrite.repetition import repeated
 from fusewright.rewrite.rule import Rule, need, rule
 from fusewright.rewrite.search import RuleError
-from fusewright.rewrite.verification import verified_rewrite
+from fusewright.rewrite.verification import ChangedResult, verified_rewrite

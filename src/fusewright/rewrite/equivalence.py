@@ -10,7 +10,7 @@ def equivalent_ops(op: Op) -> list[Op]:
     """`op`, and every op that it may stand for."""
     reached = [op]
     for current in reached:
-        reached += [other for other in getattr(current, "converters", {}) if other not in reached]
+        reached += [other for other in current.converters if other not in reached]
     return reached
 
 
@@ -18,11 +18,11 @@ def seen_as(node: Node, op: Op) -> Node | None:
     """A node of `op` that computes what `node` does, if the declarations lead to one. It is in no graph."""
     if node.op is op:
         return node
-    if not getattr(node.op, "converters", {}) or op not in equivalent_ops(node.op):
+    if not node.op.converters or op not in equivalent_ops(node.op):
         return None
     views = [node]
     for view in views:
-        for other, convert in getattr(view.op, "converters", {}).items():
+        for other, convert in view.op.converters.items():
             if any(known.op is other for known in views):
                 continue
             result = convert(*view.inputs, **view.attributes)

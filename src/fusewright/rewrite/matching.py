@@ -12,6 +12,7 @@ from fusewright.ir import Graph, Node, Op, Value, subgraphs
 from fusewright.rewrite.equivalence import equivalent_ops
 from fusewright.rewrite.patterns import Call, Pattern, Variable
 from fusewright.rewrite.search import RuleError, Search, Uses, Ways
+from fusewright.rewrite.workspace import Workspace
 
 SMALL_FAN_OUT = 16
 NO_USERS = Graph([], [])
@@ -49,6 +50,11 @@ class Match:
         """The one node that needs `value`, if nothing else does."""
         users = self.graph.users.get(value, ())
         return next(iter(users)) if len(users) == 1 and not self.is_output(value) else None
+
+    def twin(self, node: Node) -> Node:
+        """While rewriting: the first node that was asked about with the same op, inputs and attributes."""
+        assert isinstance(self.graph, Workspace)
+        return self.graph.twin(node)
 
     def leak(self, replaced: Sequence[Value]) -> tuple[Node, str] | None:
         """A matched node that is still needed once `replaced` are gone, and why."""

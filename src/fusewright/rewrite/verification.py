@@ -20,6 +20,10 @@ TOLERANCE, HALF_TOLERANCE = 1e-4, 1e-2
 """Of an output's largest finite magnitude. Rules reorder roundings, so results are seldom identical."""
 
 
+class ChangedResult(RuleError):
+    """A rule changed what the graph computes."""
+
+
 def verified_rewrite(
     graph: Graph, *stages: Iterable[Rule], feed: Mapping[str, Any], explanation: Explanation | None = None
 ) -> Graph:
@@ -44,7 +48,7 @@ def verified_rewrite(
     if not driver.fired or _differs_from_itself(graph, feed, expected):
         raise RuleError("the graph cannot be verified: it gives different results on each run")
     rule, place = driver.fired[firing]
-    raise RuleError(f"the rule {rule.name!r} changed a result when it fired at {place}: {fault_after(firing)}")
+    raise ChangedResult(f"the rule {rule.name!r} changed a result when it fired at {place}: {fault_after(firing)}")
 
 
 def _differs_from_itself(graph: Graph, feed: Mapping[str, Any], expected: Mapping[str, Any]) -> bool:

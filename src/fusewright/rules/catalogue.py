@@ -13,7 +13,19 @@ from typing import Any
 
 from fusewright.errors import Error
 from fusewright.rewrite import Rule
-from fusewright.rules import folding
+from fusewright.rules import (
+    activations,
+    affine,
+    algebra,
+    attention,
+    folding,
+    lookups,
+    movement,
+    normalisation,
+    products,
+    recurrence,
+    sinking,
+)
 
 ENTRY_POINT_GROUP = "fusewright.rules"
 
@@ -34,14 +46,29 @@ def rules_in(*sources: Any) -> list[Rule]:
     return list(dict.fromkeys(found))
 
 
-TIDYING = rules_in(folding)
-STAGES = {"tidy": TIDYING}
-try:
-    from fusewright.rules import recurrence
+TIDYING = rules_in(folding.merge_equal_nodes, folding.fold_constants, folding.take_known_branch, movement, algebra)
+"""These keep the graph in one canonical form, so they run in nearly every stage."""
 
-    STAGES["recurrence"] = rules_in(recurrence.RULES)
-except (ImportError, AttributeError):
-    pass
+STAGES = [
+    # Before folding, which would make its own copy of the weights for each of several equal nodes.
+    [folding.merge_equal_nodes],
+    TIDYING,
+    # Before any rule that takes the matrix products of a cell apart.
+    rules_in(recurrence.RULES),
+    rules_in(TIDYING, recurrence.LAYER_RULES),
+    # Before constants are folded into weights, which would hide parts of these patterns.
+    rules_in(TIDYING, folding.fold_constant_products, activations, normalisation, attention),
+    rules_in(
+        TIDYING,
+        folding.fold_constant_products,
+        affine,
+        lookups,
+        products.multiply_without_flattening,
+        sinking,
+        activations.pool_before_relu,
+    ),
+    rules_in(TIDYING, folding.fold_small_broadcasts, products.merge_sibling_matmuls),
+]
 
 
 def plugin_rules() -> list[Rule]:
@@ -57,7 +84,7 @@ def plugin_rules() -> list[Rule]:
 
 def all_rules() -> list[Rule]:
     """Every rule that `optimize` applies by itself."""
-    return rules_in(plugin_rules(), STAGES.values())
+    return rules_in(plugin_rules(), STAGES)
 
 
 def load_rules(path: str | os.PathLike[str]) -> list[Rule]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,53 +10,69 @@ import numpy as np
 from fusewright import ops
 from fusewright.errors import InputError
 from fusewright.evaluate import run_node
-from fusewright.ir import HALF_FLOATS, Node, Op, TensorType, Value, subgraphs
-from fusewright.rewrite import Match, each_node, need, rule
+from fusewright.ir import HALF_FLOATS, Node, Op, TensorType, Value, inline, subgraphs
+from fusewright.rewrite import Match, constant, each_node, need, rule
+from fusewright.rules.spellings import SMALL_BYTES, is_expendable
 
-SMALL_BYTES = 4096
-"""A result of this size is folded even if its operands are smaller."""
-
-VIEWS = (ops.reshape, ops.transpose, ops.slice, ops.assume_shape)
-KEPT = (ops.constant_op, ops.dequantize, ops.broadcast_to)
-
-
-def _is_foldable(op: Op) -> bool:
-    return op.pure and op not in KEPT and bool(op.meaning or op.definition)
+EXACT_IN_HALF_FLOATS = (
+    *(ops.reshape, ops.transpose, ops.slice, ops.assume_shape, ops.broadcast_to, ops.concatenate, ops.pad),
+    *(ops.gather, ops.cast, ops.bitcast, ops.negative, ops.where),
+)
 
 
-def _folded(node: Node) -> list[Any] | None:
-    arrays = [value and value.constant for value in node.inputs]
-    if any(array is None and value for array, value in zip(arrays, node.inputs, strict=True)) or node.symbols:
+def _folded(node: Node, match: Match) -> list[Value] | None:
+    operands = node.operands
+    if any(value.constant is None for value in operands) or node.symbols or subgraphs(node):
         return None
-    if subgraphs(node) or not all(isinstance(value.type, TensorType) for value in node.outputs):
+    if not all(isinstance(value.type, TensorType) for value in node.outputs):
         return None
-    if node.op not in VIEWS:
-        made = sum(value.tensor.bytes for value in node.outputs)
-        given = sum(value.tensor.bytes for value in set(node.operands))
-        need(isinstance(made, int) and made <= max(given, SMALL_BYTES), "the result is larger than its operands")
-        # Arithmetic on half floats is done in float32, and its result is not rounded before the next op.
-        rounds = node.op not in (ops.cast, ops.concatenate, ops.gather, ops.pad, ops.negative, ops.where)
-        need(not rounds or all(value.dtype not in HALF_FLOATS for value in node.outputs), "it would round early")
+    made: Any = sum(value.tensor.bytes for value in node.outputs)
+    freed = sum(value.tensor.bytes for value in set(operands) if node.op is ops.slice or is_expendable(value, match))
+    need(made <= SMALL_BYTES or made <= freed, "the result would make the model larger")
+    rounds = node.op not in EXACT_IN_HALF_FLOATS and any(value.dtype in HALF_FLOATS for value in node.outputs)
+    need(not rounds, "half floats are computed in float32, and a constant would round the result")
     try:
-        return [ops.constant(np.asarray(array)) for array in run_node(node, arrays)]
-    except InputError as problem:
-        return need(False, f"it fails, which must be left to run time: {problem}")
+        arrays = run_node(node, [value and value.constant for value in node.inputs])
+    except InputError:
+        arrays = []
+    need(arrays, "it fails, which is for the run to report")
+    return [ops.constant(array) for array in arrays]
 
 
-@rule(each_node(where=lambda op: _is_foldable(op) and op is not ops.matmul))
-def fold_constants(node: Node) -> list[Value] | None:
-    """Computes nodes whose operands are constants, unless that makes the model larger."""
-    return _folded(node)
-
-
-@rule(ops.matmul)
-def fold_constant_products(node: Node) -> list[Value] | None:
-    """Computes matrix products of constants."""
-    return _folded(node)
+def _folds_early(op: Op) -> bool:
+    late = (ops.constant_op, ops.dequantize, ops.matmul, ops.broadcast_to)
+    return op.pure and op not in late and bool(op.meaning or op.definition)
 
 
 @rule(each_node(where=lambda op: op.pure))
-def merge_equal_nodes(node: Node, match: Match) -> tuple[Value, ...] | None:
+def merge_equal_nodes(node: Node, match: Match) -> Sequence[Value] | None:
     """Keeps one of several nodes with the same op, inputs and attributes."""
-    twin = match.graph.twin(node)
+    twin = match.twin(node)
     return None if twin is node else twin.outputs
+
+
+@rule(each_node(where=_folds_early))
+def fold_constants(node: Node, match: Match) -> list[Value] | None:
+    """Computes nodes whose operands are constants, unless that makes the model larger or undoes quantisation."""
+    return _folded(node, match)
+
+
+@rule(ops.matmul)
+def fold_constant_products(node: Node, match: Match) -> list[Value] | None:
+    """Computes matrix products of constants, once recurrent cells no longer need them to be recognised."""
+    return _folded(node, match)
+
+
+@rule(ops.broadcast_to)
+def fold_small_broadcasts(node: Node, match: Match) -> list[Value] | None:
+    """Stores a small broadcast of a constant, once no other rule has a use for it."""
+    return _folded(node, match)
+
+
+@rule(lambda condition, *captured, **bodies: ops.branch(constant(condition), *captured, **bodies))
+def take_known_branch(condition: Value, captured: Sequence[Value], bodies: Any, match: Match) -> Any:
+    """Replaces a branch on a constant by the side that is taken."""
+    results = inline(bodies["then" if condition.constant else "otherwise"], captured)
+    outputs = match.nodes[0].outputs
+    need([new.type for new in results] == [old.type for old in outputs], "the branch decides sizes")
+    return dict(zip(outputs, results, strict=True))

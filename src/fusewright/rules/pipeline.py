@@ -32,7 +32,7 @@ def optimize(
     if not isinstance(graph, Graph):
         raise Error(f"optimize takes a Graph, not {type(graph).__name__}; read a model with fusewright.load")
     extra = rules_in(rules, plugin_rules())
-    stages = [extra, *STAGES.values(), extra and [*extra, *TIDYING]]
+    stages = [extra, *STAGES, extra and [*extra, *TIDYING]]
     skipped = _known_names(skip, rules_in(stages))
     stages = [[rule for rule in stage if rule.name not in skipped] for stage in stages]
     if verify is False or verify is None:

@@ -1,0 +1,128 @@
+"""Giving spelled-out activation functions their names."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.ir import Value
+from fusewright.ir.dimensions import at_most
+from fusewright.rewrite import Match, either, near, need, rule
+from fusewright.rules.spellings import floating, number, product_times, squared, times
+
+
+@rule(lambda x: either(ops.maximum(x, 0), ops.clip(x, 0), ops.clip(x, 0, np.inf), ops.where(x < 0, 0, x)))
+def recognise_relu(x: Value) -> Value:
+    """Finds relu. `where(x > 0, x, 0)` is not one, as it turns NaN into 0."""
+    need(x.dtype != np.bool_, "it works on booleans")
+    return ops.relu(x)
+
+
+@rule(lambda x: ops.relu(ops.relu(x)), shared=True)
+def drop_second_relu(match: Match) -> Value:
+    """Removes a relu of a relu."""
+    return match.nodes[1].output
+
+
+def _clip(x: Any, low: Any, high: Any) -> Any:
+    low, high = number(low), number(high)
+    floored = either(ops.maximum(x, low), ops.clip(x, low), ops.relu(x))
+    capped = either(ops.minimum(x, high), ops.clip(x, None, high))
+    return either(ops.minimum(floored, high), ops.clip(floored, None, high), ops.maximum(capped, low), ops.relu(capped))
+
+
+@rule(_clip)
+def recognise_clip(x: Value, low: Any, high: Any) -> Value:
+    """Finds a clip that is written as a lower and an upper bound in turn."""
+    need(x.dtype != np.bool_ and (low.constant if low else 0) <= high.constant, "the bounds are not in order")
+    return ops.clip(x, low or 0, high)
+
+
+@rule(
+    lambda x, low, high: either(
+        ops.relu(ops.clip(x, number(low), number(high))), ops.clip(ops.relu(x), number(low), number(high))
+    )
+)
+def merge_relu_into_clip(x: Value, low: Any, high: Any) -> Value:
+    """Raises a clip's lower bound to 0 in place of a relu beside it."""
+    need(high.constant >= 0, "the upper bound is negative")
+    return ops.clip(x, ops.relu(low), high)
+
+
+def _leaky_relu(x: Any, slope: Any) -> Any:
+    leak = floating(x) * number(slope)
+    return either(
+        ops.maximum(x, leak), ops.where(either(x < 0, x <= 0), leak, x), ops.where(either(x > 0, x >= 0), x, leak)
+    )
+
+
+@rule(_leaky_relu)
+def recognise_leaky_relu(x: Value, slope: Any) -> Value:
+    """Finds leaky relu."""
+    need(0 < slope.constant < 1, "the slope is not between 0 and 1")
+    return ops.leaky_relu(x, slope)
+
+
+def _ramp_to_six(x: Any) -> Any:
+    return ops.clip(floating(x) + 3, 0, 6)
+
+
+@rule(lambda x: either(times(_ramp_to_six(x), 1 / 6), ops.clip(times(floating(x) + 3, 1 / 6), 0, 1)))
+def recognise_shifted_hard_sigmoid(x: Value) -> Value:
+    """Finds `relu6(x + 3) / 6`."""
+    return ops.hard_sigmoid(x, alpha=1 / 6)
+
+
+@rule(lambda x, alpha, beta: ops.clip(floating(x) * number(alpha) + number(beta), 0, 1))
+def recognise_hard_sigmoid(x: Value, alpha: Any, beta: Any) -> Value:
+    """Finds `clip(x * alpha + beta, 0, 1)`."""
+    return ops.hard_sigmoid(x, alpha=float(alpha.constant), beta=float(beta.constant))
+
+
+@rule(lambda x: either(x * ops.hard_sigmoid(x, alpha=near(1 / 6)), product_times(x, _ramp_to_six(x), 1 / 6)))
+def recognise_hard_swish(x: Value) -> Value:
+    """Finds hard swish."""
+    return ops.hard_swish(x)
+
+
+@rule(lambda x: either(x * ops.sigmoid(x), x / (1 + ops.exp(-x))))
+def recognise_silu(x: Value) -> Value:
+    """Finds SiLU, which is also called swish."""
+    return ops.silu(x)
+
+
+def _gated(x: Any, curve: Any) -> Any:
+    """`x * (1 + curve) / 2`."""
+    return either(product_times(x, curve + 1, 0.5), x * (times(curve, 0.5) + 0.5))
+
+
+@rule(lambda x: _gated(x, ops.erf(times(x, math.sqrt(0.5)))))
+def recognise_gelu(x: Value) -> Value:
+    """Finds GELU."""
+    return ops.gelu(x)
+
+
+def _tanh_gelu(x: Any) -> Any:
+    cubic, slope = 0.044715, math.sqrt(2 / math.pi)
+    square = either(times(squared(x), cubic), times(x, cubic) * x)
+    cube = either(times(either(x**3, squared(x) * x), cubic), square * x, times(x, cubic) * squared(x))
+    return _gated(x, ops.tanh(either(times(x + cube, slope), product_times(x, square + 1, slope))))
+
+
+@rule(_tanh_gelu)
+def recognise_tanh_gelu(x: Value) -> Value:
+    """Finds the form of GELU that uses tanh."""
+    return ops.gelu(x, approximate=True)
+
+
+@rule(lambda x, **placement: ops.max_pool(ops.relu(x), **placement))
+def pool_before_relu(x: Value, **placement: Any) -> Value:
+    """Moves a relu behind a max pool, where it has fewer elements to work on."""
+    spans = zip(x.shape[2:], *(placement[name] for name in ("window", "dilations", "low", "high")), strict=True)
+    for size, taps, gap, before, after in spans:
+        reaches_input = all(at_most(padding, (taps - 1) * gap) for padding in (before, after))
+        need(reaches_input and (gap == 1 or before == 0 or at_most(gap, size)), "a window may hold only padding")
+    return ops.relu(ops.max_pool(x, **placement))
