@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fusewright.errors import GraphError
-from fusewright.ir import Dimension, Value, composite, require
+from fusewright.ir import Dimension, Value, composite
 from fusewright.ops.elementwise import as_dtype, equal, maximum, minimum, round, shift_right, where
 from fusewright.ops.indexing import gather
 from fusewright.ops.linear import matmul
@@ -49,7 +49,8 @@ def packed_matmul(x: Value, weights: Value, scales: Value, zero_points: Value | 
     `weights` is uint8 of [outputs, blocks, bytes], packed as `unpack_bits` reads it. `scales` and `zero_points`
     are [outputs, blocks] in the dtype of `x`. The zero point defaults to the middle code.
     """
-    require(weights.rank, "equal", 3, "the rank of the weights")
+    if weights.rank != 3:
+        raise GraphError(f"the weights must be [outputs, blocks, bytes], not {weights.type}")
     codes = as_dtype(unpack_bits(weights, bits), x.dtype)
     outputs, blocks, width = codes.shape
     scales = unsqueeze(assume_shape(scales, shape=(outputs, blocks)), 2)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.errors import GraphError
-from fusewright.ir import Dimension, Shape, Value, composite, is_float, require
+from fusewright.ir import Dimension, Shape, Value, composite, is_float
 from fusewright.ir import dimensions as size_algebra
 from fusewright.ops.activations import clip
 from fusewright.ops.elementwise import absolute, add, as_dtype, ceil, equal, floor, maximum, minimum, round, where
@@ -66,7 +66,6 @@ def resize(
         x = as_dtype(x, np.float32 if dtype.itemsize <= 2 else np.float64)
     outside = []
     for position, (axis, length, size, ratio) in enumerate(zip(axes, lengths, sizes, ratios, strict=True)):
-        require(size_algebra.minimum(size, 1), "be at most", length, "the length of a resized axis")
         factor = size // length
         whole = exact and isinstance(factor, int) and factor > 0 and size == factor * length
         if whole and mode == "nearest" and _repeats(coordinates, nearest_mode):

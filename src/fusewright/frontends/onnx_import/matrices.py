@@ -1,0 +1,42 @@
+"""Einstein sums, determinants, triangles and diagonals."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.errors import GraphError
+from fusewright.frontends.onnx_import.node import OnnxNode
+from fusewright.frontends.onnx_import.registry import converts
+from fusewright.ir import Value
+from fusewright.ops.algebra import determinant, einsum
+
+
+@converts("Einsum")
+def _(node: OnnxNode, *operands: Value) -> Value:
+    return einsum(node.attribute("equation"), *operands)
+
+
+@converts("Det")
+def _(node: OnnxNode, x: Value) -> Value:
+    return determinant(x)
+
+
+def _diagonals(x: Value) -> Value:
+    """For each element of a matrix, how far to the right of the main diagonal it lies."""
+    if x.rank < 2:
+        raise GraphError(f"{x.type} holds no matrix")
+    return ops.iota(size=x.shape[-1]) - ops.unsqueeze(ops.iota(size=x.shape[-2]), 1)
+
+
+@converts("Trilu")
+@converts("Trilu", domain="com.microsoft")
+def _(node: OnnxNode, x: Value, shift: Value | None = None) -> Value:
+    edge = 0 if shift is None else ops.reshape(shift, shape=())
+    kept = _diagonals(x) >= edge if node.attribute("upper", 1) else _diagonals(x) <= edge
+    return ops.where(kept, x, np.array("" if x.dtype == object else 0, x.dtype))
+
+
+@converts("EyeLike")
+def _(node: OnnxNode, x: Value) -> Value:
+    return ops.as_dtype(ops.equal(_diagonals(x), node.attribute("k", 0)), node.dtype("dtype", x.dtype))
