@@ -37,7 +37,10 @@ def print_rows(columns: Sequence[str], rows: Iterable[Sequence[str]], figures: S
     table = Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    Console(width=None if Console().is_terminal else UNLIMITED_WIDTH).print(table)
+    console = Console(width=None if Console().is_terminal else UNLIMITED_WIDTH)
+    with console.capture() as drawn:
+        console.print(table)
+    print("\n".join(map(str.rstrip, drawn.get().splitlines())))
 
 
 def print_table(table: tables.Table) -> None:

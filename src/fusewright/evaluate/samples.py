@@ -25,7 +25,7 @@ from fusewright.ir import (
     is_float,
     subgraphs,
 )
-from fusewright.ir.dimensions import as_symbol, substitute
+from fusewright.ir.dimensions import Call, as_atom, as_symbol, substitute
 
 USUAL_LENGTH, USUAL_IMAGE_SIDE = 16, 64
 OTHER_SIZES = (32, 64, 128, 224, 256, 512, *range(1, 1025), 2048, 4096, 16000)
@@ -59,6 +59,10 @@ def sample_sizes(graph: Graph) -> Sizes:
     """A small size for each symbol of the inputs, meeting the graph's requirements where a short search can."""
     sizes = _usual_sizes(graph)
     requirements = [item for item in _all_requirements(graph) if item.symbols <= sizes.keys()]
+    for item in requirements:  # An unknown that broadcasts against a batch is a batch too.
+        both = as_atom(item.right)
+        if isinstance(both, Call) and both.function == "broadcast" and substitute(item.left, sizes) == 1:
+            sizes.update(dict.fromkeys(filter(None, map(as_symbol, both.arguments)), 1))
 
     def unmet(trial: Sizes) -> list[Requirement]:
         return [item for item in requirements if item.given(trial).verdict() is False]

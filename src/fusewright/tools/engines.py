@@ -88,7 +88,7 @@ def _serve() -> None:
         run = ENGINES[engine](**options)
         run(feed)
         reply((time.perf_counter() - start, _peak_memory()))
-        while sys.stdin.buffer.peek(1):
+        while True:  # The parent ends this process.
             median = time_calls(lambda: run(feed), pickle.load(sys.stdin.buffer))
             results = run(feed)
             outputs = results if isinstance(results, list) else results.values()

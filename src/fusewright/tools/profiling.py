@@ -11,7 +11,7 @@ from fusewright import api
 from fusewright.errors import Error
 from fusewright.evaluate import prepare_inputs
 from fusewright.evaluate.samples import sample_inputs
-from fusewright.tools.costs import evaluated
+from fusewright.tools.costs import evaluated, type_text
 from fusewright.tools.files import PathLike, write_text
 from fusewright.tools.labels import labelled
 from fusewright.tools.stages import optimised
@@ -81,7 +81,7 @@ def profile(
     for index, (step, start, seconds) in enumerate(times):
         operations, moved = evaluated(step.flops, sizes), evaluated(step.bytes, sizes)
         outputs, limit = (
-            [str(value.type) for value in step.outputs],
+            [type_text(value, sizes) for value in step.outputs],
             max(operations / peak_operations, moved / peak_bytes),
         )
         kernels.append(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,27 +11,35 @@ from fusewright import ops
 from fusewright.api import Shapes
 from fusewright.evaluate.samples import sample_sizes
 from fusewright.frontends import read
-from fusewright.ir import Graph, Node, Symbol, Value, subgraphs
-from fusewright.tools.costs import bytes_moved, bytes_of, evaluated, operations
+from fusewright.ir import Graph, Node, OpaqueType, Symbol, Value, subgraphs
+from fusewright.tools import units
+from fusewright.tools.costs import bytes_moved, bytes_of, evaluated, operations, type_text
 from fusewright.transforms.extract import varying_values
 
 OPENS_LAYER = (ops.matmul, ops.attention, ops.integer_matmul, ops.branch, ops.loop, ops.opaque)
+PLACES = ("compiled", "unknown", "host", "unsupported")
+"""Where a node runs. That is unknown if it reads an unsupported op's result, whose type the file does not give."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """One node of the source model, or a layer of them. A shared weight counts for its first reader."""
+    """One node of the source model, or a layer of them. A shared weight counts for its first reader.
+
+    `outputs` have symbolic types, and `result` is the largest of them in numbers. `runs` is one of `PLACES`.
+    The rows of a branch's or a loop's bodies follow its own, at a greater `depth`.
+    """
 
     name: str
+    depth: int
     nodes: list[str]
     ops: list[str]
     inputs: list[str]
     outputs: dict[str, str]
+    result: str
     parameters: int
     operations: int
     bytes: int
     runs: str
-    """"compiled", "host" or "unsupported"."""
 
 
 @dataclass(frozen=True)
@@ -53,46 +61,60 @@ class Summary:
 def summarise(source: Any, *, shapes: Shapes | None = None, sizes: Mapping[Symbol, int] | None = None) -> Summary:
     """Describe a graph, or whatever `load` takes. Unsupported ops are marked, not refused."""
     graph = read(source, shapes=shapes, keep_unknown=True)
-    sizes, varying = sizes or sample_sizes(graph), varying_values(graph)
-    working = [node for node in graph.nodes if node.output in varying or node.op is ops.opaque]
-    weights = _weights_by_reader(graph, working)
-    arithmetic = {node: operations(node, sizes) for node in working}
+    sizes = sizes or sample_sizes(graph)
+    costs = _Costs(graph, sizes)
+    weights = [weight for node in costs.working for weight in costs.weights[node]]
+    nodes = list(costs.rows(by_layer=False))
+    return Summary(
+        name=graph.name,
+        inputs={value.name: type_text(value) for value in graph.inputs if value.name not in graph.defaults},
+        outputs={name: type_text(value) for name, value in graph.outputs.items()},
+        sizes={str(symbol): size for symbol, size in sizes.items()},
+        parameters=_elements(weights, sizes),
+        parameter_bytes=bytes_of(weights, sizes),
+        operations=sum(costs.arithmetic.values()),
+        op_counts=dict(Counter(name for row in nodes for name in row.ops).most_common()),
+        layers=list(costs.rows(by_layer=True)),
+        nodes=nodes,
+    )
 
-    def row(nodes: Sequence[Node]) -> Row:
-        made, inside = {value for node in nodes for value in node.outputs}, set(nodes)
-        operands = dict.fromkeys(value for node in nodes for value in node.operands if value not in made)
-        results = [
-            value
-            for node in nodes
-            for value in node.outputs
-            if value in graph.roots or not inside.issuperset(graph.users.get(value, ()))
-        ]
+
+class _Costs:
+    """The nodes of one graph that work on its inputs, as against those that prepare weights or shapes."""
+
+    def __init__(self, graph: Graph, sizes: Mapping[Symbol, int], depth: int = 0) -> None:
+        self.graph, self.sizes, self.depth, self.varying = graph, sizes, depth, varying_values(graph)
+        self.working = [node for node in graph.nodes if node.output in self.varying or node.op is ops.opaque]
+        self.weights = _weights_by_reader(graph, self.working)
+        self.arithmetic = {node: operations(node, sizes) for node in self.working}
+        self.bodies = {
+            node: [_Costs(body, sizes, depth + 1) for body in subgraphs(node).values()] for node in self.working
+        }
+
+    def rows(self, by_layer: bool) -> Iterator[Row]:
+        groups = _by_origin(self.working)
+        for nodes in _layers(groups, self.varying) if by_layer else groups:
+            yield self._row(nodes)
+            for body in (body for node in nodes for body in self.bodies[node]):
+                yield from body.rows(by_layer)
+
+    def _row(self, nodes: Sequence[Node]) -> Row:
+        made, inside, users = [value for node in nodes for value in node.outputs], set(nodes), self.graph.users
+        operands = dict.fromkeys(value for node in nodes for value in node.operands if value.node not in inside)
+        results = [value for value in made if value in self.graph.roots or not inside.issuperset(users.get(value, ()))]
         return Row(
-            name=", ".join(nodes[0].origins) or nodes[0].op.name,
+            name=units.listed(nodes[0].origins) or nodes[0].op.name,
+            depth=self.depth,
             nodes=list(dict.fromkeys(origin for node in nodes for origin in node.origins)),
             ops=[op_name(node) for node in nodes],
             inputs=[value.name for value in operands if value.name],
-            outputs={value.name or f"%{place}": str(value.type) for place, value in enumerate(results)},
-            parameters=_elements((weight for node in nodes for weight in weights[node]), sizes),
-            operations=sum(arithmetic[node] for node in nodes),
-            bytes=bytes_moved(nodes, sizes),
-            runs=max(map(where_it_runs, nodes), key=["compiled", "host", "unsupported"].index),
+            outputs={value.name or f"%{place}": type_text(value) for place, value in enumerate(results)},
+            result=type_text(max(reversed(results), key=lambda value: bytes_of([value], self.sizes)), self.sizes),
+            parameters=_elements((weight for node in nodes for weight in self.weights[node]), self.sizes),
+            operations=sum(self.arithmetic[node] for node in nodes),
+            bytes=bytes_moved(nodes, self.sizes),
+            runs=max(map(where_it_runs, nodes), key=PLACES.index),
         )
-
-    all_weights = [weight for node in working for weight in weights[node]]
-    source_nodes = _by_origin(working)
-    return Summary(
-        name=graph.name,
-        inputs={value.name: str(value.type) for value in graph.inputs if value.name not in graph.defaults},
-        outputs={name: str(value.type) for name, value in graph.outputs.items()},
-        sizes={str(symbol): size for symbol, size in sizes.items()},
-        parameters=_elements(all_weights, sizes),
-        parameter_bytes=bytes_of(all_weights, sizes),
-        operations=sum(arithmetic.values()),
-        op_counts=dict(Counter(map(op_name, working)).most_common()),
-        layers=[row(layer) for layer in _layers(source_nodes, varying)],
-        nodes=[row(nodes) for nodes in source_nodes],
-    )
 
 
 def op_name(node: Node) -> str:
@@ -100,10 +122,12 @@ def op_name(node: Node) -> str:
 
 
 def where_it_runs(node: Node) -> str:
-    hosted = [inner for inner in (node, *_nested(node)) if inner.op is ops.opaque]
-    return (
-        "unsupported" if any(inner.attributes["run"] is None for inner in hosted) else "host" if hosted else "compiled"
-    )
+    if node.op is not ops.opaque:
+        inner = (where_it_runs(item) for body in subgraphs(node).values() for item in body.nodes)
+        return max(inner, key=PLACES.index, default="compiled")
+    if node.attributes["run"] is None:
+        return "unsupported"
+    return "unknown" if any(value.type == OpaqueType() for value in node.operands) else "host"
 
 
 def _nested(node: Node) -> list[Node]:

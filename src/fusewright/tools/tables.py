@@ -10,7 +10,7 @@ from fusewright.tools import units
 from fusewright.tools.profiling import KernelTime, Profile
 from fusewright.tools.summary import Row, Summary
 
-MARKS = {"compiled": "", "host": " (on the host)", "unsupported": " (UNSUPPORTED)"}
+MARKS = {"compiled": "", "unknown": "", "host": " (on the host)", "unsupported": " (UNSUPPORTED)"}
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,12 @@ class Table:
 def cost_table(summary: Summary, by_node: bool = False) -> Table:
     def line(row: Row) -> Line:
         ops = units.listed(list(dict.fromkeys(row.ops)), 4) + MARKS[row.runs]
-        share = f"{row.operations / summary.operations:.1%}" if row.operations else ""
+        share = f"{row.operations / summary.operations:.1%}" if row.operations and summary.operations else ""
         counts = [units.count(number) if number else "" for number in (row.parameters, row.operations)]
-        result = units.listed(list(row.outputs.values()), 2) if by_node else "".join([*row.outputs.values()][-1:])
-        return Line([row.name, ops, result, *counts, share, units.size(row.bytes)], row.nodes, row.name)
+        result = units.listed(list(row.outputs.values()), 2) if by_node else row.result
+        return Line(
+            ["│" * row.depth + row.name, ops, result, *counts, share, units.size(row.bytes)], row.nodes, row.name
+        )
 
     figures = ["parameters", "operations", "share", "bytes"]
     rows = summary.nodes if by_node else summary.layers

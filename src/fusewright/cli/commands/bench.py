@@ -32,7 +32,7 @@ def bench(
     rules: options.Rules = None,
     skip: options.Skip = None,
 ) -> None:
-    """Time a model beside ONNX Runtime and OpenVINO, and check the answers."""
+    """Time a model beside ONNX Runtime and OpenVINO."""
     shapes = options.parse_shapes(shape)
     race = tools.bench(
         model,

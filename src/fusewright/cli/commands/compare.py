@@ -33,7 +33,7 @@ def compare(
     rules: options.Rules = None,
     skip: options.Skip = None,
 ) -> None:
-    """Find the first node or kernel that really differs, or the first NaN."""
+    """Find the first node that really differs, or makes a NaN."""
     if output and output.exists() and not output.is_dir():
         raise Error(f"the output must be a folder, but {output} is a file")
     for name in REPRODUCER_FILES if output else ():

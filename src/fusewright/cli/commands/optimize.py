@@ -8,6 +8,7 @@ from fusewright.cli import options
 from fusewright.cli.feeds import feed_for, input_files
 from fusewright.cli.terminal import plain, print_json, print_rows, say
 from fusewright.errors import Error
+from fusewright.frontends import read
 from fusewright.ir import Graph
 from fusewright.rewrite import Explanation
 from fusewright.rules import all_rules
@@ -38,7 +39,7 @@ def optimize(
         raise Error(f"there is no rule {subject!r} to explain; `fusewright rules` lists them")
     if inputs and not verify:
         raise Error("the inputs are only for --verify; add it, or leave out -i")
-    graph, explanation = api.load(model, shapes=options.parse_shapes(shape)), Explanation()
+    graph, explanation = read(model, shapes=options.parse_shapes(shape), keep_unknown=True), Explanation()
     feed = feed_for(graph, inputs, seed) if verify else False
     result = api.optimize(
         graph, rules=extra_rules, skip=options.split_names(skip), verify=feed, explanation=explanation
@@ -72,7 +73,7 @@ def _figures(graph: Graph, file: Path | None) -> dict[str, Any]:
 
 
 def _print_figures(*both: dict[str, Any]) -> None:
-    ops = sorted({name for figures in both for name in figures["ops"]})
+    ops = sorted({name for figures in both for name in figures["ops"]}, key=str.lower)
     rows = [[name, *(str(figures["ops"].get(name, 0)) for figures in both)] for name in ops]
     rows.append(["all nodes", *(str(figures["nodes"]) for figures in both)])
     for label, key in {"parameters": "parameter_bytes", "file": "file_bytes"}.items():

@@ -29,7 +29,7 @@ def first_nan(graph: Graph, arrays: Mapping[Value, Any], cuts: Collection[Value]
         for value in dict.fromkeys(read):
             array = arrays.get(value, value.constant)
             if has_nan(array) and (value.node is None or value.constant is not None):
-                detail += f"; the {'weight' if value.node else 'input'} {value.name!r} holds a NaN"
+                detail += f"; the {'weight' if value.node else 'input'} {value.name or value.type!r} holds a NaN"
             elif value in cuts and is_float(array.dtype) and array.size:
                 detail += f"; {value.name!r} runs from {array.min()!s} to {array.max()!s}"
         return describe(graph, arrays, Fault(end, set(cuts), arrays[end]), "nan", None, detail)

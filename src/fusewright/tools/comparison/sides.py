@@ -140,5 +140,5 @@ def _changed_weight(counterparts: Mapping[Value, Value], tolerance: float, end: 
     for mine, reference in ((a.output, b.output) for a, b in zip(ours, theirs, strict=True)):
         comparable = mine.constant is not None and (mine.name, mine.type) == (reference.name, reference.type)
         if comparable and tolerance < (error := relative_error(mine.constant, reference.constant)):
-            return f"the weight {mine.name!r} differs by {error:.2g}"
+            return f"the weight {mine.name or mine.type!r} differs by {error:.2g}"
     return None

@@ -10,7 +10,7 @@ from fusewright import ops
 from fusewright.errors import Error
 from fusewright.ir import Graph, Node, Symbol, Value, subgraphs
 from fusewright.tools import units
-from fusewright.tools.costs import operations
+from fusewright.tools.costs import operations, type_text
 from fusewright.tools.summary import op_name, where_it_runs
 from fusewright.transforms.extract import varying_values
 
@@ -35,12 +35,13 @@ class Box:
 class Diagram:
     """Boxes in an order in which each comes after its sources."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, sizes: Mapping[Symbol, int] | None) -> None:
+        self.sizes = sizes
         self.boxes: list[Box] = []
         self.makers: dict[Value, int] = {}
         for value in graph.inputs:
             if value.name not in graph.defaults:
-                self.add(Box(value.name, str(value.type), "terminal", details=[("input", value.name)]), [], [value])
+                self.add(self._terminal("input", value.name, value), [], [value])
 
     def add(self, box: Box, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
         box.sources = list(dict.fromkeys(self.makers[value] for value in inputs if value in self.makers))
@@ -49,7 +50,10 @@ class Diagram:
 
     def add_outputs(self, graph: Graph) -> None:
         for name, value in graph.outputs.items():
-            self.add(Box(name, str(value.type), "terminal", details=[("output", name)]), [value], [])
+            self.add(self._terminal("output", name, value), [value], [])
+
+    def _terminal(self, role: str, name: str, value: Value) -> Box:
+        return Box(name, type_text(value, self.sizes), "terminal", details=[(role, f"{name}: {type_text(value)}")])
 
     def as_dot(self) -> str:
         lines = ["digraph {", '  node [shape=box, style=rounded, fontname="sans-serif"];']
@@ -116,20 +120,20 @@ def _dot_escaped(text: str) -> str:
     return printable.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
 
 
-def graph_diagram(graph: Graph, sizes: Mapping[Symbol, int]) -> Diagram:
-    """A box for each node that depends on the inputs. Weights appear among their readers' details."""
-    diagram, varying = Diagram(graph), varying_values(graph)
+def graph_diagram(graph: Graph, sizes: Mapping[Symbol, int] | None = None) -> Diagram:
+    """A box for each node that depends on the inputs. Without `sizes`, shapes stay symbolic and costs are left out."""
+    diagram, varying = Diagram(graph, sizes), varying_values(graph)
     for node in graph.nodes:
         if node.output in varying:
             details = [("reads" if value in varying else "fixed", described(value)) for value in node.operands]
             details += [("gives", described(value)) for value in node.outputs]
             if node.op is not ops.opaque:
                 details += [(name, _attribute(item)) for name, item in node.attributes.items()]
-            if count := operations(node, sizes):
+            if sizes is not None and (count := operations(node, sizes)):
                 details.append(("operations", units.count(count)))
             if (place := where_it_runs(node)) != "compiled":
                 details.append(("runs", place))
-            box = Box(op_name(node), str(node.output.type), family(node), list(node.origins), details)
+            box = Box(op_name(node), type_text(node.output, sizes), family(node), list(node.origins), details)
             diagram.add(box, node.operands, node.outputs)
     diagram.add_outputs(graph)
     return diagram
@@ -137,7 +141,7 @@ def graph_diagram(graph: Graph, sizes: Mapping[Symbol, int]) -> Diagram:
 
 def described(value: Value) -> str:
     content = f" = {value.constant.tolist()}" if value.constant is not None and value.constant.size <= 4 else ""
-    return f"{value.name}: " * bool(value.name) + f"{value.type}{content}"
+    return f"{value.name}: " * bool(value.name) + f"{type_text(value)}{content}"
 
 
 def _attribute(item: Any) -> str:

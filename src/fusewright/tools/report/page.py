@@ -18,12 +18,13 @@ from fusewright.evaluate.samples import sample_sizes
 from fusewright.frontends import read
 from fusewright.ir import Graph
 from fusewright.rewrite import Explanation
-from fusewright.tools import profiling, tables, units
+from fusewright.tools import profiling, units
 from fusewright.tools.labels import labelled
 from fusewright.tools.report.diagram import graph_diagram
 from fusewright.tools.report.program import arena_picture, kernel_diagram, kernel_table
 from fusewright.tools.stages import lowered, optimised
 from fusewright.tools.summary import summarise
+from fusewright.tools.tables import Table, cost_table, profile_table, rule_tables
 
 
 @dataclass
@@ -36,7 +37,7 @@ class _Page:
     tables: list[dict[str, Any]] = field(default_factory=list)
     arena: dict[str, Any] | None = None
 
-    def add_table(self, name: str, table: tables.Table) -> None:
+    def add_table(self, name: str, table: Table) -> None:
         self.tables.append({"name": name, **asdict(table)})
 
     def render(self, title: str) -> str:
@@ -65,14 +66,14 @@ def report_html(
     summary, page = summarise(graph, sizes=sizes), _Page()
     page.facts += [("parameters", units.count(summary.parameters)), ("operations", units.count(summary.operations))]
     page.diagrams.append({"name": "Source", **graph_diagram(graph, sizes).laid_out()})
-    page.add_table("Layers", tables.cost_table(summary))
+    page.add_table("Layers", cost_table(summary))
     if unsupported := [row.name for row in summary.nodes if row.runs == "unsupported"]:
         page.notes.append(f"This model cannot run, since these nodes are unsupported: {units.listed(unsupported, 10)}.")
     try:
         explanation = Explanation()
         better = optimised(graph, explanation=explanation, **options)
         page.diagrams.append({"name": "Optimised", **graph_diagram(better, sizes).laid_out()})
-        for table in tables.rule_tables(explanation):
+        for table in rule_tables(explanation):
             page.add_table("Rules", table)
         program = None if unsupported else lowered(better, **options)
     except Error as problem:
@@ -87,7 +88,7 @@ def report_html(
         page.facts += [("kernels", str(len(program.steps))), ("arena", units.size(page.arena["bytes"]))]
     if profile:
         times = profiling.profile(graph, feed, threads=threads, **options)
-        page.add_table("Profile", tables.profile_table(times))
+        page.add_table("Profile", profile_table(times))
         page.facts.append(("time", units.duration(times.seconds)))
     if summary.sizes:
         page.facts.append(("figures are for", units.assignments(summary.sizes)))
@@ -96,14 +97,13 @@ def report_html(
 
 def to_dot(source: Any, *, shapes: api.Shapes | None = None) -> str:
     """The graph in Graphviz's DOT language."""
-    graph = read(source, shapes=shapes, keep_unknown=True)
-    return graph_diagram(graph, sample_sizes(graph)).as_dot()
+    return graph_diagram(read(source, shapes=shapes, keep_unknown=True)).as_dot()
 
 
 def notebook_html(graph: Graph) -> str | None:
     """The graph's picture in a frame of its own. Without Graphviz it is None, and notebooks then show text."""
     try:
-        diagram = graph_diagram(graph, sample_sizes(graph)).laid_out()
+        diagram = graph_diagram(graph).laid_out()
     except Error:
         return None
     page = html.escape(_Page(diagrams=[{"name": "Nodes", **diagram}]).render(graph.name))

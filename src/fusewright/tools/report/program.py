@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusewright.ir import Symbol
 from fusewright.tools import units
-from fusewright.tools.costs import evaluated, operations
+from fusewright.tools.costs import evaluated, operations, type_text
 from fusewright.tools.report.diagram import Box, Diagram, described, family
 from fusewright.tools.summary import op_name
 from fusewright.tools.tables import Line, Table
@@ -34,11 +34,17 @@ def _facts(step: Any, sizes: Sizes) -> dict[str, str]:
 
 
 def kernel_diagram(program: Program, sizes: Sizes) -> Diagram:
-    diagram = Diagram(program.graph)
+    diagram = Diagram(program.graph, sizes)
     for index, step in enumerate(program.steps):
         details = [*_facts(step, sizes).items(), *(("reads", described(value)) for value in step.inputs)]
         details += [("gives", described(value)) for value in step.outputs]
-        box = Box(f"{index}: {step.kind}", str(step.outputs[0].type), _family(step, sizes), list(step.origins), details)
+        box = Box(
+            f"{index}: {step.kind}",
+            type_text(step.outputs[0], sizes),
+            _family(step, sizes),
+            list(step.origins),
+            details,
+        )
         diagram.add(box, step.inputs, step.outputs)
     diagram.add_outputs(program.graph)
     return diagram

@@ -1,0 +1,54 @@
+import numpy as np
+from support import normal
+from tool_models import cnn, embedder, parsed, with_unknown_op
+
+import fusewright as fw
+from fusewright import ops
+from fusewright.tools import summarise, units
+
+
+def test_layers_have_the_costs_worked_out_by_hand():
+    summary = summarise(cnn())
+    assert (summary.inputs, summary.sizes) == ({"image": "float32[batch, 3, 8, 8]"}, {"batch": 1})
+    assert [layer.name for layer in summary.layers] == ["Conv_c1", "Conv_c2", "MatMul_product"]
+    assert [layer.parameters for layer in summary.layers] == [112, 216, 35]
+    first = summary.layers[0]
+    assert first.nodes == ["Conv_c1", "Relu_r1"]
+    assert first.operations == 2 * 27 * 256 + 256
+    assert first.bytes == 4 * (192 + 112 + 256)
+    assert (len(summary.nodes), summary.parameter_bytes) == (9, 4 * 363)
+
+
+def test_costs_follow_the_shapes():
+    assert summarise(cnn(), shapes={"image": (5, 3, 8, 8)}).operations == 5 * summarise(cnn()).operations
+
+
+def test_a_lookup_reads_only_its_rows():
+    (lookup,) = [row for row in summarise(embedder(), shapes={"ids": (1, 2)}).nodes if row.name == "Gather_words"]
+    assert (lookup.parameters, lookup.bytes) == (200, 2 * 8 + 2 * 2 * 16)
+
+
+def test_a_shared_weight_counts_once_even_behind_a_transpose():
+    x, weights = ops.input("x", [1, 4]), ops.constant(normal(4, 6))
+    assert summarise(fw.Graph([x], x @ weights @ ops.transpose(weights, permutation=(1, 0)))).parameters == 24
+
+
+def test_a_recurrent_layer_counts_every_step():
+    text = "g (float[10, 1, 8] x) => (float[10, 1, 1, 16] y) { y = LSTM <hidden_size = 16> (x, w, r) }"
+    products = 10 * 2 * 64 * (8 + 16)
+    assert products <= summarise(parsed(text, w=normal(1, 64, 8), r=normal(1, 64, 16))).operations < 1.2 * products
+
+
+def test_unsupported_ops_are_marked():
+    assert [row.runs for row in summarise(with_unknown_op()).nodes] == ["compiled", "unsupported", "unknown"]
+
+
+def test_units():
+    assert [units.count(number) for number in (0, 999, 1234, 999_900, np.int64(10**16))] == [
+        "0",
+        "999",
+        "1.23 k",
+        "1 M",
+        "10000 T",
+    ]
+    assert (units.size(1500), units.duration(0.0123)) == ("1.5 kB", "12.3 ms")
