@@ -64,6 +64,13 @@ from fusewright.ops.elementwise import (
     tanh,
     where,
 )
+from fusewright.ops.fixed_point import (
+    leading_zeros,
+    quantize_half_away,
+    requantize,
+    rounding_high_multiply,
+    rounding_shift_right,
+)
 from fusewright.ops.fourier import fourier_transform
 from fusewright.ops.indexing import (
     argsort,
