@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,12 @@ from fusewright.errors import UnsupportedError
 from fusewright.frontends.onnx_export.schemas import element_type, schema_of
 from fusewright.frontends.onnx_export.steps import Step, Wire
 from fusewright.frontends.onnx_export.writer import Writer, dtype_of, expect, spells
+from fusewright.frontends.onnx_import.structure import every_node
 from fusewright.ir import Graph, Node, TensorType, Value, trace
 from fusewright.ir.attributes import attribute_key, symbols_in
 from fusewright.ir.dimensions import as_symbol
 
 USER_DOMAIN = "fusewright.user"
-
-
-def nested_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """The nodes, and all those of their subgraphs."""
-    pending = list(nodes)
-    while pending:
-        yield (node := pending.pop())
-        pending.extend(inner for item in node.attribute for graph in (item.g, *item.graphs) for inner in graph.node)
 
 
 def _declared(step: Step, node: Node) -> Sequence[Wire | None]:
@@ -45,7 +38,7 @@ def _(writer: Writer, node: Node) -> Any:
     if not isinstance(proto := getattr(source, "proto", None), onnx.NodeProto):
         raise UnsupportedError(f"{node.label} cannot be saved: ONNX has no op for {node.attributes['kind']}")
     if source.opset != writer.opset and not proto.domain:
-        for inner in nested_nodes([proto]):
+        for inner in every_node([proto], {}):
             _expect_same_meaning(inner, source.opset, writer.opset)
     count = len(node.inputs) - len(source.captured)
     wires = _wires(writer, node.inputs)

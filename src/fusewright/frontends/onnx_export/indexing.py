@@ -10,6 +10,7 @@ from fusewright import ops
 from fusewright.frontends.onnx_export.slices import sliced_axes
 from fusewright.frontends.onnx_export.writer import Writer, expect, spells
 from fusewright.ir import Node, Value, is_float
+from fusewright.ir.dimensions import as_symbol
 
 REDUCTIONS = {
     ops.reduce_sum: "ReduceSum",
@@ -97,6 +98,27 @@ def _(writer: Writer, node: Node) -> Any:
     # ONNX Runtime shares ScatterND's rows among threads, which is wrong if a reduction meets one twice.
     indices = ops.broadcast_to(ops.along_axis(_indices(indices), 0, x.rank), shape=updates.shape)
     return writer.emit("ScatterElements" if writer.opset >= 11 else "Scatter", x, indices, updates, reduction=reduction)
+
+
+def _non_zero(writer: Writer, mask: Value) -> Any:
+    return writer.emit("Squeeze", writer.emit("NonZero", mask), axes=[0])
+
+
+@spells(ops.packed_positions)
+def _(writer: Writer, node: Node) -> Any:
+    found = _non_zero(writer, node.inputs[0])
+    filled = writer.emit("Concat", found, ops.full(node.output.shape, 0, np.int64), axis=0)
+    return writer.emit("Gather", filled, ops.iota(size=node.output.size)), writer.emit("Size", found)
+
+
+@spells(ops.slice, first=True)
+def true_positions(writer: Writer, node: Node) -> Any:
+    packing = node.inputs[0].node
+    if packing is None or packing.op is not ops.packed_positions:
+        return None
+    count = writer.sizes.sources.get(as_symbol(node.output.size))  # type: ignore[arg-type]
+    whole = count is packing.outputs[1] and (node.attributes["starts"], node.attributes["steps"]) == ((0,), (1,))
+    return _non_zero(writer, packing.inputs[0]) if whole else None
 
 
 @spells(ops.reduce_mean)

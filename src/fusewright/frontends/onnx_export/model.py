@@ -10,16 +10,19 @@ import numpy as np
 import onnx
 
 from fusewright.errors import Error, GraphError, UnsupportedError
-from fusewright.frontends.onnx_export.foreign import nested_nodes
 from fusewright.frontends.onnx_export.protos import Functions, Layout, Store
-from fusewright.frontends.onnx_export.schemas import NEWEST_OPSET, OLDEST_OPSET
+from fusewright.frontends.onnx_export.schemas import NEWEST_OPSET, OLDEST_OPSET, element_type
 from fusewright.frontends.onnx_export.steps import Unspellable
 from fusewright.frontends.onnx_export.writer import Writer
+from fusewright.frontends.onnx_import.structure import every_node, function_key
 from fusewright.ir import Array, Graph, TensorType, Type
 from fusewright.ir.dimensions import symbols_of
 
 DEFAULT_OPSET = 21
 """For a graph that came from no ONNX file."""
+
+DTYPES_SINCE = {17: 9, 21: 10, 23: 11, 24: 12, 25: 13, 27: 14}
+"""The version of the format that brought each code of a dtype, and those after it."""
 
 KEPT_FIELDS = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
 
@@ -33,6 +36,10 @@ class Draft:
         source = graph.metadata.get("onnx", {})
         self.proto, self.arrays = _in_first_opset(graph, _candidates(opset, source.get("opsets", {}).get("")))
         _describe(self.proto, graph, source)
+        kept = (
+            source.get("ir_version", 0) if opset is None else 0
+        )  # An older opset is asked for to suit an older runtime.
+        self.proto.ir_version = _ir_version(self.proto, self.arrays.values(), kept)
 
     def completed(self, store: Store) -> onnx.ModelProto:
         for name, array in self.arrays.items():
@@ -96,14 +103,17 @@ def _describe(proto: onnx.ModelProto, graph: Graph, source: Mapping[str, Any]) -
     declared = source.get("output_shapes", {}) if graph.input_symbols or graph.sizes else {}
     for port, value in zip(proto.graph.output, graph.outputs.values(), strict=True):
         _name_dimensions(port, value.type, declared.get(port.name) or ())
-    _add_functions(proto, source.get("functions", ()))
-    nodes = nested_nodes([*proto.graph.node, *(node for function in proto.functions for node in function.node)])
-    for domain in sorted({node.domain for node in nodes} - {""}):
-        proto.opset_import.add(domain=domain, version=source.get("opsets", {}).get(domain, 1))
+    _add_imports(proto, source)
+
+
+def _ir_version(proto: onnx.ModelProto, arrays: Iterable[Array], original: int) -> int:
+    """The source's version of the format, or the first that has all that the model uses."""
+    codes = {port.type.tensor_type.elem_type for port in proto.graph.input}
+    codes |= {element_type(array.dtype) for array in arrays}
+    for_dtypes = (since for first_code, since in DTYPES_SINCE.items() if max(codes, default=0) >= first_code)
+    for_opsets = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
     # Version 4 frees initializers from being inputs, and version 8 has functions.
-    least = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
-    kept = source.get("ir_version", 0) if source.get("opsets", {}).get("", 0) <= proto.opset_import[0].version else 0
-    proto.ir_version = max(least, kept, 8 if proto.functions else 4)
+    return max(min(original, onnx.IR_VERSION), for_opsets, 8 if proto.functions else 4, *for_dtypes)
 
 
 def _name_dimensions(port: onnx.ValueInfoProto, type: Type, declared: tuple[Any, ...]) -> None:
@@ -118,12 +128,12 @@ def _name_dimensions(port: onnx.ValueInfoProto, type: Type, declared: tuple[Any,
             dimension.dim_param = str(size)
 
 
-def _add_functions(proto: onnx.ModelProto, available: Iterable[onnx.FunctionProto]) -> None:
-    """Those of the source's functions that opaque nodes still call."""
-    unused = {(function.domain, function.name, function.overload): function for function in available}
-    pending = list(nested_nodes(proto.graph.node)) if unused else []
-    while pending:
-        node = pending.pop()
-        if (function := unused.pop((node.domain, node.op_type, node.overload), None)) is not None:
-            proto.functions.append(function)
-            pending.extend(nested_nodes(function.node))
+def _add_imports(proto: onnx.ModelProto, source: Mapping[str, Any]) -> None:
+    """The domains that are in use, and those of the source's functions that opaque nodes still call."""
+    theirs = {(item.domain, item.name, item.overload): item for item in source.get("functions", ())}
+    ours = [node for function in proto.functions for node in function.node]
+    called = dict.fromkeys(map(function_key, every_node([*proto.graph.node, *ours], theirs)))
+    proto.functions.extend(theirs[key] for key in called if key in theirs)
+    versions = {item.domain: item.version for function in proto.functions for item in function.opset_import}
+    for domain in sorted({domain for domain, _, _ in called} - {""}):
+        proto.opset_import.add(domain=domain, version=(versions | source.get("opsets", {})).get(domain, 1))

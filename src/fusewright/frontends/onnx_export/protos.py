@@ -8,8 +8,9 @@ from typing import Any
 
 import onnx
 
-from fusewright.frontends.onnx_export.foreign import USER_DOMAIN, nested_nodes
+from fusewright.frontends.onnx_export.foreign import USER_DOMAIN
 from fusewright.frontends.onnx_export.steps import Body, Step, Wire, live
+from fusewright.frontends.onnx_import.structure import bodies, every_node
 from fusewright.frontends.onnx_import.tensors import type_proto
 from fusewright.ir import Array
 
@@ -97,7 +98,7 @@ class Layout:
         for step in self._steps.get(self.body, ()):
             self._fill_node(proto.node.add(), step)
         proto.opset_import.add(domain="", version=self._functions.opset)
-        for domain in sorted({node.domain for node in nested_nodes(proto.node)} - {""}):
+        for domain in sorted({node.domain for node in every_node(proto.node, {})} - {""}):
             proto.opset_import.add(domain=domain, version=1)
         return proto
 
@@ -127,10 +128,10 @@ class Layout:
                 renamed[name] = self._values.fresh(name)
             return renamed.get(name, "")
 
-        for node in nested_nodes([proto]):
+        for node in every_node([proto], {}):
             if node is not proto:
                 node.input[:], node.output[:] = list(map(rename, node.input)), list(map(rename, node.output))
-            for graph in (graph for item in node.attribute for graph in (item.g, *item.graphs)):
+            for graph in bodies(node):
                 named: Sequence[Any] = (*graph.input, *graph.output, *graph.value_info, *graph.initializer)
                 for item in (*named, *(sparse.values for sparse in graph.sparse_initializer)):
                     item.name = rename(item.name)
