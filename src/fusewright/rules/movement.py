@@ -9,7 +9,7 @@ from fusewright import ops
 from fusewright.ir import Node, Shape, Value
 from fusewright.ir.dimensions import at_most
 from fusewright.ops.movement import replaced
-from fusewright.rewrite import ANY, Match, each_node, either, need, rule
+from fusewright.rewrite import ANY, Match, each_node, either, rule
 from fusewright.rules.spellings import number, reshaped, stretched
 
 
@@ -94,21 +94,6 @@ def simplify_concatenation(parts: Sequence[Value], axis: int, match: Match) -> V
     if len(set(flat)) == 1 and flat[0].shape[axis] == 1:
         return ops.broadcast_to(flat[0], shape=shape)
     return None if flat == list(parts) else ops.concatenate(*flat, axis=axis)
-
-
-@rule(lambda *parts, axis: ops.concatenate(*parts, axis=axis))
-def rejoin_slices(parts: Sequence[Value], axis: int, match: Match) -> Value | None:
-    """Takes one slice where neighbouring slices of a value are joined again."""
-    slices = [part.node for part in parts if part.node and part.op is ops.slice]
-    if len(slices) < len(parts):
-        return None
-    x, starts, steps = slices[0].inputs[0], slices[0].attributes["starts"], slices[0].attributes["steps"]
-    expected = starts
-    for node in slices:
-        same = node.inputs[0] is x and (node.attributes["starts"], node.attributes["steps"]) == (expected, steps)
-        need(same, "the slices are not neighbours")
-        expected = replaced(expected, axis, expected[axis] + node.output.shape[axis] * steps[axis])
-    return ops.slice(x, starts=starts, sizes=match.output.shape, steps=steps)
 
 
 @rule(lambda *parts, axis, cut: ops.slice(ops.concatenate(*parts, axis=axis), **cut), shared=True)

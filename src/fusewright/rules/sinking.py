@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Node, Op, Value
+from fusewright.ir import Node, Op, Shape, Value
 from fusewright.ir.dimensions import product
 from fusewright.ops.reductions import COMBINERS
-from fusewright.rewrite import Match, each_node, either, need, rule
+from fusewright.rewrite import ANY, Match, each_node, either, need, rule
 from fusewright.rules.spellings import is_expendable, reshaped
 
 
@@ -94,6 +94,44 @@ def sink_transpose_past_reduction(x: Value, permutation: Any, axes: Any, keepdim
 def cancel_transposes_around_softmax(x: Value, first: Any, axis: int, then: Any) -> Value:
     """Takes a softmax along another axis instead of transposing there and back."""
     return ops.transpose(ops.softmax(x, axis=first[axis]), permutation=[first[place] for place in then])
+
+
+def _reshape_between_transposes(x: Any, first: Any, shape: Any, then: Any) -> Any:
+    return ops.transpose(ops.reshape(ops.transpose(x, permutation=first), shape=shape), permutation=then)
+
+
+@rule(_reshape_between_transposes)
+def merge_transposes_across_reshape(x: Value, first: Any, shape: Shape, then: Any, match: Match) -> Value:
+    """Makes one transpose of two, where the reshape between them only regroups axes that stay together."""
+    permutation = _before_reshape(tuple(x.shape[axis] for axis in first), shape, then)
+    return reshaped(ops.transpose(x, permutation=[first[axis] for axis in permutation]), match.output.shape)
+
+
+@rule(
+    lambda x, permutation, shape: ops.reshape(
+        ops.transpose(ops.reshape(x, shape=shape), permutation=permutation), shape=ANY
+    )
+)
+def merge_reshapes_across_transpose(x: Value, shape: Shape, permutation: Any, match: Match) -> Value:
+    """Makes one reshape of two, where the first only regroups axes that the transpose between them keeps together."""
+    return reshaped(ops.transpose(x, permutation=_before_reshape(x.shape, shape, permutation)), match.output.shape)
+
+
+def _before_reshape(before: Shape, after: Shape, permutation: Sequence[int]) -> list[int]:
+    """The permutation of `before` that puts the elements in the order in which `permutation` of `after` has them."""
+    need(0 not in before and product(before) == product(after), "the sizes may differ")
+    offsets = [product(before[:axis]) for axis in range(len(before))]
+    order = [axis for axis, size in enumerate(before) if size == 1]
+    long_axes = [axis for axis, size in enumerate(after) if size != 1]
+    starts = {axis: offsets.index(product(after[:axis])) for axis in long_axes if product(after[:axis]) in offsets}
+    moved = [axis for axis in permutation if axis in long_axes]
+    for previous, axis in zip([None, *moved], moved, strict=False):
+        if axis in starts:
+            end = min((start for start in starts.values() if start > starts[axis]), default=len(before))
+            order += [inner for inner in range(starts[axis], end) if before[inner] != 1]
+        else:
+            need(previous == long_axes[long_axes.index(axis) - 1], "the transpose parts axes that the reshape split")
+    return order
 
 
 @rule(each_node(where=lambda op: op.elementwise and op not in (ops.quantize, ops.dequantize)))
