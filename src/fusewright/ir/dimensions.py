@@ -57,6 +57,9 @@ class Symbol(Atom):
     def __repr__(self) -> str:
         return self.name if self.named else f"{self.name}#{self.serial}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_named, (self.name,)) if self.named else (Symbol, (self.name, self.low, self.high))
+
 
 class Call(Atom):
     """One of `FUNCTIONS`, applied to arguments for which it does not simplify."""
@@ -65,6 +68,9 @@ class Call(Atom):
         super().__init__(low, high)
         self.function, self.arguments = function, arguments
         self.symbols = frozenset().union(*map(symbols_of, arguments))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, (self.function, self.arguments, self.low, self.high)
 
     def __repr__(self) -> str:
         if self.function == "floor_divide":
@@ -99,6 +105,9 @@ class Polynomial:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (list(self.terms.items()),)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Polynomial) and self.terms == other.terms
@@ -166,11 +175,20 @@ def from_terms(terms: dict[Monomial, int]) -> Dimension:
     return Polynomial(terms) if any(terms) else terms.get((), 0)
 
 
-def symbol(name: str) -> Polynomial:
-    """The size called `name`. Equal names are equal sizes."""
+def _restored(terms: list[tuple[Monomial, int]]) -> Polynomial:
+    """Unpickled atoms have new serials, and so a new order."""
+    return Polynomial({tuple(sorted(monomial, key=_serial)): coefficient for monomial, coefficient in terms})
+
+
+def _named(name: str) -> Symbol:
     atom = _interned.setdefault(name, Symbol(name))
     atom.named = True
-    return atom.dimension
+    return atom
+
+
+def symbol(name: str) -> Polynomial:
+    """The size called `name`. Equal names are equal sizes."""
+    return _named(name).dimension
 
 
 def unknown(hint: str = "size") -> Polynomial:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -99,9 +100,12 @@ class Op:
         dtype = next((item for item in reversed(typed) if item != np.bool_), None)
         if dtype is not None and not is_float(dtype) and any(type(item) is float and item % 1 for item in inputs):
             raise GraphError(f"{self.name}: a fraction cannot be an operand beside {dtype.name}; cast first")
+        dtypes = (
+            None if name == "indices" else dtype for name in itertools.chain(self.input_names, itertools.repeat(""))
+        )
         return tuple(
             None if item is None else lift(item, dtype if type(item) in (int, float, Polynomial) else None)
-            for item in inputs
+            for item, dtype in zip(inputs, dtypes, strict=False)
         )
 
     def build(self, inputs: tuple[Value | None, ...], attributes: dict[str, Any]) -> Node:
@@ -131,7 +135,7 @@ class Op:
 
     def expand(self, node: Node, inputs: Sequence[Value | None] | None = None) -> tuple[Value, ...]:
         """The node's outputs, computed by the op's definition from `inputs` (by default the node's own)."""
-        with originating_from(node.origins):
+        with originating_from(node.origins), collecting():  # The node holds these requirements already.
             return self._define(node.inputs if inputs is None else inputs, node.attributes)
 
     def _define(self, inputs: Sequence[Value | None], attributes: Any) -> tuple[Value, ...]:
@@ -161,7 +165,7 @@ UNCLAIMED = object()
 
 
 def _frozen(attribute: Any) -> Any:
-    if isinstance(attribute, (list, tuple, range)):
+    if type(attribute) in (list, tuple, range):
         return tuple(map(_frozen, attribute))
     return attribute.item() if isinstance(attribute, np.generic) else attribute
 
