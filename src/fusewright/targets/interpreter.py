@@ -6,8 +6,10 @@ from functools import partial
 
 from fusewright.evaluate import interpret
 from fusewright.ir import Graph
-from fusewright.targets.model import Model, Options
+from fusewright.targets.hybrid import refuse_unknown_ops
+from fusewright.targets.model import Model, Options, Signature
 
 
 def build(graph: Graph, options: Options) -> Model:
-    return Model(graph, partial(interpret, graph))
+    refuse_unknown_ops(graph)
+    return Model(Signature.of(graph), partial(interpret, graph))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fusewright.errors import InputError
-from fusewright.ir import Graph, Type
+from fusewright.ir import Array, Graph, Requirement, Type, Value
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,33 @@ class Options:
     """Options that only one target knows."""
 
 
+@dataclass(frozen=True)
+class Signature:
+    """All that a compiled model keeps of its graph."""
+
+    inputs: dict[str, Type]
+    outputs: dict[str, Type]
+    defaults: dict[str, Array]
+    metadata: dict[str, Any]
+    requirements: tuple[Requirement, ...]
+
+    @classmethod
+    def of(cls, graph: Graph) -> Signature:
+        inputs = {value.name: value.type for value in graph.inputs}
+        outputs = {name: value.type for name, value in graph.outputs.items()}
+        return cls(inputs, outputs, graph.defaults, graph.metadata, graph.requirements)
+
+    def graph(self) -> Graph:
+        """A graph without nodes, against which to check inputs."""
+        inputs = [Value(type, name) for name, type in self.inputs.items()]
+        return Graph(inputs, {}, defaults=self.defaults, requirements=self.requirements)
+
+    def name(self, arrays: Sequence[Any]) -> dict[str, Any]:
+        if len(arrays) > len(self.inputs):
+            raise InputError(f"the model's inputs are {list(self.inputs)}, but it got {len(arrays)} arrays")
+        return dict(zip(self.inputs, arrays, strict=False))
+
+
 class Model:
     """A compiled model.
 
@@ -33,18 +60,15 @@ class Model:
     """Maps inputs by name to new arrays by name, in the order of `outputs`."""
 
     def __init__(
-        self, graph: Graph, run: Callable[[Mapping[str, Any]], dict[str, Any]], host_nodes: tuple[str, ...] = ()
-    ):
-        self.inputs: dict[str, Type] = {value.name: value.type for value in graph.inputs}
-        self.outputs: dict[str, Type] = {name: value.type for name, value in graph.outputs.items()}
-        self.defaults, self.metadata = graph.defaults, graph.metadata
-        self.run, self.host_nodes = run, host_nodes
+        self, signature: Signature, run: Callable[..., dict[str, Any]], host_nodes: tuple[str, ...] = ()
+    ) -> None:
+        self.signature, self.run, self.host_nodes = signature, run, host_nodes
+        self.inputs, self.outputs = signature.inputs, signature.outputs
+        self.defaults, self.metadata = signature.defaults, signature.metadata
 
     def __call__(self, *arrays: Any) -> Any:
         """Run on inputs in order. The result is one array, or a tuple if the model has several outputs."""
-        if len(arrays) > len(self.inputs):
-            raise InputError(f"the model's inputs are {list(self.inputs)}, but it got {len(arrays)} arrays")
-        results = tuple(self.run(dict(zip(self.inputs, arrays, strict=False))).values())
+        results = tuple(self.run(self.signature.name(arrays)).values())
         return results[0] if len(results) == 1 else results
 
     def __repr__(self) -> str:

@@ -1,0 +1,87 @@
+"""Direct convolution on channels-last images: each pixel of the result is a row of a matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
+from fusewright.ir.dimensions import ceil_divide, maximum, product
+from fusewright.kernels.dot import Depth, Product, Tile, pairing, product_dtype
+from fusewright.kernels.language import Buffer, Expression, let, loop, unflatten
+from fusewright.kernels.matmul import multiply_rows, product_cycles, split_product
+from fusewright.kernels.splitting import each, share
+from fusewright.kernels.staging import Placement, Stage
+from fusewright.kernels.work import Work, Writer, kernel, typical
+
+
+@primitive
+def direct_conv(x: Value, panels: Value, *, shape: Shape, placement: Placement, tile: Tile) -> TensorType:
+    """`panels` packs [groups, window * channels of a group, filters of a group]."""
+    return TensorType(product_dtype(x.dtype), shape)
+
+
+def _bands(work: Work, most: Dimension, *, shape: Shape, placement: Placement, tile: Tile) -> Callable[..., None]:
+    x, panels = work.inputs
+    stage, groups = Stage(work.machine, x, placement, most), panels.shape[0]
+    channels, filters, across = x.shape[-1] // groups, shape[-1] // groups, product(shape[2:-1])
+    gaps = tuple(stride * gap for stride, gap in zip(stage.strides, placement.dilations, strict=True))
+    if groups == 1 and placement.dilations[-1] == 1:  # Neighbouring pixels continue one run of channels.
+        depth = Depth(channels * placement.window[-1], placement.window[:-1], gaps[:-1])
+    else:
+        depth = Depth(channels, placement.window, gaps)
+
+    def band(image: Dimension, first: Dimension, count: Dimension, write: Writer, chosen: Any = None) -> None:
+        corner = stage(image, first, count)
+        for group in loop(groups):
+
+            def locate(pixel: Dimension, group: Dimension = group) -> Buffer:
+                spans = zip(unflatten(pixel, (2, *shape[2:-1])), placement.strides, stage.strides, strict=True)
+                return corner + group * channels + sum(position * step * stride for position, step, stride in spans)
+
+            def finish(pixel: Dimension, column: Dimension, results: Expression, group: Dimension = group) -> None:
+                place = (image * shape[1] + first) * across + let(pixel, (shape[1] - first) * across)
+                write(place * shape[-1] + group * filters + column, results)
+
+            own = panels.memory + group * product(panels.shape[1:])
+            Product(tile, count * across, locate, depth).finish_each(
+                own, *(chosen or (0, panels.shape[1])), filters, finish, work.machine
+            )
+
+    return band
+
+
+def _takes_bands(node: Node, feeder: Node) -> bool:
+    """A pointwise convolution takes a depthwise one's bands, if it has enough rows to share them among threads."""
+    pixels = product(typical(size, 32) for size in node.output.shape[1:-1])
+    return (
+        node.attributes["placement"].is_pointwise
+        and feeder.op is not direct_conv
+        and pixels > typical(node.output.shape[-1], 1)
+    )
+
+
+@kernel(
+    direct_conv,
+    in_memory=[1],
+    bands=_bands,
+    takes_bands=_takes_bands,
+    flops=lambda node: 2 * node.output.size * node.inputs[1].shape[2] * pairing(node.inputs[1].dtype),
+)
+def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile) -> None:
+    (x, panels), machine = work.inputs, work.machine
+    groups, batch, rows, across = panels.shape[0], shape[0], shape[1], product(shape[2:-1])
+    if placement.is_pointwise and groups == 1 and not x.feeder:
+        return multiply_rows(work, x, panels.memory, (), shape[-1], tile)
+    cycles = batch * product_cycles(tile, rows * across, panels.shape[2] + 16 * bool(x.feeder), shape[-1])
+    row_bytes = placement.strides[0] * product(x.shape[2:]) * x.dtype.itemsize
+    most = maximum(machine.level2_bytes // 4 // maximum(row_bytes, 1), ceil_divide(8 * tile.rows, across))
+    pixels = product(typical(size, 32) for size in shape[1:-1])
+    by_rows = bool(x.feeder) or pixels * typical(batch, 1) > typical(shape[-1], 256)
+    unit = tile.rows if across == 1 else 1
+    panel_parts, row_parts = split_product(
+        machine, tile, cycles, batch, rows, unit, most, shape[-1] // groups, by_rows, True
+    )
+    band = _bands(work, row_parts.largest, shape=shape, placement=placement, tile=tile)
+    for (image, _), chosen, (first, count) in share(machine, cycles, each(batch), panel_parts, row_parts):
+        band(image, first, count, work.write, chosen)

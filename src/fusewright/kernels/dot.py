@@ -1,0 +1,248 @@
+"""The register-tile product that matmul, convolution, Winograd, attention and recurrent layers share.
+
+The left operand is read where it lies, one element at a time. The right one is packed into panels of
+[depth, tile width]. int16 operands go in pairs along the depth, and give int32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.ir import Dimension, DType, Shape, Value
+from fusewright.ir.dimensions import ceil_divide, minimum, product
+from fusewright.kernels.language import (
+    Buffer,
+    Expression,
+    Variable,
+    all_of,
+    below,
+    dot_pairs,
+    flatten,
+    let,
+    lift,
+    local,
+    loop,
+    loops,
+    multiply_add,
+    otherwise,
+    ramp,
+    ramp_in,
+    same,
+    when,
+)
+from fusewright.kernels.machine import CACHE_LINE, Machine
+from fusewright.kernels.work import typical
+
+CHAINS = 8
+"""The independent multiply-adds that keep two units of latency four busy."""
+
+
+def pairing(dtype: DType) -> int:
+    """How many elements along the depth one multiply-add takes."""
+    return 2 if dtype == np.int16 else 1
+
+
+def product_dtype(dtype: DType) -> DType:
+    return np.dtype(np.int32) if dtype == np.int16 else dtype
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The block of results that stays in registers."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+
+def choose_tile(machine: Machine, dtype: DType, columns: Dimension, rows: Dimension | None = None) -> Tile:
+    """The tile that wastes least on loads and on padding."""
+    lanes, spare = machine.lanes_of(dtype), pairing(dtype)
+
+    def cost(tile: Tile) -> float:
+        width, height = typical(columns, 960), typical(960 if rows is None else rows, 960)
+        whole, rest = divmod(height, tile.rows)
+        steps = [(whole, tile.rows), (rest > 0, rest)]
+        work = sum(count * (max(n * tile.vectors, n + tile.vectors) + 0.25 * (n + tile.vectors)) for count, n in steps)
+        return -(-width // tile.width) * work
+
+    widths = range(1, machine.registers // 8 + 2)
+    return min((Tile(min((machine.registers - count - spare) // count, 8), count, lanes) for count in widths), key=cost)
+
+
+def pack(matrices: Value, width: int) -> Value:
+    """[..., depth, columns] as panels of [..., panels, depth, width], padded with zeros. Constants fold."""
+    *batch, depth, columns = matrices.shape
+    group, none = pairing(matrices.dtype), (0,) * len(batch)
+    steps, panels = ceil_divide(depth, group), ceil_divide(columns, width)
+    if (missing := (steps * group - depth, panels * width - columns)) != (0, 0):
+        matrices = ops.pad(matrices, low=(*none, 0, 0), high=(*none, *missing))
+    split, first = ops.reshape(matrices, shape=(*batch, steps, group, panels, width)), len(batch)
+    ordered = ops.transpose(split, permutation=(*range(first), first + 2, first, first + 3, first + 1))
+    return ops.reshape(ordered, shape=(*batch, panels, steps, width * group))
+
+
+@dataclass(frozen=True)
+class Depth:
+    """Where a row's elements lie: runs of `length`, `step` apart, one for each index into `runs` with its `strides`."""
+
+    length: Dimension
+    runs: Shape = ()
+    strides: Shape = ()
+    step: Dimension = 1
+
+    @property
+    def size(self) -> Dimension:
+        return self.length * product(self.runs)
+
+
+@dataclass(frozen=True)
+class Product:
+    """`rows` rows, each found by `locate`, times panels."""
+
+    tile: Tile
+    rows: Dimension
+    locate: Callable[[Dimension], Buffer]
+    depth: Depth
+
+    @property
+    def tiles(self) -> Dimension:
+        return ceil_divide(self.rows, self.tile.rows)
+
+    def into(
+        self, target: Buffer, panel: Buffer, number: Dimension, prefetch: bool = False, initial: Any = None
+    ) -> None:
+        """Stores tile `number` as rows of the tile's width, and may write a whole tile's worth.
+
+        With `prefetch`, the tiles of a panel together fetch the panel behind it. `initial(place, vector)` gives
+        the value to add to.
+        """
+        height, rows = self.tile.rows, self.rows
+        ahead = (number, self.tiles) if prefetch else None
+
+        def run(first: Dimension, count: int, place: Dimension, exact: bool = True) -> None:
+            chosen = [first + row if exact or not row else minimum(first + row, rows - 1) for row in range(count)]
+            self._multiply(
+                [self.locate(row) for row in chosen], panel, target + place * self.tile.width, ahead, initial
+            )
+
+        if rows % height == 0:
+            return run(number * height, height, 0)
+        with when(whole := below(number, rows // height)):
+            if whole is not False:
+                run(number * height, height, 0)
+        with otherwise():
+            if isinstance(rest := rows % height, int):
+                run(rows - rest, rest, 0)
+            else:
+                size = 2 - height % 2
+                for pair in loop(ceil_divide(rows - number * height, size)):
+                    run(let(number * height + pair * size, rows), size, pair * size, exact=False)
+
+    def _multiply(self, rows: list[Buffer], panel: Buffer, target: Buffer, ahead: Any, initial: Any) -> None:
+        tile, depth, group = self.tile, self.depth, pairing(panel.dtype)
+        dtype, length, lanes = product_dtype(panel.dtype), depth.length // group, tile.lanes
+        if group > 1:
+            rows, panel = [row.view(dtype) for row in rows], panel.view(dtype)
+        cells = [(row, vector) for row in range(len(rows)) for vector in range(tile.vectors)]
+        # Few rows would wait for their own sums, so alternate steps go to separate sets of them.
+        ways = max(min(CHAINS // len(cells), typical(length, 64) // 4), 1) if lanes > 1 else 1
+        unrolled = length if isinstance(length, int) and 0 < length <= 5 else max(ways, 2)
+        totals = [{cell: Variable(0, dtype, lanes) for cell in cells} for _ in range(ways)]
+        for row, vector in cells if initial else ():
+            totals[0][row, vector].value = initial(target + row * tile.width, vector)
+        combine = dot_pairs if group > 1 else multiply_add
+
+        def advance(way: int, left: Dimension, right: Dimension) -> None:
+            scalars: dict[int, Expression] = {}
+            columns: dict[int, Expression] = {}
+            for row, vector in cells if len(rows) >= tile.vectors else sorted(cells, key=lambda cell: cell[1]):
+                if vector not in columns:
+                    columns[vector] = panel.load(right * tile.width + vector * lanes, lanes)
+                if row not in scalars:
+                    scalars[row] = lift(rows[row].load(left), lanes=lanes)
+                total = totals[way][row, vector]
+                total.value = combine(scalars[row], columns[vector], total.value)
+
+        for run in loops(depth.runs):
+            left = sum(position * stride for position, stride in zip(run, depth.strides, strict=True)) // group
+            right = flatten(run, depth.runs) * length
+            for block in loop(length // unrolled):
+                if ahead:
+                    self._prefetch(panel, right + block * unrolled, unrolled, *ahead)
+                for step in range(unrolled):
+                    advance(step % ways, left + (block * unrolled + step) * depth.step, right + block * unrolled + step)
+            for step in loop(length % unrolled):
+                position = length // unrolled * unrolled + step
+                advance(0, left + position * depth.step, right + position)
+        for row, vector in cells:
+            first, *others = (total[row, vector].value for total in totals)
+            target.store(row * tile.width + vector * lanes, sum(others, first))
+
+    def _prefetch(self, panel: Buffer, position: Dimension, steps: int, number: Dimension, tiles: Dimension) -> None:
+        """Spreads the next panel's fetch evenly over this panel's arithmetic."""
+        size, width = self.depth.size // pairing(self.locate(0).dtype), self.tile.width
+        pace, line = let(ceil_divide(width, tiles)), CACHE_LINE // panel.dtype.itemsize
+        for part in range(-(-steps * typical(pace, width // 2) // line)):
+            panel.prefetch(size * width + (number * size + position) * pace + part * line)
+
+    def finish_each(
+        self,
+        panels: Buffer,
+        first: Dimension,
+        count: Dimension,
+        columns: Dimension,
+        finish: Callable[[Dimension, Dimension, Expression], None],
+        machine: Machine,
+    ) -> None:
+        """Multiplies by `count` panels from `first`, and calls `finish(row, column, results)` on all within `columns`."""
+        tile, dtype = self.tile, product_dtype(panels.dtype)
+        panel_size = ceil_divide(self.depth.size, pairing(panels.dtype)) * pairing(panels.dtype) * tile.width
+        weight_bytes = (
+            typical(panel_size, 256 * tile.width)
+            * ceil_divide(typical(columns, 256), tile.width)
+            * panels.dtype.itemsize
+        )
+        results = local(dtype, tile.rows * tile.width)
+        # Weights that stay in the first cache let rows go outermost, which writes the result in order.
+        rows_first = weight_bytes <= machine.level1_bytes * 3 // 4
+        for outer, inner in loops((self.tiles, count) if rows_first else (count, self.tiles)):
+            number, step = (outer, inner) if rows_first else (inner, outer)
+            panel = let(first + step, ceil_divide(columns, tile.width))
+            self.into(results, panels + panel * panel_size, number, prefetch=weight_bytes > machine.level2_bytes // 4)
+            height = tile.rows if self.rows % tile.rows == 0 else minimum(tile.rows, self.rows - number * tile.rows)
+            for row in loop(height):
+                for place, column in panel_columns(tile, panel, columns):
+                    finish(
+                        number * tile.rows + row, column, results.load(row * tile.width + place, lanes_in(column, tile))
+                    )
+
+
+def lanes_in(column: Dimension, tile: Tile) -> int:
+    return tile.lanes if ramp_in(column) else 1
+
+
+def panel_columns(
+    tile: Tile, panel: Dimension, columns: Dimension, unrolled: bool = True
+) -> Iterator[tuple[Dimension, Dimension]]:
+    """The vectors of a panel that hold real columns: each one's place in the panel, and its columns."""
+    lanes, whole = tile.lanes, columns // tile.lanes
+    count = (
+        tile.vectors
+        if whole % tile.vectors == 0 and columns % lanes == 0
+        else minimum(tile.vectors, whole - panel * tile.vectors)
+    )
+    for vector in range(count) if isinstance(count, int) and unrolled else loop(count):
+        yield vector * lanes, ramp(panel * tile.width + vector * lanes, lanes, limit=columns)
+    if (rest := columns % lanes) != 0:
+        with when(all_of(below(0, rest), same(panel, whole // tile.vectors))):
+            yield whole % tile.vectors * lanes, ramp(whole * lanes, lanes, let(rest, lanes), columns)

@@ -1,0 +1,96 @@
+"""The kernel for a group of nodes that are all fusible: a loop over the result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from fusewright import ops
+from fusewright.ir import Dimension, Node, Shape, Value
+from fusewright.ir.dimensions import product
+from fusewright.kernels.fusion import Fusion
+from fusewright.kernels.language import Buffer, flatten, let, loop, ramp, unflatten, vectors
+from fusewright.kernels.machine import Machine
+from fusewright.kernels.splitting import share, split, tasks_wanted
+from fusewright.kernels.views import keeps_order, reshaped
+from fusewright.kernels.work import typical
+from fusewright.ops.movement import replaced
+
+TRANSPOSE_BLOCK = 64
+
+
+def store_all(machine: Machine, fusion: Fusion, root: Value, target: Buffer, nodes: Sequence[Node] = ()) -> None:
+    """Computes every element of `root` from the fused `nodes`."""
+    while root.node in nodes and root.node and keeps_order(root.node):
+        root = root.node.inputs[0]
+    if root.node in nodes and root.node and root.op is ops.concatenate:
+        axis, start = root.node.attributes["axis"], 0
+        for part in root.node.inputs:
+            for at in elements(machine, replaced(root.shape, axis, part.shape[axis]), len(nodes)):
+                target[flatten(replaced(at, axis, at[axis] + start), root.shape)] = fusion.read(part, at)
+            start += part.shape[axis]
+        return
+    moves = any(
+        node.op is ops.transpose and node.attributes["permutation"][-1:] != (node.output.rank - 1,) for node in nodes
+    )
+    shape = _coarsened(root.shape, nodes)
+    for at in elements(machine, shape, len(nodes), TRANSPOSE_BLOCK if moves else None):
+        target[flatten(at, shape)] = fusion.read(root, reshaped(at, shape, root.shape))
+
+
+def _coarsened(shape: Shape, nodes: Sequence[Node]) -> Shape:
+    """The shape with its last axes merged, as far as every operand either runs through them or stands still."""
+    if not all(node.op.elementwise or keeps_order(node) or node.op is ops.transpose for node in nodes) or not shape:
+        return shape
+    if all(
+        keeps_order(node) or (node.op.elementwise and all(item.size in (1, node.output.size) for item in node.operands))
+        for node in nodes
+    ):
+        return (product(shape),)
+
+    def joins(node: Node, count: int) -> bool:
+        if keeps_order(node):
+            return True
+        if node.output.shape[-count:] != shape[-count:]:
+            return False
+        if node.op is ops.transpose:
+            last = node.attributes["permutation"][-count:]
+            return last == tuple(range(last[0], last[0] + count))
+        return all(product(item.shape[-count:]) in (1, product(shape[-count:])) for item in node.operands)
+
+    count = 1
+    while count < len(shape) and all(joins(node, count + 1) for node in nodes):
+        count += 1
+    return (*shape[:-count], product(shape[-count:]))
+
+
+def elements(machine: Machine, shape: Shape, cost: int = 1, block: int | None = None) -> Iterator[Shape]:
+    """Every index of a shape, shared among threads, in vectors along the last axis that is longer than 1.
+
+    With `block`, it goes through so many columns of all rows at a time, which suits transposing.
+    """
+    if 0 in shape:
+        return
+    axis = max((axis for axis, size in enumerate(shape) if size != 1), default=None)
+    if axis is None:
+        yield (0,) * len(shape)
+        return
+    rows, columns, lanes = product(shape[:axis]), shape[axis], machine.lanes
+    cycles = rows * columns * (cost + 4 + (8 if block else 0)) // lanes // 2
+    wanted = tasks_wanted(machine, cycles)
+    row_parts = split(rows, 1, wanted, block)
+    few_rows = typical(rows, 64) < 4 * machine.threads
+    column_parts = split(columns, lanes, wanted if few_rows else 1, block)
+    for (first_row, height), (first_column, width) in share(machine, cycles, row_parts, column_parts):
+        for row in loop(height):
+            outer = unflatten(let(first_row + row, rows), shape[:axis])
+            for column in column_range(first_column, width, columns, lanes):
+                yield (*outer, column, *[0] * (len(shape) - axis - 1))
+
+
+def column_range(start: Dimension, count: Dimension, limit: Dimension, lanes: int) -> Iterator[Dimension]:
+    """`vectors` for a part of a `Split`, of which only the last can end in a partial vector."""
+    if count == limit or limit % lanes != 0:
+        yield from vectors(count, lanes, start, limit)
+    else:
+        for step in loop(count // lanes):
+            yield ramp(start + step * lanes, lanes, limit=limit)

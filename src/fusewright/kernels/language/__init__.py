@@ -1,0 +1,62 @@
+"""The kernel language: Python functions that are traced into a small IR."""
+
+from fusewright.kernels.language.code import (
+    BOOL,
+    BYTE,
+    INDEX,
+    POINTER,
+    VOID,
+    Block,
+    Effect,
+    Function,
+    Instruction,
+    builder,
+    walk,
+)
+from fusewright.kernels.language.control import (
+    call,
+    checked,
+    define,
+    forever,
+    leave,
+    loop,
+    loops,
+    otherwise,
+    parallel,
+    stop,
+    vectors,
+    when,
+)
+from fusewright.kernels.language.indices import (
+    Ramp,
+    all_of,
+    below,
+    first_lane,
+    flatten,
+    index,
+    is_multiple,
+    lane_stride,
+    let,
+    ramp,
+    ramp_in,
+    same,
+    unflatten,
+)
+from fusewright.kernels.language.memory import Buffer, Variable, choose, lane_by_lane, local, scratch, table
+from fusewright.kernels.language.values import (
+    Expression,
+    across_lanes,
+    apply,
+    at_least,
+    clamp,
+    constant,
+    dot_pairs,
+    emit,
+    library,
+    lift,
+    multiply_add,
+    no_more_than,
+    select,
+    shuffle,
+    vector,
+)

@@ -1,0 +1,86 @@
+"""Matrix products with a packed right operand."""
+
+from __future__ import annotations
+
+from fusewright.ir import Dimension, Shape, TensorType, Value, primitive
+from fusewright.ir.dimensions import ceil_divide, maximum, product
+from fusewright.kernels.dot import Depth, Product, Tile, pairing, product_dtype
+from fusewright.kernels.language import Buffer, Expression, flatten, let, loop, scratch, unflatten, vectors
+from fusewright.kernels.machine import Machine
+from fusewright.kernels.splitting import Split, each, share, split, tasks_wanted
+from fusewright.kernels.views import stretched
+from fusewright.kernels.work import Source, Work, kernel, typical
+
+
+@primitive
+def panel_matmul(a: Value, panels: Value, *, columns: Dimension, tile: Tile) -> TensorType:
+    """[*batch, *rows, depth] times packed matrices whose batch axes stretch to those of `a`."""
+    return TensorType(product_dtype(a.dtype), (*a.shape[:-1], columns))
+
+
+def product_cycles(tile: Tile, rows: Dimension, depth: Dimension, columns: Dimension) -> Dimension:
+    """Two multiply-adds a cycle, plus the reading of the weights and the writing of the results."""
+    return ((rows + 2) * depth // 2 + 4 * rows) * ceil_divide(columns, tile.lanes)
+
+
+def split_product(
+    machine: Machine,
+    tile: Tile,
+    cycles: Dimension,
+    batch: Dimension,
+    rows: Dimension,
+    unit: int,
+    most: Dimension,
+    columns: Dimension,
+    by_rows: bool,
+    staged: bool,
+) -> tuple[Split, Split]:
+    """Parts of the panels and of the rows. Threads share whichever operand is larger, as each reads all the other."""
+    panels = ceil_divide(columns, tile.width)
+    if by_rows:
+        row_parts = split(rows, unit, tasks_wanted(machine, cycles, batch), most, machine.threads)
+        few = typical(ceil_divide(rows, unit), 64) * typical(batch, 1) < 2 * machine.threads
+        return split(panels, 1, tasks_wanted(machine, cycles, batch * row_parts.parts, 1) if few else 1), row_parts
+    return split(panels, 1, tasks_wanted(machine, cycles, batch, 1 if staged else 4)), split(rows, unit, 1, most)
+
+
+@kernel(panel_matmul, in_memory=[1], flops=lambda node: 2 * node.output.size * node.inputs[0].shape[-1])
+def multiply(work: Work, *, columns: Dimension, tile: Tile) -> None:
+    a, panels = work.inputs
+    multiply_rows(work, a, panels.memory, panels.shape[:-3], columns, tile)
+
+
+def multiply_rows(work: Work, a: Source, panels: Buffer, panel_batch: Shape, columns: Dimension, tile: Tile) -> None:
+    machine, depth = work.machine, a.shape[-1]
+    batch_shape, row_shape = a.shape[: len(panel_batch)], a.shape[len(panel_batch) : -1]
+    batch, rows = product(batch_shape), product(row_shape)
+    cycles = batch * product_cycles(tile, rows, depth // pairing(a.dtype), columns)
+    staged, by_rows = not a.is_dense(1), typical(rows, 256) * typical(batch, 1) > typical(columns, 256)
+    most = maximum(machine.level2_bytes // 3 // maximum(depth * a.dtype.itemsize, 1), 8 * tile.rows)
+    panel_parts, row_parts = split_product(
+        machine, tile, cycles, batch, rows, tile.rows, most, columns, by_rows, staged
+    )
+    room = scratch(a.dtype, row_parts.largest * depth, machine.threads) if staged else None
+    for (matrix, _), (first_panel, count), (first, height) in share(
+        machine, cycles, each(batch), panel_parts, row_parts
+    ):
+        at = unflatten(matrix, batch_shape)
+        own = (
+            panels
+            + flatten(stretched(at, batch_shape, panel_batch), panel_batch)
+            * ceil_divide(columns, tile.width)
+            * depth
+            * tile.width
+        )
+
+        def locate(row: Dimension) -> Buffer:
+            return room + row * depth if room else a.locate((*at, *unflatten(first + row, row_shape), 0))  # noqa: B023
+
+        def finish(row: Dimension, column: Dimension, results: Expression) -> None:
+            work.write((matrix * rows + let(first + row, rows)) * columns + column, results)  # noqa: B023
+
+        for row in loop(height if staged else 0):
+            position = unflatten(let(first + row, rows), row_shape)
+            for step in vectors(depth, machine.lanes):
+                locate(row)[step] = a[(*at, *position, step)]
+        Product(tile, height, locate, Depth(depth)).finish_each(own, first_panel, count, columns, finish, machine)

@@ -1,0 +1,209 @@
+"""Reductions, and the composites that reduce rows and then go over them again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.ir import Dimension, DType, Op, Shape, Value, topological_order
+from fusewright.ir.dimensions import at_most, ceil_divide, minimum, product
+from fusewright.kernels import mathematics
+from fusewright.kernels.fusion import Fusion, Reader
+from fusewright.kernels.language import (
+    Expression,
+    Variable,
+    across_lanes,
+    flatten,
+    let,
+    lift,
+    loop,
+    ramp,
+    ramp_in,
+    scratch,
+    select,
+    unflatten,
+    vectors,
+)
+from fusewright.kernels.scalars import SCALARS
+from fusewright.kernels.splitting import share, split, tasks_wanted
+from fusewright.kernels.work import Work, kernel, typical
+from fusewright.ops.reductions import COMBINERS, identity_element
+
+RUN = 512
+"""Sums start afresh after this many terms, so that rounding errors grow slowly."""
+
+
+class Totals:
+    """Several running reductions, whose independence hides the latency of each."""
+
+    def __init__(self, op: Op, dtype: DType, lanes: int, count: int) -> None:
+        self.op, self.dtype, self.lanes = op, dtype, lanes
+        self.combine = SCALARS[getattr(ops, COMBINERS[op])]
+        self.identity = identity_element(COMBINERS[op], dtype)
+        self.variables = [Variable(self.identity, dtype, lanes) for _ in range(count)]
+
+    def add(self, position: int, element: Expression) -> None:
+        self.variables[position].value = self.combine(self.variables[position].value, element)
+
+    def over(self, count: Dimension) -> Iterator[tuple[Dimension, Totals]]:
+        """A loop, with the totals that its body should add to."""
+        if self.op is not ops.reduce_sum or self.dtype.kind != "f" or at_most(count, RUN):
+            yield from ((step, self) for step in loop(count))
+            return
+        for run in loop(ceil_divide(count, RUN)):
+            partial = Totals(self.op, self.dtype, self.lanes, len(self.variables))
+            for step in loop(minimum(RUN, count - run * RUN)):
+                yield let(run * RUN + step, count), partial
+            for position, variable in enumerate(partial.variables):
+                self.add(position, variable.value)
+
+
+def reduce_row(op: Op, dtype: DType, lanes: int, shape: Shape, read: Reader) -> Expression:
+    """Every element of `shape` combined into a scalar, in vectors along its last axis."""
+    *outer, length = shape
+    ways = 4 if typical(length, 256) >= 16 * lanes else 1
+    totals = Totals(op, dtype, lanes, ways)
+    groups = length // (ways * lanes)
+    for row, row_totals in totals.over(product(outer)):
+        at = unflatten(row, tuple(outer))
+        for group, partial in row_totals.over(groups):
+            for way in range(ways):
+                partial.add(way, read((*at, ramp((group * ways + way) * lanes, lanes, limit=length))))
+        for column in vectors(length - groups * ways * lanes, lanes, groups * ways * lanes):
+            used = ramp_in(column)
+            in_use = used.in_use() if used else lanes == 1 or lift(tuple(range(lanes)), np.dtype(np.int32), lanes) < 1
+            row_totals.add(0, select(in_use, lift(read((*at, column)), lanes=lanes), totals.identity))
+    first, *others = (variable.value for variable in totals.variables)
+    for other in others:
+        first = totals.combine(first, other)
+    return across_lanes(totals.combine, first)
+
+
+@kernel(*COMBINERS)
+def reduce(work: Work, *, axes: tuple[int, ...], keepdims: bool) -> None:
+    (x,), machine, op = work.inputs, work.machine, work.node.op
+    long = [axis for axis, size in enumerate(x.shape) if size != 1]
+    kept, reduced = [axis for axis in long if axis not in axes], [axis for axis in long if axis in axes]
+    kept_shape, reduced_shape = (tuple(x.shape[axis] for axis in chosen) for chosen in (kept, reduced))
+    cycles = x.value.size // machine.lanes * 2
+
+    def read(outer: Shape, inner: Shape) -> Expression:
+        positions = {**dict(zip(kept, outer, strict=True)), **dict(zip(reduced, inner, strict=False))}
+        return x[tuple(positions.get(axis, 0) for axis in range(len(x.shape)))]
+
+    if not kept or (reduced and reduced[-1] > kept[-1]):
+        for row in each_row(work, product(kept_shape), cycles):
+            at = unflatten(row, kept_shape)
+            work.write(
+                row, reduce_row(op, x.dtype, machine.lanes, reduced_shape or (1,), lambda inner: read(at, inner))
+            )  # noqa: B023
+        return
+    rows, columns, lanes = product(kept_shape[:-1]), kept_shape[-1], machine.lanes
+    wanted = tasks_wanted(machine, cycles, each=1)
+    ways = next(count for count in (6, 5, 4, 3, 2, 1) if count == 1 or columns % (count * lanes * machine.threads) == 0)
+    column_parts = split(columns, ways * lanes, wanted if typical(rows, 1) < machine.threads else 1)
+    for (first_row, height), (start, width) in share(machine, cycles, split(rows, 1, wanted), column_parts):
+        for step in loop(height):
+            at = unflatten(let(first_row + step, rows), kept_shape[:-1])
+            for group in column_groups(start, width, columns, lanes, ways):
+                totals = Totals(op, x.dtype, lanes if ramp_in(*group) else 1, ways)
+                for inner, partial in totals.over(product(reduced_shape)):
+                    for way, column in enumerate(group):
+                        partial.add(way, read((*at, column), unflatten(inner, reduced_shape)))
+                for column, total in zip(group, totals.variables, strict=True):
+                    work.write(flatten((*at, column), kept_shape), total.value)
+
+
+def column_groups(
+    start: Dimension, count: Dimension, limit: Dimension, lanes: int, ways: int
+) -> Iterator[list[Dimension]]:
+    if ways == 1:
+        yield from ([column] for column in vectors(count, lanes, start, limit))
+        return
+    for group in loop(count // (ways * lanes)):
+        yield [ramp(start + (group * ways + way) * lanes, lanes, limit=limit) for way in range(ways)]
+
+
+def each_row(work: Work, rows: Dimension, cycles: Dimension) -> Iterator[Dimension]:
+    """A parallel loop over rows that take `cycles` in all."""
+    for ((first, count),) in share(work.machine, cycles, split(rows, 1, tasks_wanted(work.machine, cycles))):
+        for step in loop(count):
+            yield let(first + step, rows)
+
+
+ROW_OPS = (ops.softmax, ops.log_softmax, ops.layer_norm, ops.rms_norm)
+
+
+@kernel(*ROW_OPS, flops=lambda node: 8 * node.output.size)
+def over_rows(work: Work, **attributes: Any) -> None:
+    """Follows the op's definition, for axes that come last: a pass over the row for each reduction, then one to write."""
+    x, machine, shape = work.inputs[0], work.machine, work.shape
+    first = min(attributes.get("axes", [attributes.get("axis")]))
+    outer, inner = shape[:first], shape[first:]
+    result, reductions, exponentials = _definition(work)
+    # What is dear to compute and needed again stays in a row of scratch memory.
+    kept = [*[x.value] * (x.strides() is None), *exponentials * (work.node.op is ops.softmax)]
+    rooms = {value: scratch(x.dtype, product(inner), machine.threads) for value in kept}
+    for row in each_row(work, product(outer), x.value.size * 8 // machine.lanes):
+        at, fusion = unflatten(row, outer), work.fusion
+        for reduction in reductions:
+            assert reduction.node is not None
+            operand = reduction.node.inputs[0]
+            needed = {
+                value
+                for node in topological_order([operand], work.node.inputs.__contains__, lambda symbol: None)
+                for value in node.inputs
+            }
+            fresh = [value for value in rooms if value in {operand, *needed} and value not in fusion.given]
+
+            def read(
+                position: Shape,
+                fusion: Fusion = fusion,
+                operand: Value = operand,
+                fresh: list[Value] = fresh,
+                at: Shape = at,
+            ) -> Expression:
+                known = fusion.knowing({value: _exponential(fusion, value) for value in exponentials})
+                for value in fresh:
+                    rooms[value][flatten(position, inner)] = known.read(value, (*at, *position))
+                return known.read(operand, (*at, *position))
+
+            total = reduce_row(reduction.node.op, x.dtype, machine.lanes, inner, read)
+            stored = {value: lambda at, value=value: rooms[value][flatten(at[first:], inner)] for value in fresh}
+            fusion = fusion.knowing({reduction: lambda at, total=total: total, **stored})  # type: ignore[misc]
+        for line in loop(product(inner[:-1])):
+            for column in vectors(inner[-1], machine.lanes):
+                position = (*at, *unflatten(line, inner[:-1]), column)
+                work.write(flatten(position, shape), fusion.read(result, position))
+
+
+def _exponential(fusion: Fusion, value: Value) -> Reader:
+    """A softmax's exponents are never positive, which allows a shorter `exp`."""
+    assert value.node is not None
+    function = mathematics.exp_of_normal if value.dtype == np.float32 else SCALARS[ops.exp]
+    operand = value.node.inputs[0]
+    return lambda at: function(fusion.read(operand, at))
+
+
+def _definition(work: Work) -> tuple[Value, list[Value], list[Value]]:
+    """The node's result in primitives and elementwise ops, with the reductions and exponentials among them."""
+    replacements: dict[Any, Any] = {}
+
+    def expand(node: Any, inputs: list[Any]) -> Value:
+        (result,) = node.op.expand(node, inputs)
+        for inner in topological_order([result], inputs.__contains__, lambda symbol: None):
+            operands = [replacements.get(value, value) for value in inner.inputs]
+            whole = inner.op.definition and not inner.op.elementwise
+            replacements[inner.output] = expand(inner, operands) if whole else inner.with_inputs(operands).output
+        return replacements[result]
+
+    result = expand(work.node, list(work.node.inputs))
+    nodes = topological_order([result], work.node.inputs.__contains__, lambda symbol: None)
+    return (
+        result,
+        [node.output for node in nodes if node.op in COMBINERS],
+        [node.output for node in nodes if node.op is ops.exp],
+    )

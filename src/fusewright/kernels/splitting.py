@@ -1,0 +1,81 @@
+"""Cutting work into tasks that fit the cache and feed every thread."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fusewright.ir import Dimension
+from fusewright.ir.dimensions import ceil_divide, maximum, minimum
+from fusewright.kernels.language import let, parallel, unflatten
+from fusewright.kernels.language.control import WORTH_SHARING
+from fusewright.kernels.machine import Machine
+
+TASK_CYCLES = 40_000
+"""Tasks of about this length are cheap to hand out, and let an idle thread relieve a slow one."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """A range of `size`, cut at multiples of `unit` into `parts` that differ by at most one unit."""
+
+    size: Dimension
+    unit: int
+    parts: Dimension
+
+    @property
+    def largest(self) -> Dimension:
+        if self.parts == 1:
+            return self.size
+        return let(minimum(ceil_divide(ceil_divide(self.size, self.unit), self.parts) * self.unit, self.size))
+
+    def part(self, number: Dimension) -> tuple[Dimension, Dimension]:
+        """The start and length of a part."""
+        if self.parts == 1:
+            return 0, self.size
+        units = ceil_divide(self.size, self.unit)
+        if isinstance(units, int) and isinstance(self.parts, int) and units % self.parts == 0:
+            length = units // self.parts * self.unit
+            return number * length, length if self.size % self.unit == 0 else let(
+                minimum(length, self.size - number * length)
+            )
+        start = let(number * units // self.parts, units) * self.unit
+        return start, let(minimum((number + 1) * units // self.parts * self.unit, self.size) - start, self.largest + 1)
+
+
+def split(size: Dimension, unit: int, wanted: Dimension, most: Dimension | None = None, multiple: int = 1) -> Split:
+    """`wanted` parts, or more to keep each within `most`, but no empty one. Several parts come in a `multiple`."""
+    units = ceil_divide(size, unit)
+    parts = wanted if most is None else maximum(wanted, ceil_divide(units, maximum(most // unit, 1)))
+    if multiple > 1:
+        parts = minimum(ceil_divide(parts, multiple) * multiple, (parts - 1) * multiple + 1)
+    return Split(size, unit, let(maximum(minimum(parts, units), 1)))
+
+
+def tasks_wanted(machine: Machine, cycles: Dimension, existing: Dimension = 1, each: int = 4) -> Dimension:
+    """Into how many parts to cut each of the `existing` tasks, for up to `each` tasks a thread."""
+    if machine.threads == 1 or (isinstance(cycles, int) and cycles <= WORTH_SHARING):
+        return 1
+    rounds = maximum(minimum(cycles // (TASK_CYCLES * machine.threads), each), 1)
+    return let(ceil_divide(rounds * machine.threads, maximum(existing, 1)))
+
+
+def share(machine: Machine, cycles: Dimension, *splits: Split) -> Iterator[list[tuple[Dimension, Dimension]]]:
+    """A parallel loop over every combination of parts, which gives each as its start and length."""
+    counts = tuple(item.parts for item in splits)
+    total: Dimension = 1
+    for count in counts:
+        total *= count
+    for task in parallel(total, cycles, machine.threads):
+        numbers = [let(number, count) for number, count in zip(unflatten(task, counts), counts, strict=True)]
+        yield [item.part(number) for item, number in zip(splits, numbers, strict=True)]
+
+
+def each(size: Dimension) -> Split:
+    """One part for each element."""
+    return _Each(size, 1, size)
+
+
+class _Each(Split):
+    def part(self, number: Dimension) -> tuple[Dimension, Dimension]:
+        return number, 1

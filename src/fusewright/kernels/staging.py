@@ -1,0 +1,118 @@
+"""Copying part of a channels-last image into scratch memory, with its padding and whatever is fused into it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fusewright.ir import Dimension, Shape
+from fusewright.ir.dimensions import maximum, minimum, product
+from fusewright.kernels.language import Buffer, Expression, flatten, let, loop, loops, scratch, unflatten, vectors
+from fusewright.kernels.machine import Machine
+from fusewright.kernels.work import KERNELS, Source
+
+
+class Placement(NamedTuple):
+    """How windows lie on an image."""
+
+    window: Shape
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    low: Shape
+    high: Shape
+
+    @property
+    def is_padded(self) -> bool:
+        return any(size != 0 for size in (*self.low, *self.high))
+
+    @property
+    def is_pointwise(self) -> bool:
+        return not self.is_padded and all(size == 1 for size in (*self.window, *self.strides))
+
+    def rows_under(self, windows: Dimension) -> Dimension:
+        return (windows - 1) * self.strides[0] + (self.window[0] - 1) * self.dilations[0] + 1
+
+
+def row_major_strides(shape: Shape) -> Shape:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def fill_margins(target: Buffer, shape: Shape, before: Shape, inside: Shape, fill: Any, lanes: int) -> None:
+    """Fills all of [*space, channels] but the box of the sizes `inside` that starts at `before`."""
+    if not before:
+        return
+    stride, end = product(shape[1:]), before[0] + inside[0]
+    for start, count in ((0, before[0]), (end, shape[0] - end)):
+        for offset in _whole_vectors(count * stride, lanes):
+            target[start * stride + offset] = fill
+    if shape[1:-1] != inside[1:]:
+        for row in loop(inside[0]):
+            fill_margins(target + (before[0] + row) * stride, shape[1:], before[1:], inside[1:], fill, lanes)
+
+
+def _whole_vectors(count: Dimension, lanes: int) -> Iterator[Dimension]:
+    """`vectors`, ending in scalars where masks, which are slow to store through, would be needed."""
+    if isinstance(count % lanes, int):
+        yield from vectors(count, lanes)
+    else:
+        yield from vectors(count // lanes * lanes, lanes)
+        yield from (count // lanes * lanes + step for step in loop(count % lanes))
+
+
+def overlap(start: Dimension, size: Dimension, length: Dimension) -> tuple[Dimension, Dimension]:
+    """Of the `size` positions from `start`: how many come before an axis of this length, and how many lie in it."""
+    before = let(minimum(maximum(-start, 0), size))
+    return before, let(maximum(minimum(size, length - start) - before, 0))
+
+
+def copy_box(
+    x: Source, image: Dimension, corner: Shape, sizes: Shape, target: Buffer, shape: Shape, lanes: int
+) -> None:
+    for offsets in loops(sizes):
+        at = [let(start + offset, length) for start, offset, length in zip(corner, offsets, x.shape[1:-1], strict=True)]
+        for channel in vectors(x.shape[-1], lanes):
+            target[flatten((*offsets, channel), shape)] = x[(image, *at, channel)]
+
+
+class Stage:
+    """Presents the padded rows under a band of windows as plain memory. Make it outside the parallel loop.
+
+    `strides` are that memory's, for the spatial axes. `slack` elements past the last row may be read.
+    """
+
+    def __init__(
+        self, machine: Machine, x: Source, placement: Placement, most: Dimension, fill: Any = 0, slack: Dimension = 0
+    ):
+        self.machine, self.x, self.placement, self.fill = machine, x, placement, fill
+        spans = zip(x.shape[2:-1], placement.low[1:], placement.high[1:], strict=True)
+        self.row_shape = (*(size + low + high for size, low, high in spans), x.shape[-1])
+        self.strides = row_major_strides((0, *self.row_shape))[:-1]
+        self.room = None
+        if placement.is_padded or slack != 0 or not x.is_dense(len(x.shape) - 1):
+            most = placement.rows_under(most)
+            self.room = scratch(x.dtype, most * self.strides[0] + slack, machine.threads)
+            if x.feeder:
+                bands = KERNELS[x.feeder.node.op].bands
+                assert bands is not None
+                self.produce = bands(x.feeder, most, **x.feeder.node.attributes)
+
+    def __call__(self, image: Dimension, first: Dimension, count: Dimension) -> Buffer:
+        """The corner of the first of `count` rows of windows."""
+        x, low, lanes = self.x, self.placement.low, self.machine.lanes
+        start, rows = first * self.placement.strides[0] - low[0], self.placement.rows_under(count)
+        if self.room is None:
+            return x.locate((image, start, *[0] * (len(x.shape) - 2)))
+        before, inside = (0, rows) if low[0] == self.placement.high[0] == 0 else overlap(start, rows, x.shape[1])
+        shape, margins, sizes = (rows, *self.row_shape), (before, *low[1:]), (inside, *x.shape[2:-1])
+        fill_margins(self.room, shape, margins, sizes, self.fill, lanes)
+        target, top = self.room + flatten((*margins, 0), shape), let(start + before, x.shape[1] + 1)
+        if (feeder := x.feeder) is None:
+            copy_box(x, image, (top, *[0] * len(low[1:])), sizes, target, shape, lanes)
+            return self.room
+
+        def write(offset: Dimension, element: Expression) -> None:
+            within = unflatten(offset - (image * x.shape[1] + top) * product(x.shape[2:]), (2, *x.shape[2:]))
+            target[flatten(within, shape)] = feeder.finish(offset, element)
+
+        self.produce(image, top, inside, write)
+        return self.room

@@ -1,0 +1,218 @@
+"""Winograd convolution on channels-last images.
+
+Patches of the input are transformed, each place in a patch gets a matrix product over the channels, and a second
+transform gives a block of results. This goes through the image in runs of patches that fit the cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.ir import Array, Dimension, Shape, TensorType, Value, primitive
+from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
+from fusewright.kernels.dot import Depth, Product, Tile, lanes_in, panel_columns
+from fusewright.kernels.language import (
+    Buffer,
+    Expression,
+    Variable,
+    all_of,
+    below,
+    flatten,
+    let,
+    local,
+    loop,
+    loops,
+    otherwise,
+    ramp_in,
+    scratch,
+    unflatten,
+    vectors,
+    when,
+)
+from fusewright.kernels.machine import CACHE_LINE
+from fusewright.kernels.matmul import product_cycles
+from fusewright.kernels.splitting import each, share, split, tasks_wanted
+from fusewright.kernels.staging import Placement, copy_box, fill_margins, overlap, row_major_strides
+from fusewright.kernels.winograd_matrices import Transform
+from fusewright.kernels.work import Work, kernel, typical
+from fusewright.ops.movement import replaced
+
+Transforms = tuple[Transform, ...]
+
+
+@primitive
+def transform_filters(weights: Value, *, transforms: Transforms) -> TensorType:
+    """Constant weights of [filters, channels, *window], as a matrix of [channels, filters] for each place."""
+    return TensorType(weights.dtype, (product(item.span for item in transforms), weights.shape[1], weights.shape[0]))
+
+
+@transform_filters.means
+def _(weights: Array, *, transforms: Transforms) -> Array:
+    matrix: Any = np.ones((1, 1))
+    for transform in transforms:
+        matrix = np.kron(matrix, transform.filter_matrix())
+    filters, channels = weights.shape[:2]
+    return (matrix @ weights.reshape(filters, channels, -1).T.reshape(-1, channels * filters)).reshape(
+        -1, channels, filters
+    )
+
+
+@primitive
+def winograd_conv(
+    x: Value, panels: Value, *, shape: Shape, placement: Placement, tile: Tile, transforms: Transforms
+) -> Any:
+    """`panels` is [panels, places, channels, tile width]."""
+    return TensorType(x.dtype, shape)
+
+
+def _separably(
+    functions: Sequence[Callable[..., list[Expression]]],
+    spans: Shape,
+    counts: Shape,
+    lanes: int,
+    load: Callable[[Shape], Expression],
+    store: Callable[[Shape, Expression], None],
+) -> None:
+    """Applies a function along each axis in turn. Of each result but the last only `counts` places go further."""
+    for axis, function in enumerate(functions):
+        room = local(np.float32, int(product(spans)) * lanes)
+        for at in loops((*counts[:axis], 1, *spans[axis + 1 :])):
+            results = function([load(replaced(at, axis, place)) for place in range(int(spans[axis]))])
+            for place, result in enumerate(results):
+                if axis < len(spans) - 1:
+                    room.store(flatten(replaced(at, axis, place), spans) * lanes, result)
+                else:
+                    with when(place == 0 or below(place, counts[axis])):
+                        store(replaced(at, axis, place), result)
+        load = lambda at, room=room: room.load(flatten(at, spans) * lanes, lanes)  # type: ignore[misc]  # noqa: E731
+
+
+class Patches:
+    """The steps of one convolution. `most` patches are transformed at a time."""
+
+    def __init__(self, work: Work, most: Dimension, shared: bool) -> None:
+        self.work, self.x, self.panels = work, work.inputs[0], work.inputs[1].memory
+        self.tile, self.transforms = work.node.attributes["tile"], work.node.attributes["transforms"]
+        self.spans, self.channels = tuple(item.span for item in self.transforms), self.x.shape[-1]
+        self.places, threads, line = product(self.spans), work.machine.threads, CACHE_LINE // 4
+        # An odd number of cache lines between places keeps them out of each other's cache sets.
+        self.data_stride = let(ceil_divide(most * self.channels, 2 * line) * 2 * line + line)
+        self.result_stride = let(ceil_divide(most, self.tile.rows) * self.tile.rows * self.tile.width + line)
+        self.data = scratch(np.float32, self.places * self.data_stride, 1 if shared else threads)
+        self.results = scratch(np.float32, self.places * self.result_stride, threads)
+        self.patch = scratch(np.float32, self.places * self.channels, threads)
+
+    def corner(self, number: Dimension) -> tuple[Dimension, list[Dimension]]:
+        """A patch's image, and the position of its first result."""
+        grid = _grid(self.work.shape, self.transforms)
+        image, *blocks = map(let, unflatten(let(number, product(grid)), grid), grid)
+        return image, [block * transform.outputs for block, transform in zip(blocks, self.transforms, strict=True)]
+
+    def transform(self, number: Dimension, slot: Dimension) -> None:
+        x, spans, lanes = self.x, self.spans, self.work.machine.lanes
+        image, corner = self.corner(number)
+        corner = [
+            position - low for position, low in zip(corner, self.work.node.attributes["placement"].low, strict=True)
+        ]
+        shape, space = (*spans, self.channels), x.shape[1:-1]
+        inside = x.is_dense(2) and all_of(
+            *(
+                all_of(below(-1, start), below(start + span - 1, size))
+                for start, span, size in zip(corner, spans, space, strict=True)
+            )
+        )
+        pointer, row_stride = Variable(self.patch.address()), Variable(row_major_strides(shape)[0])
+        with when(inside):
+            if inside is not False:
+                pointer.value, row_stride.value = x.locate((image, *corner, 0)).address(), x.strides()[1]
+        with otherwise():
+            before, sizes = zip(*map(overlap, corner, spans, space), strict=True)
+            fill_margins(self.patch, shape, before, sizes, 0.0, lanes)
+            starts = tuple(start + skipped for start, skipped in zip(corner, before, strict=True))
+            copy_box(x, image, starts, sizes, self.patch + flatten((*before, 0), shape), shape, lanes)
+        source, strides = Buffer(pointer.value, x.dtype), (*[let(row_stride.value)] * (len(spans) - 1), self.channels)
+        for channel in vectors(self.channels, lanes):
+
+            def load(at: Shape, channel: Dimension = channel) -> Expression:
+                return source[sum(place * stride for place, stride in zip(at, strides, strict=True)) + channel]
+
+            def store(at: Shape, value: Expression, channel: Dimension = channel) -> None:
+                self.data[flatten(at, spans) * self.data_stride + slot * self.channels + channel] = value
+
+            functions = [transform.of_data for transform in self.transforms]
+            _separably(functions, spans, spans, lanes if ramp_in(channel) else 1, load, store)
+
+    def finish(self, first: Dimension, count: Dimension, panel: Dimension) -> None:
+        """One panel of filters, for the `count` transformed patches from `first`."""
+        tile, shape, channels = self.tile, self.work.shape, self.channels
+        for place in loop(self.places):
+            rows = self.data + place * self.data_stride
+            products = Product(tile, count, lambda row, rows=rows: rows + row * channels, Depth(channels))  # type: ignore[misc]
+            weights = self.panels + (panel * self.places + place) * channels * tile.width
+            for number in loop(products.tiles):
+                products.into(
+                    self.results + place * self.result_stride + number * tile.rows * tile.width, weights, number, True
+                )
+        for slot in loop(count):
+            image, corner = self.corner(first + slot)
+            pairs = zip(self.transforms, corner, shape[1:-1], strict=True)
+            counts = tuple(
+                item.outputs if size % item.outputs == 0 else let(minimum(item.outputs, size - start))
+                for item, start, size in pairs
+            )
+            for place, column in panel_columns(tile, panel, shape[-1], unrolled=False):
+                here, lanes = self.results + slot * tile.width + place, lanes_in(column, tile)
+
+                def load(at: Shape, here: Buffer = here, lanes: int = lanes) -> Expression:
+                    return here.load(flatten(at, self.spans) * self.result_stride, lanes)
+
+                def store(at: Shape, value: Expression, column: Dimension = column) -> None:
+                    position = [
+                        let(start + step, size) for start, step, size in zip(corner, at, shape[1:-1], strict=True)
+                    ]  # noqa: B023
+                    self.work.write(flatten((image, *position, column), shape), value)  # noqa: B023
+
+                _separably(
+                    [transform.of_products for transform in self.transforms], self.spans, counts, lanes, load, store
+                )
+
+
+def _grid(shape: Shape, transforms: Transforms) -> Shape:
+    return shape[0], *(ceil_divide(size, item.outputs) for size, item in zip(shape[1:-1], transforms, strict=True))
+
+
+def _flops(node: Any) -> Dimension:
+    _, places, channels, _ = node.inputs[1].shape
+    return (
+        2 * product(_grid(node.output.shape, node.attributes["transforms"])) * places * channels * node.output.shape[-1]
+    )
+
+
+@kernel(winograd_conv, in_memory=[1], flops=_flops)
+def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile, transforms: Transforms) -> None:
+    machine, (panels, places, channels, _) = work.machine, work.inputs[1].shape
+    grid = _grid(shape, transforms)
+    total, usual = let(product(grid)), typical(grid[0], 1) * product(typical(size, 12) for size in grid[1:])
+    cycles = places * product_cycles(tile, total, channels, shape[-1])
+    most = maximum(machine.level2_bytes // 2 // (4 * places * channels), 4 * tile.rows)
+    if usual >= 3 * tile.rows * machine.threads:
+        runs = split(total, tile.rows, tasks_wanted(machine, cycles, each=1), most, machine.threads)
+        patches = Patches(work, runs.largest, shared=False)
+        for ((first, count),) in share(machine, cycles, runs):
+            for slot in loop(count):
+                patches.transform(first + slot, slot)
+            for panel in loop(panels):
+                patches.finish(first, count, panel)
+        return
+    # Too few patches for each thread to make good use of the weights: threads share the patches and split the filters.
+    runs = split(total, tile.rows, 1, 3 * tile.rows * machine.threads + tile.rows)
+    patches = Patches(work, runs.largest, shared=True)
+    for run in loop(runs.parts):
+        first, count = runs.part(run)
+        for ((slot, _),) in share(machine, count * places * channels, each(count)):
+            patches.transform(first + slot, slot)
+        for ((panel, _),) in share(machine, cycles, each(panels)):
+            patches.finish(first, count, panel)

@@ -1,0 +1,135 @@
+"""What a kernel is given, and the table of kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fusewright.ir import Dimension, Node, Op, Shape, Symbol, Value
+from fusewright.ir.dimensions import substitute, symbols_of
+from fusewright.kernels.conversions import storage
+from fusewright.kernels.fusion import Fusion
+from fusewright.kernels.language import Buffer, Expression, unflatten
+from fusewright.kernels.machine import Machine
+
+Writer = Callable[[Dimension, Expression], None]
+"""Takes an element of a result, by its row-major offset."""
+
+Bands = Callable[[Dimension, Dimension, Dimension, Writer], None]
+"""Given an image, a first row and a number of rows, computes that band of a result and passes it to a writer."""
+
+
+class Source:
+    """An operand of a kernel, with whatever was fused into it. `source[index]` reads it."""
+
+    def __init__(self, fusion: Fusion, value: Value, feeder: Work | None = None) -> None:
+        self.fusion, self.value, self.feeder = fusion, value, feeder
+        self.shape, self.dtype = value.shape, storage(value.dtype)
+
+    def __getitem__(self, at: Shape) -> Expression:
+        return self.fusion.read(self.value, at)
+
+    def locate(self, at: Shape) -> Buffer:
+        """Where an element lies, for a source that has `strides`."""
+        place = self.fusion.locate(self.value, at)
+        assert place is not None
+        return place
+
+    @property
+    def memory(self) -> Buffer:
+        """For an operand that its kernel takes in memory."""
+        return self.locate((0,) * len(self.shape))
+
+    def strides(self) -> Shape | None:
+        """The step in memory along each axis, if the source is such a view."""
+        axes = [Symbol("axis", limit=size) for size in self.shape]
+        place = None if self.feeder else self.fusion.locate(self.value, tuple(axis.dimension for axis in axes))
+        if place is None:
+            return None
+        strides = [substitute(place.offset, {axis: 1}) - substitute(place.offset, {axis: 0}) for axis in axes]
+        rest = place.offset - sum(stride * axis.dimension for stride, axis in zip(strides, axes, strict=True))
+        return None if any({*axes} & symbols_of(item) for item in (rest, *strides)) else tuple(strides)
+
+    def is_dense(self, axes: int) -> bool:
+        """Whether the last so many axes lie in memory in row-major order."""
+        strides, expected = self.strides(), 1
+        if strides is None:
+            return False
+        for size, stride in list(zip(self.shape, strides, strict=True))[: -axes - 1 : -1]:
+            if size != 1 and stride != expected:
+                return False
+            expected *= size
+        return True
+
+
+@dataclass
+class Work:
+    """A node, and the fused nodes around it, to be turned into code.
+
+    `root` is the value that the kernel stores: the node's result after its epilogue. `feeder` computes the
+    first operand band by band, so that it is never stored whole.
+    """
+
+    machine: Machine
+    node: Node
+    root: Value
+    fusion: Fusion
+    outputs: Sequence[Buffer] = ()
+    feeder: Work | None = None
+
+    @property
+    def inputs(self) -> list[Any]:
+        feeders = (self.feeder, *[None] * len(self.node.inputs))
+        return [
+            value and Source(self.fusion, value, feeder)
+            for value, feeder in zip(self.node.inputs, feeders, strict=False)
+        ]
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.output.shape
+
+    def finish(self, offset: Dimension, element: Expression) -> Expression:
+        """An element of the node's result, after the epilogue."""
+        if self.root is self.node.output:
+            return element
+        return self.fusion.knowing({self.node.output: lambda at: element}).read(
+            self.root, unflatten(offset, self.root.shape)
+        )
+
+    def write(self, offset: Dimension, element: Expression) -> None:
+        self.outputs[0][offset] = self.finish(offset, element)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """How an op is computed. `generate` takes a `Work` and the node's attributes."""
+
+    generate: Callable[..., None]
+    in_memory: Sequence[int] = ()
+    """The operands that must lie in memory, in row-major order. The others are `Source`s of any kind."""
+    read_once: Sequence[int] = (0,)
+    """The operands whose elements it reads about once, so that computing them on the way costs nothing more."""
+    epilogue: bool = True
+    """Whether it gives each element of its one result once, to `Work.write`."""
+    flops: Callable[[Node], Dimension] = field(default=lambda node: node.inputs[0].size)
+    bands: Callable[..., Bands] | None = None
+    """For a kernel that can be a feeder: takes its `Work`, the most rows in a band, and its attributes."""
+    takes_bands: Callable[[Node, Node], bool] = field(default=lambda node, feeder: False)
+
+
+KERNELS: dict[Op, Kernel] = {}
+
+
+def kernel(*ops: Op, **traits: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def register(generate: Callable[..., None]) -> Callable[..., None]:
+        KERNELS.update(dict.fromkeys(ops, Kernel(generate, **traits)))
+        return generate
+
+    return register
+
+
+def typical(size: Dimension, guess: int) -> int:
+    """A size for choosing tiles and algorithms. Code is right for any size."""
+    return size if isinstance(size, int) else guess

@@ -1,0 +1,68 @@
+"""Traces a step into a function of the kernel language."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from fusewright.errors import UnsupportedError
+from fusewright.ir import Symbol, Value
+from fusewright.ir.attributes import attribute_key, symbols_in
+from fusewright.kernels.conversions import storage
+from fusewright.kernels.elementwise import store_all
+from fusewright.kernels.fusion import Fusion
+from fusewright.kernels.language import INDEX, POINTER, Buffer, Expression, Function, builder, define
+from fusewright.kernels.machine import Machine
+from fusewright.kernels.work import KERNELS, Work
+from fusewright.lower.grouping import Step
+
+
+def symbols_of_step(step: Step) -> tuple[Symbol, ...]:
+    types = [value.type for node in step.nodes for value in (*node.operands, *node.outputs)]
+    return symbols_in((*types, *(symbol.dimension for node in step.nodes for symbol in node.symbols)))
+
+
+def structure(step: Step) -> Hashable:
+    """Equal for steps that can share one function."""
+    numbers: dict[Any, Hashable] = {None: None, **{value: position for position, value in enumerate(step.inputs)}}
+    parts = []
+    for node in step.nodes:
+        operands = tuple(numbers[value] if value in numbers else attribute_key(value.constant) for value in node.inputs)
+        numbers.update({value: (len(parts), value.index) for value in node.outputs})
+        parts.append((node.op, attribute_key(node.attributes), operands))
+    return tuple(value.type for value in step.inputs), tuple(parts), step.kind
+
+
+def generate_step(step: Step, machine: Machine, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+    """Emits the step's code into the function being traced, whose symbols must be bound."""
+    fusion = Fusion(dict(zip(step.inputs, inputs, strict=True)))
+    if all(value.size == 0 for value in step.outputs):
+        return
+    if step.anchor is None:
+        return store_all(machine, fusion, step.outputs[0], outputs[0], step.nodes)
+    if step.anchor.op not in KERNELS:
+        raise UnsupportedError(f"{step.anchor.label} has no kernel")
+    feeder = (
+        Work(machine, step.feeder.anchor, step.feeder.outputs[0], fusion)
+        if step.feeder and step.feeder.anchor
+        else None
+    )
+    work = Work(machine, step.anchor, step.outputs[0], fusion, outputs, feeder)
+    KERNELS[step.anchor.op].generate(work, **step.anchor.attributes)
+
+
+def buffer_of(value: Value, pointer: Expression, fixed: bool = False) -> Buffer:
+    return Buffer(pointer, storage(value.dtype), fixed=fixed)
+
+
+def function_of(step: Step, machine: Machine, name: str) -> Function:
+    """The step as a function of the workspace, its inputs, its outputs and `symbols_of_step`."""
+    symbols, count = symbols_of_step(step), len(step.inputs) + len(step.outputs)
+
+    def body(workspace: Expression, *arguments: Expression) -> None:
+        builder().bound.update(zip(symbols, arguments[count:], strict=True))
+        values = zip((*step.inputs, *step.outputs), arguments, strict=False)
+        buffers = [buffer_of(value, pointer, fixed=value not in step.outputs) for value, pointer in values]
+        generate_step(step, machine, buffers[: len(step.inputs)], buffers[len(step.inputs) :])
+
+    return define(name, [POINTER] * (1 + count) + [INDEX] * len(symbols), body)

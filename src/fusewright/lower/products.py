@@ -1,0 +1,117 @@
+"""Matrix products, attention and recurrent layers, restated as the ops that have kernels."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.ir import DType, Node, Value, is_integer
+from fusewright.ir.dimensions import product
+from fusewright.kernels.attention import tiled_attention
+from fusewright.kernels.dot import choose_tile, pack
+from fusewright.kernels.machine import Machine
+from fusewright.kernels.matmul import panel_matmul
+from fusewright.kernels.recurrent import time_loop
+from fusewright.kernels.work import typical
+from fusewright.ops.recurrent import GATES, cells
+
+
+def arithmetic_dtype(dtype: DType) -> DType:
+    """The dtype in which products of `dtype` are summed. Narrow integers wrap alike when cast back."""
+    return np.dtype(np.int32 if is_integer(dtype) else np.float32) if dtype.itemsize < 4 else dtype
+
+
+def centred(x: Value, zero: Value | None) -> Value:
+    """A quantised operand as int16, in which pairs of products cannot saturate."""
+    return ops.as_dtype(x, np.int16) if zero is None else ops.as_dtype(x, np.int16) - ops.as_dtype(zero, np.int16)
+
+
+def fits_int16(node: Node) -> bool:
+    """Whether `centred` can hold the operands of an integer matmul or convolution."""
+    x, weights, x_zero, _ = node.inputs
+    narrow = all(value.dtype.itemsize == 1 for value in (weights, *node.inputs[2:]) if value)
+    return narrow and (x.dtype.itemsize == 1 or (x.dtype == np.int16 and x_zero is None))
+
+
+def pad_last_axis_to_even(x: Value) -> Value:
+    none = (0,) * x.rank
+    return x if x.shape[-1] % 2 == 0 else ops.pad(x, low=none, high=(*none[1:], x.shape[-1] % 2))
+
+
+def lower_matmul(machine: Machine, node: Node, a: Value, b: Value) -> Value:
+    dtype = arithmetic_dtype(a.dtype)
+    return ops.as_dtype(_product(machine, ops.as_dtype(a, dtype), ops.as_dtype(b, dtype), node), a.dtype)
+
+
+def lower_integer_matmul(machine: Machine, node: Node, a: Value, b: Value, a_zero: Any, b_zero: Any) -> Value:
+    return _product(machine, centred(a, a_zero), centred(b, b_zero), node, b.constant is not None)
+
+
+def _product(machine: Machine, a: Value, b: Value, node: Node, fixed: bool = False) -> Value:
+    shape, fixed = node.output.shape, fixed or b.constant is not None
+    batch = shape[: len(shape) - (a.rank > 1) - (b.rank > 1)]
+    a, b = a if a.rank > 1 else ops.unsqueeze(a, 0), b if b.rank > 1 else ops.unsqueeze(b, 1)
+    b = ops.assume_shape(b, shape=(*b.shape[:-2], a.shape[-1], b.shape[-1])) if a.shape[-1] != b.shape[-2] else b
+    a = ops.assume_shape(a, shape=(*a.shape[:-1], b.shape[-2])) if a.shape[-1] != b.shape[-2] else a
+    single = product(b.shape[:-2]) == 1
+    rows, columns = product(a.shape[:-1]) if single else a.shape[-2], b.shape[-1]
+    if a.dtype != np.int16 and (columns == 1 or (not fixed and typical(rows, 64) <= 2)):
+        # Packing would cost as much as the product, or fill the lanes with padding.
+        terms = ops.unsqueeze(a, -1) * ops.unsqueeze(b, -3)
+        along_rows = b.op is ops.transpose and columns != 1
+        result = ops.reduce_sum(ops.move_axis(terms, -2, -1), axes=-1) if along_rows else ops.reduce_sum(terms, axes=-2)
+        return ops.reshape(result, shape=shape)
+    b = ops.reshape(b, shape=b.shape[-2:] if single else (1,) * (len(batch) + 2 - b.rank) + b.shape)
+    a = a if single or a.shape[:-2] == batch else ops.broadcast_to(a, shape=(*batch, *a.shape[-2:]))
+    tile = choose_tile(machine, a.dtype, columns, rows)
+    a = pad_last_axis_to_even(a) if a.dtype == np.int16 else a
+    result = panel_matmul(a, pack(b, tile.width), columns=columns, tile=tile)
+    return result if result.shape == shape else ops.reshape(result, shape=shape)
+
+
+def lower_attention(machine: Machine, node: Node, query: Value, key: Value, value: Value, mask: Value | None) -> Value:
+    if mask is not None:
+        mask = ops.reshape(mask, shape=(1,) * (4 - mask.rank) + mask.shape)
+        mask = ops.broadcast_to(ops.move_axis(mask, 2, 3), shape=(*query.shape[:2], key.shape[2], query.shape[2]))
+    result = ops.move_axis(tiled_attention(query, key, value, mask, **node.attributes), 1, 2)
+    return result if result.shape == node.output.shape else ops.assume_shape(result, shape=node.output.shape)
+
+
+def has_time_loop(node: Node) -> bool:
+    """Whether the recurrent kernel covers this layer. The others run natively too, by their definition."""
+    first, *others = cells(**node.attributes)
+    alike = all(replace(other, reverse=first.reverse) == first for other in others)
+    return alike and not first.resets_first and node.inputs[4] is None
+
+
+def lower_recurrent(
+    machine: Machine, node: Node, x: Value, input_weights: Value, hidden_weights: Value, *rest: Any
+) -> Any:
+    bias, _, first_hidden, first_memory, peepholes = rest
+    (time, _, features), (directions, batch, width) = x.shape, node.outputs[1].shape
+    kind, states = node.attributes["cell"], node.outputs[1].shape
+    shape = (directions, GATES[kind], width)
+    matrix = ops.move_axis(ops.reshape(input_weights, shape=(product(shape), features)), 0, 1)
+    tile = choose_tile(machine, x.dtype, product(shape), time * batch)
+    inputs = panel_matmul(x, pack(matrix, tile.width), columns=product(shape), tile=tile)
+    inputs, hidden_bias = ops.reshape(inputs, shape=(time, batch, *shape)), ops.full(shape, 0, x.dtype)
+    if bias is not None:
+        halves = ops.reshape(bias, shape=(directions, 2, *shape[1:]))
+        input_bias, hidden_bias = (ops.squeeze(ops.slice_axis(halves, 1, half, half + 1), 1) for half in (0, 1))
+        inputs = inputs + input_bias
+    tile = choose_tile(machine, x.dtype, width, batch)
+    panels = pack(ops.move_axis(ops.reshape(hidden_weights, shape=(*shape, width)), 2, 3), tile.width)
+    first = [state or ops.full(states, 0, x.dtype) for state in (first_hidden, first_memory)]
+    return time_loop(
+        inputs,
+        ops.move_axis(panels, 1, 2),
+        hidden_bias,
+        ops.assume_shape(first[0], shape=states),
+        first[1] if kind == "lstm" else None,
+        peepholes and ops.reshape(peepholes, shape=(directions, 3, width)),
+        cells=tuple(cells(**node.attributes)),
+        tile=tile,
+    )

@@ -1,0 +1,98 @@
+"""A lowered graph: steps in order, and the memory of the values between them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fusewright import ops
+from fusewright.errors import Error
+from fusewright.evaluate import widen_half_floats
+from fusewright.ir import Dimension, Graph, Requirement, Symbol, Value, subgraphs
+from fusewright.ir.attributes import symbols_in
+from fusewright.ir.dimensions import ceil_divide, substitute
+from fusewright.kernels.machine import CACHE_LINE, Machine
+from fusewright.kernels.work import KERNELS
+from fusewright.lower.grouping import Step, group
+from fusewright.lower.memory import Slot, lifetimes, plan
+from fusewright.lower.selection import select_kernels
+
+PASSES = ("lower.fusion", "lower.layouts", "lower.winograd")
+"""What `skip=` can turn off."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Where a value lies in the arena, from the step that makes it to the last that reads it."""
+
+    value: Value
+    offset: int
+    bytes: int
+    first: int
+    last: int
+
+
+def padded(size: Dimension) -> Dimension:
+    return ceil_divide(size, CACHE_LINE) * CACHE_LINE
+
+
+@dataclass(eq=False)
+class Program:
+    """`requirements` are the source graph's, to be checked as soon as their sizes are known."""
+
+    graph: Graph
+    steps: list[Step]
+    requirements: tuple[Requirement, ...]
+    slots: list[Slot]
+
+    def arena(self, sizes: Mapping[Symbol, int]) -> list[Block]:
+        blocks: list[Block] = []
+        spans, offset = lifetimes(self.steps), 0
+        for slot in self.slots:
+            own = [Block(value, offset, substitute(value.tensor.bytes, sizes), *spans[value]) for value in slot.values]
+            offset += padded(max(block.bytes for block in own))  # type: ignore[assignment]
+            blocks += own
+        return blocks
+
+
+def depends_on_data(graph: Graph, value: Value) -> bool:
+    """Whether the value's shape is known only once part of the graph has run."""
+    return any(graph.sizes.get(symbol) for symbol in symbols_in(value.type))
+
+
+def with_own_outputs(graph: Graph) -> Graph:
+    """The graph, with each output the result of a fusible node or a kernel that gives no other output."""
+    outputs: dict[str, Value] = {}
+    for name, value in graph.outputs.items():
+        own = (
+            value.node
+            and value.constant is None
+            and "types" not in value.node.attributes
+            and value not in outputs.values()
+        )
+        outputs[name] = value if own else ops.reshape(value, shape=value.shape)
+    return graph.replace(outputs=outputs)
+
+
+def lower(graph: Graph, machine: Machine, skip: frozenset[str] = frozenset()) -> Program:
+    if unknown := [name for name in skip if name.startswith("lower.") and name not in PASSES]:
+        raise Error(f"there is no pass {unknown[0]!r} to skip; the passes are {', '.join(PASSES)}")
+    return _lower(widen_half_floats(graph), machine, skip, outermost=True)
+
+
+def _lower(source: Graph, machine: Machine, skip: frozenset[str], outermost: bool) -> Program:
+    graph = with_own_outputs(select_kernels(source, machine, skip))
+    steps = group(graph, KERNELS, fuse="lower.fusion" not in skip)
+    for step in steps:
+        bodies: dict[str, Any] = subgraphs(step.anchor) if step.anchor else {}
+        step.bodies = {name: _lower(body, machine, skip, outermost=False) for name, body in bodies.items()}
+    results = set(graph.outputs.values())
+
+    def in_arena(value: Value) -> bool:
+        """The caller provides the model's outputs, and what has no size yet grows a region of its own."""
+        return not (outermost and value in results) and not depends_on_data(graph, value)
+
+    stated = (*source.requirements, *(item for node in source.nodes for item in node.requirements))
+    late = (item for node in graph.nodes for item in node.requirements if item not in graph.requirements)
+    return Program(graph, steps, tuple(dict.fromkeys((*stated, *late))), plan(steps, in_arena, results))

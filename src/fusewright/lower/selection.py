@@ -1,0 +1,62 @@
+"""Turns a portable graph into one in which every node is fusible or has a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.ir import Graph, Node, Op, rebuild
+from fusewright.kernels.machine import Machine
+from fusewright.kernels.reductions import ROW_OPS
+from fusewright.kernels.winograd import transform_filters
+from fusewright.lower import products, windows
+from fusewright.lower.layouts import sink_transposes
+from fusewright.lower.simplify import expand_composites, fold_constants
+
+
+def _stays_whole(node: Node) -> bool:
+    op = node.op
+    if op is ops.attention:
+        return node.output.dtype == np.float32
+    if op is ops.recurrent:
+        return products.has_time_loop(node)
+    if op in (ops.integer_matmul, ops.integer_conv):
+        return products.fits_int16(node)
+    return op.elementwise or op in ROW_OPS
+
+
+def _has_row_kernel(node: Node) -> bool:
+    axes, rank = node.attributes.get("axes", (node.attributes.get("axis"),)), node.output.rank
+    return bool(axes) and axes == tuple(range(rank - len(axes), rank)) and node.inputs[0].shape == node.output.shape
+
+
+def select_kernels(graph: Graph, machine: Machine, skip: frozenset[str]) -> Graph:
+    lowerings: dict[Op, Callable[..., Any]] = {
+        ops.matmul: products.lower_matmul,
+        ops.integer_matmul: products.lower_integer_matmul,
+        ops.attention: products.lower_attention,
+        ops.recurrent: products.lower_recurrent,
+        ops.conv: partial(windows.lower_conv, winograd="lower.winograd" not in skip),
+        ops.integer_conv: windows.lower_integer_conv,
+        ops.max_pool: windows.lower_pool,
+        ops.sum_pool: windows.lower_pool,
+    }
+    graph = expand_composites(graph, _stays_whole)
+    graph = rebuild(
+        graph,
+        lambda node, inputs: windows.conv_transpose_by_phases(node, *inputs) if node.op is ops.conv_transpose else None,
+    )
+    graph = fold_constants(graph, always=(ops.pad,))
+    graph = rebuild(
+        graph, lambda node, inputs: lowerings[node.op](machine, node, *inputs) if node.op in lowerings else None
+    )
+    graph = fold_constants(graph, always=(ops.pad, transform_filters))
+    if "lower.layouts" not in skip:
+        graph = sink_transposes(graph)
+    return fold_constants(
+        expand_composites(graph, lambda node: node.op.elementwise or (node.op in ROW_OPS and _has_row_kernel(node)))
+    )

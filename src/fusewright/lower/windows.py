@@ -1,0 +1,173 @@
+"""Convolutions and pools, restated on channels-last images, with an algorithm chosen for each."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.ir import Node, Shape, Value
+from fusewright.ir.dimensions import ceil_divide, maximum, product
+from fusewright.kernels.convolution import direct_conv
+from fusewright.kernels.depthwise import depthwise
+from fusewright.kernels.dot import choose_tile, pack
+from fusewright.kernels.machine import Machine
+from fusewright.kernels.staging import Placement
+from fusewright.kernels.winograd import Transforms, transform_filters, winograd_conv
+from fusewright.kernels.winograd_matrices import POINTS, Transform
+from fusewright.kernels.work import typical
+from fusewright.lower.products import arithmetic_dtype, centred, pad_last_axis_to_even
+from fusewright.ops.windows import pool_placement
+
+LARGEST_SPANS = {1: 8, 2: 6}
+"""By the number of axes, the longest Winograd patch whose relative error stays well under 1e-5."""
+
+MEMORY_BYTES_PER_CYCLE = 6
+"""What one core can stream. Weights come from memory, since a whole model's seldom fit the cache."""
+
+
+def _channels_last(shape: Shape) -> Shape:
+    return shape[0], *shape[2:], shape[1]
+
+
+def lower_pool(machine: Machine, node: Node, x: Value) -> Value:
+    placement = Placement(**pool_placement(x.shape[2:], **node.attributes))
+    combiner = "maximum" if node.op is ops.max_pool else "add"
+    shape = _channels_last(node.output.shape)
+    return ops.move_axis(depthwise(ops.move_axis(x, 1, -1), shape=shape, placement=placement, combiner=combiner), -1, 1)
+
+
+def lower_conv(
+    machine: Machine, node: Node, x: Value, weights: Value, bias: Value | None, winograd: bool = True
+) -> Value:
+    dtype = arithmetic_dtype(x.dtype)
+    result = _convolve(machine, node, ops.as_dtype(x, dtype), ops.as_dtype(weights, dtype), winograd)
+    result = ops.as_dtype(result, x.dtype)
+    return ops.move_axis(result if bias is None else result + bias, -1, 1)
+
+
+def lower_integer_conv(machine: Machine, node: Node, x: Value, weights: Value, x_zero: Any, weights_zero: Any) -> Value:
+    if weights_zero is not None and weights_zero.rank:
+        weights_zero = ops.along_axis(weights_zero, 0, weights.rank)
+    x, weights = centred(x, x_zero), centred(weights, weights_zero)
+    if node.attributes["groups"] > 1 and weights.shape[1] % 2 != 0:  # Channels cannot go in pairs.
+        x, weights = ops.cast(x, dtype=np.int32), ops.cast(weights, dtype=np.int32)
+    return ops.move_axis(_convolve(machine, node, x, weights, False), -1, 1)
+
+
+def _convolve(machine: Machine, node: Node, x: Value, weights: Value, winograd: bool) -> Value:
+    attributes, shape = dict(node.attributes), _channels_last(node.output.shape)
+    groups, (filters, channels, *window) = attributes.pop("groups"), weights.shape
+    placement, x = Placement(tuple(window), **attributes), ops.move_axis(x, 1, -1)
+    if x.shape[-1] != channels * groups:
+        x = ops.assume_shape(x, shape=(*x.shape[:-1], channels * groups))
+    if groups > 1 and channels == 1:
+        if filters != groups:
+            repeated = ops.broadcast_to(ops.unsqueeze(x, -1), shape=(*x.shape, filters // groups))
+            x = ops.reshape(repeated, shape=(*x.shape[:-1], filters))
+        return depthwise(x, ops.move_axis(ops.squeeze(weights, 1), 0, -1), shape=shape, placement=placement)
+    fixed = weights.constant is not None and weights.dtype == np.float32 and bool(np.isfinite(weights.constant).all())
+    if (
+        winograd
+        and fixed
+        and groups == 1
+        and (transforms := _choose_transforms(machine, shape, int(channels), placement))
+    ):
+        tile = choose_tile(machine, x.dtype, filters)
+        panels = ops.move_axis(pack(transform_filters(weights, transforms=transforms), tile.width), 0, 1)
+        return winograd_conv(x, panels, shape=shape, placement=placement, tile=tile, transforms=transforms)
+    weights = ops.move_axis(weights, 1, -1)
+    if x.dtype == np.int16:
+        x, weights = pad_last_axis_to_even(x), pad_last_axis_to_even(weights)
+    matrices = ops.move_axis(ops.reshape(weights, shape=(groups, filters // groups, product(weights.shape[1:]))), 1, 2)
+    tile = choose_tile(machine, x.dtype, filters // groups, product(shape[:-1]))
+    return direct_conv(x, pack(matrices, tile.width), shape=shape, placement=placement, tile=tile)
+
+
+def _choose_transforms(machine: Machine, shape: Shape, channels: int, placement: Placement) -> Transforms | None:
+    """The Winograd transforms that take the fewest cycles, or None if the direct form does."""
+    window, lanes = placement.window, machine.lanes
+    if (
+        len(window) not in LARGEST_SPANS
+        or max(*placement.strides, *placement.dilations) > 1
+        or product(window) == 1
+        or lanes == 1
+    ):
+        return None
+    space = [typical(size, 48 if len(window) > 1 else 512) for size in shape[1:-1]]
+    batch, inward, outward = typical(shape[0], 1), -(-channels // lanes), -(-int(shape[-1]) // lanes)
+
+    def cycles(rows: Any, places: Any) -> float:
+        arithmetic, streaming = (
+            rows * places * (channels / 2 + 1) * outward,
+            places * channels * outward * lanes * 4 / MEMORY_BYTES_PER_CYCLE,
+        )
+        return max(arithmetic, streaming) + 0.25 * min(arithmetic, streaming)
+
+    best, least = None, 0.9 * cycles(batch * product(space), product(window))
+    spans = [[span for span in POINTS if taps <= span <= LARGEST_SPANS[len(window)]] for taps in map(int, window)]
+    for choice in itertools.product(*spans):
+        transforms = tuple(
+            Transform(span - int(taps) + 1, int(taps)) for span, taps in zip(choice, window, strict=True)
+        )
+        patches = batch * product(ceil_divide(size, item.outputs) for size, item in zip(space, transforms, strict=True))
+        cost = cycles(patches, product(choice)) + patches * product(choice) * len(window) * (2 * inward + 1.5 * outward)
+        if cost < least:
+            best, least = transforms, cost
+    return best
+
+
+def conv_transpose_by_phases(node: Node, x: Value, weights: Value, bias: Value | None) -> Value:
+    """A transposed convolution as an ordinary one with a filter for each phase of the stride, then interleaved."""
+    attributes, axes, dtype = node.attributes, x.rank - 2, x.dtype
+    strides, groups, (channels, filters, *_) = attributes["strides"], attributes["groups"], weights.shape
+    for axis, gap in enumerate(attributes["dilations"], 2):
+        if gap > 1:
+            spread = _pad_end(ops.unsqueeze(weights, axis + 1), axis + 1, gap)
+            spread = ops.reshape(
+                spread, shape=(*weights.shape[:axis], weights.shape[axis] * gap, *weights.shape[axis + 1 :])
+            )
+            weights = ops.slice_axis(spread, axis, 0, (weights.shape[axis] - 1) * gap + 1)
+    taps = [ceil_divide(size, stride) for size, stride in zip(weights.shape[2:], strides, strict=True)]
+    for axis, (count, stride) in enumerate(zip(taps, strides, strict=True), 2):
+        weights = _pad_end(weights, axis, count * stride)
+    weights = ops.reshape(weights, shape=(groups, channels // groups, filters, *_interleave(taps, strides)))
+    order = (0, *range(4, weights.rank, 2), 2, 1, *range(3, weights.rank, 2))
+    weights = ops.reshape(
+        ops.transpose(weights, permutation=order),
+        shape=(groups * product(strides) * filters, channels // groups, *taps),
+    )
+    # A negative crop extends the result, so more phases are computed on that side.
+    before, after = (
+        [ceil_divide(maximum(-size, 0), stride) for size, stride in zip(attributes[side], strides, strict=True)]
+        for side in ("low", "high")
+    )
+    low, high = ([count - 1 + more for count, more in zip(taps, extra, strict=True)] for extra in (before, after))
+    bias = ops.full((groups * filters,), 0, dtype) if bias is None else bias
+    bias = ops.broadcast_to(ops.reshape(bias, shape=(groups, 1, filters)), shape=(groups, product(strides), filters))
+    phases = ops.conv(
+        x, ops.flip(weights, range(2, x.rank)), ops.reshape(bias, shape=(bias.size,)), low=low, high=high, groups=groups
+    )
+    batch, _, *space = phases.shape
+    phases = ops.reshape(ops.move_axis(phases, 1, -1), shape=(batch, *space, groups, *strides, filters))
+    order = (0, *_interleave(range(1, axes + 1), range(axes + 2, 2 * axes + 2)), axes + 1, 2 * axes + 2)
+    sizes = [size * stride for size, stride in zip(space, strides, strict=True)]
+    whole = ops.reshape(ops.transpose(phases, permutation=order), shape=(batch, *sizes, groups * filters))
+    starts = [crop + more * stride for crop, more, stride in zip(attributes["low"], before, strides, strict=True)]
+    shape = _channels_last(node.output.shape)
+    return ops.move_axis(
+        whole if whole.shape == shape and not any(starts) else ops.slice(whole, starts=(0, *starts, 0), sizes=shape),
+        -1,
+        1,
+    )
+
+
+def _interleave(first: Any, second: Any) -> list[Any]:
+    return [item for pair in zip(first, second, strict=True) for item in pair]
+
+
+def _pad_end(x: Value, axis: int, size: Any) -> Value:
+    high = [size - x.shape[axis] if position == axis else 0 for position in range(x.rank)]
+    return ops.pad(x, low=(0,) * x.rank, high=high) if size != x.shape[axis] else x

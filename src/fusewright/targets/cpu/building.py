@@ -1,0 +1,24 @@
+"""From a graph to a model that runs on this processor."""
+
+from __future__ import annotations
+
+from fusewright.errors import Error
+from fusewright.ir import Graph
+from fusewright.kernels.machine import Machine, host
+from fusewright.lower import lower
+from fusewright.targets.cpu.executable import generate
+from fusewright.targets.cpu.native import NativeModel
+from fusewright.targets.hybrid import build_around_host_nodes
+from fusewright.targets.model import Model, Options
+
+
+def compile_for(machine: Machine, graph: Graph, skip: frozenset[str] = frozenset()) -> NativeModel:
+    """Compiles a graph that has no host nodes. `machine` may describe other vectors and caches than the host has."""
+    return NativeModel(generate(graph, lower(graph, machine, skip), machine))
+
+
+def build(graph: Graph, options: Options) -> Model:
+    if options.precision != "float32":
+        raise Error(f"the cpu target has no precision {options.precision!r}; it computes in the model's own")
+    machine = host(options.threads)
+    return build_around_host_nodes(graph, options, lambda part: compile_for(machine, part, options.skip))

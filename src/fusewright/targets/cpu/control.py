@@ -1,0 +1,130 @@
+"""Branches and loops in the driver."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fusewright import ops
+from fusewright.ir import TensorType, Value
+from fusewright.ir.attributes import symbols_in
+from fusewright.ir.dimensions import as_symbol
+from fusewright.kernels.fusion import Fusion
+from fusewright.kernels.language import (
+    BYTE,
+    INDEX,
+    POINTER,
+    Buffer,
+    Expression,
+    Variable,
+    builder,
+    call,
+    forever,
+    leave,
+    let,
+    lift,
+    local,
+    otherwise,
+    stop,
+    when,
+)
+from fusewright.lower import Program, Step
+from fusewright.lower.generation import buffer_of
+from fusewright.targets.cpu.guards import is_known
+from fusewright.targets.cpu.runtime import Word, reserve, words
+
+if TYPE_CHECKING:
+    from fusewright.targets.cpu.driver import Driver
+
+
+class Held:
+    """A tensor that control flow copies into place, and whose shape may be known only then."""
+
+    def __init__(self, driver: Driver, type: TensorType, pointer: Expression | None = None) -> None:
+        self.driver, self.type = driver, type
+        self.region = driver.new_region() if pointer is None else None
+        self.pointer = Variable(lift(0, POINTER) if pointer is None else pointer)
+        self.sizes = {axis: Variable(0) for axis, size in enumerate(type.shape) if not is_known(symbols_in(size))}
+
+    def take(self, source: Expression, value: Value, row: Expression | None = None) -> None:
+        """Copies a value in: as the whole tensor, or as one row of a stack."""
+        size, before = lift(value.tensor.bytes), lift(0 if row is None else row)
+        for axis, variable in self.sizes.items():
+            new = lift(value.shape[axis]) if row is None else lift(value.shape[axis - 1]) if axis else row + 1
+            if row is not None and axis:
+                self.driver.insist(
+                    row.equals(0) | variable.value.equals(new), "a collected value changes its shape between iterations"
+                )
+            variable.value = new
+        if self.region is not None:
+            self.pointer.value = reserve(self.driver.workspace, self.region, (before + 1) * size)
+        call("memcpy", Buffer(self.pointer.value, BYTE).address(let(before * size)), source, size, result=POINTER)
+
+    def reveal(self) -> Expression:
+        """Binds the symbols of its shape, and returns its address."""
+        symbols: list[Any] = [as_symbol(self.type.shape[axis]) for axis in self.sizes]
+        builder().bound.update(zip(symbols, (variable.value for variable in self.sizes.values()), strict=True))
+        return self.pointer.value
+
+
+def _operands(step: Step, pointers: dict[Value, Expression]) -> list[Expression]:
+    assert step.anchor is not None
+    fusion = Fusion({value: buffer_of(value, pointers[value]) for value in step.inputs})
+    places: list[Any] = [fusion.locate(value, (0,) * value.rank) for value in step.anchor.inputs]
+    return [place.address() for place in places]
+
+
+def _run_body(driver: Driver, body: Program, arguments: Sequence[Expression]) -> list[tuple[Expression, Value]]:
+    pointers = driver.run(body, dict(zip(body.graph.inputs, arguments, strict=True)))
+    return [(pointers[value], value) for value in body.graph.outputs.values()]
+
+
+def _flag(pointer: Expression) -> Expression:
+    return Buffer(pointer, BYTE)[0].differs(0)
+
+
+def _branch(driver: Driver, step: Step, pointers: dict[Value, Expression]) -> None:
+    condition, *captured = _operands(step, pointers)
+    results = [Held(driver, value.tensor, pointers.get(value)) for value in step.outputs]
+    for name, side in (("then", when(_flag(condition))), ("otherwise", otherwise())):
+        with side:
+            for held, result in zip(results, _run_body(driver, step.bodies[name], captured), strict=True):
+                held.take(*result)
+    pointers.update({value: held.reveal() for value, held in zip(step.outputs, results, strict=True)})
+
+
+def _loop(driver: Driver, step: Step, pointers: dict[Value, Expression]) -> None:
+    assert step.anchor is not None
+    body, carried = step.bodies["body"], step.anchor.attributes["carried"]
+    limit, condition, *operands = _operands(step, pointers)
+    states = [Held(driver, value.tensor) for value in body.graph.inputs[1 : 1 + carried]]
+    results = [Held(driver, value.tensor, pointers.get(value)) for value in step.outputs]
+    for state, pointer, value in zip(states, operands, step.anchor.inputs[2:], strict=False):
+        state.take(pointer, value)
+    iteration, again = local(INDEX, 1), Variable(_flag(condition))
+    iteration[0] = 0
+    with forever():
+        stop(~again.value | (iteration[0] >= Buffer(limit, INDEX)[0]))
+        flag, *outputs = _run_body(
+            driver, body, [iteration.address(), *(state.reveal() for state in states), *operands[carried:]]
+        )
+        for state, output in zip(states, outputs, strict=False):
+            state.take(*output)
+        for stack, output in zip(results[carried:], outputs[carried:], strict=True):
+            stack.take(*output, iteration[0])
+        again.value, iteration[0] = _flag(flag[0]), iteration[0] + 1
+        call("poll_signals", driver.workspace)
+        with when(words(driver.workspace)[Word.STATUS].differs(0)):
+            leave()
+    for held, state, value in zip(results, states, body.graph.inputs[1:], strict=False):
+        held.take(state.reveal(), value)
+    pointers.update({value: held.reveal() for value, held in zip(step.outputs, results, strict=True)})
+
+
+def _fail(driver: Driver, step: Step, pointers: dict[Value, Expression]) -> None:
+    assert step.anchor is not None
+    driver.insist(False, f"{step.anchor.label}: {step.anchor.attributes['message']}")
+    pointers.update({value: Held(driver, value.tensor).reveal() for value in step.outputs})
+
+
+CONTROL = {ops.branch: _branch, ops.loop: _loop, ops.fail: _fail}

@@ -1,0 +1,41 @@
+"""A compiled graph as plain data, which the cache stores and pickling sends."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusewright.ir import Array, Graph
+from fusewright.kernels.language import Function
+from fusewright.kernels.machine import Machine
+from fusewright.lower import Program
+from fusewright.targets.cpu import runtime
+from fusewright.targets.cpu.driver import Driver
+from fusewright.targets.cpu.engine import compile_module
+from fusewright.targets.cpu.entry import Entry
+from fusewright.targets.cpu.memory import allocate
+from fusewright.targets.model import Signature
+from fusewright.targets.progress import progress
+
+
+@dataclass
+class Executable:
+    signature: Signature
+    machine: Machine
+    objects: list[bytes]
+    weights: Array
+    regions: int
+    messages: list[str]
+
+
+def generate(source: Graph, program: Program, machine: Machine, timed: bool = False) -> Executable:
+    kernels: list[Function] = []
+    driver = Driver(program, machine, kernels.append, timed)
+    objects = [compile_module([kernel], machine) for kernel in progress(kernels, "Compiling kernels")]
+    objects.append(compile_module([*runtime.functions(), *Entry(program, machine).functions()], machine))
+    objects.append(compile_module([driver.function], machine, 0))
+    weights = allocate(driver.weight_bytes)
+    for offset, array in driver.weights.values():
+        np.copyto(weights[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape), array)
+    return Executable(Signature.of(source), machine, objects, weights, driver.regions, driver.messages)

@@ -1,0 +1,176 @@
+"""LLVM's spelling of types, constants and the instructions that only compute."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from fusewright.ir import DType
+from fusewright.kernels.language import BOOL, POINTER, VOID, Instruction
+from fusewright.kernels.machine import Machine
+
+# For floats, signed integers and unsigned integers.
+BINARY = {
+    "add": ("fadd", "add", "add"),
+    "subtract": ("fsub", "sub", "sub"),
+    "multiply": ("fmul", "mul", "mul"),
+    "divide": ("fdiv", "sdiv", "udiv"),
+    "remainder": ("frem", "srem", "urem"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "shift_left": ("", "shl", "shl"),
+    "shift_right": ("", "ashr", "lshr"),
+    "less": ("fcmp olt", "icmp slt", "icmp ult"),
+    "less_equal": ("fcmp ole", "icmp sle", "icmp ule"),
+    "equal": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "not_equal": ("fcmp une", "icmp ne", "icmp ne"),
+}
+INTRINSICS = {
+    "multiply_add": "fmuladd", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "rint", "absolute": "fabs",
+}  # fmt: skip
+PAIR_PRODUCTS = {
+    4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
+    8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
+
+
+@cache
+def type_name(dtype: DType, lanes: int = 1) -> str:
+    special = {BOOL: "i1", POINTER: "ptr", VOID: "void", np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
+    scalar = special.get(dtype, f"i{dtype.itemsize * 8}")
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def suffix(dtype: DType, lanes: int) -> str:
+    """How an intrinsic's name says a type."""
+    return f"v{lanes}" * (lanes > 1) + "if"[dtype.kind == "f"] + str(dtype.itemsize * 8)
+
+
+def literal(value: Any, dtype: DType, lanes: int = 1) -> str:
+    if isinstance(value, tuple):
+        return "<" + ", ".join(f"{type_name(dtype)} {literal(item, dtype)}" for item in value) + ">"
+    if lanes > 1:
+        return f"splat ({type_name(dtype)} {literal(value, dtype)})"
+    if dtype == POINTER:
+        return "null"
+    return "0x" + struct.pack(">d", value).hex() if dtype.kind == "f" else str(value).lower()
+
+
+class ValuePrinter:
+    """Prints instructions into `lines`. Each `print_<opcode>` method returns the name of its result."""
+
+    def __init__(self, machine: Machine, declarations: dict[str, str]) -> None:
+        self.machine, self.declarations = machine, declarations
+        self.lines: list[str] = []
+        self.names: dict[Instruction, str] = {}
+
+    def name(self, value: Instruction) -> str:
+        if value.opcode == "constant" and value not in self.names:
+            self.names[value] = literal(value.detail, value.dtype, value.lanes)
+        return self.names[value]
+
+    def typed(self, value: Instruction) -> str:
+        return f"{type_name(value.dtype, value.lanes)} {self.name(value)}"
+
+    def assign(self, text: str) -> str:
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"{name} = {text}")
+        return name
+
+    def call(self, result: str, callee: str, *arguments: str) -> str:
+        """Calls a function by name, and declares it. Each argument is a type and a value."""
+        if callee not in self.declarations:
+            types = (text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in arguments)
+            self.declarations[callee] = f"declare {result} @{callee}({', '.join(types)})"
+        return self.invoke(result, f"@{callee}", arguments)
+
+    def invoke(self, result: str, callee: str, arguments: Iterable[str]) -> str:
+        text = f"call {result} {callee}({', '.join(arguments)})"
+        if result != "void":
+            return self.assign(text)
+        self.lines.append(text)
+        return ""
+
+    def permute(self, first: str, second: str, lanes: Iterable[int]) -> str:
+        mask = tuple(lanes)
+        return self.assign(f"shufflevector {first}, {second}, <{len(mask)} x i32> {literal(mask, np.dtype(np.int32))}")
+
+    def repeat(self, scalar: str, dtype: DType, lanes: int) -> str:
+        kind = type_name(dtype, lanes)
+        one = self.assign(f"insertelement {kind} poison, {scalar}, i64 0")
+        return self.assign(f"shufflevector {kind} {one}, {kind} poison, <{lanes} x i32> zeroinitializer")
+
+    def print(self, item: Instruction) -> str:
+        if item.opcode in BINARY:
+            left, right = item.operands
+            spelling = BINARY[item.opcode][{"f": 0, "i": 1}.get(left.dtype.kind, 2)]
+            return self.assign(f"{spelling} {self.typed(left)}, {self.name(right)}")
+        if item.opcode in INTRINSICS:
+            callee = f"llvm.{INTRINSICS[item.opcode]}.{suffix(item.dtype, item.lanes)}"
+            return self.call(type_name(item.dtype, item.lanes), callee, *map(self.typed, item.operands))
+        return getattr(self, f"print_{item.opcode}")(item, *item.operands)
+
+    def print_negate(self, item: Instruction, x: Instruction) -> str:
+        return self.assign(f"fneg {self.typed(x)}")
+
+    def print_select(self, item: Instruction, *operands: Instruction) -> str:
+        return self.assign("select " + ", ".join(map(self.typed, operands)))
+
+    def print_convert(self, item: Instruction, x: Instruction) -> str:
+        old, new = x.dtype, item.dtype
+        grows = old == BOOL or new.itemsize > old.itemsize
+        if POINTER in (old, new):
+            spelling = "inttoptr" if new == POINTER else "ptrtoint"
+        elif old.kind == "f":
+            spelling = {"i": "fptosi", "u": "fptoui"}.get(new.kind, "fpext" if grows else "fptrunc")
+        elif new.kind == "f":
+            spelling = "sitofp" if old.kind == "i" else "uitofp"
+        elif grows or new.itemsize < old.itemsize:
+            spelling = "trunc" if not grows else "sext" if old.kind == "i" else "zext"
+        else:
+            return self.name(x)
+        return self.assign(f"{spelling} {self.typed(x)} to {type_name(new, item.lanes)}")
+
+    def print_bitcast(self, item: Instruction, x: Instruction) -> str:
+        return self.assign(f"bitcast {self.typed(x)} to {type_name(item.dtype, item.lanes)}")
+
+    def print_splat(self, item: Instruction, x: Instruction) -> str:
+        return self.repeat(self.typed(x), item.dtype, item.lanes)
+
+    def print_extract(self, item: Instruction, x: Instruction, lane: Instruction) -> str:
+        return self.assign(f"extractelement {self.typed(x)}, {self.typed(lane)}")
+
+    def print_vector(self, item: Instruction, *parts: Instruction) -> str:
+        result = "poison"
+        for lane, part in enumerate(parts):
+            result = self.assign(
+                f"insertelement {type_name(item.dtype, item.lanes)} {result}, {self.typed(part)}, i64 {lane}"
+            )
+        return result
+
+    def print_shuffle(self, item: Instruction, first: Instruction, second: Instruction) -> str:
+        return self.permute(self.typed(first), self.typed(second), item.detail)
+
+    def print_library(self, item: Instruction, *operands: Instruction) -> str:
+        callee = item.detail + "f" * (item.dtype == np.float32)
+        return self.call(type_name(item.dtype), callee, *map(self.typed, operands))
+
+    def print_dot_pairs(self, item: Instruction, a: Instruction, b: Instruction, addend: Instruction) -> str:
+        lanes = item.lanes
+        result, halves, wide = type_name(item.dtype, lanes), f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>"
+        left, right = (f"{halves} " + self.assign(f"bitcast {self.typed(x)} to {halves}") for x in (a, b))
+        feature, intrinsic = PAIR_PRODUCTS.get(lanes, ("", ""))
+        if intrinsic and self.machine.has(feature):
+            sums = self.call(result, intrinsic, left, right)
+        else:
+            left, right = (self.assign(f"sext {x} to {wide}") for x in (left, right))
+            products = f"{wide} " + self.assign(f"mul {wide} {left}, {right}")
+            even, odd = (self.permute(products, products, range(first, 2 * lanes, 2)) for first in (0, 1))
+            sums = self.assign(f"add {result} {even}, {odd}")
+        return self.assign(f"add {self.typed(addend)}, {sums}")
