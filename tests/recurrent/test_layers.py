@@ -1,6 +1,7 @@
 """ONNX's LSTM, GRU and RNN, against ONNX Runtime."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper, numpy_helper
 from support import assert_close, normal, run, run_onnxruntime
@@ -72,6 +73,7 @@ def test_a_layer_runs(kind, optional, attributes, target):
 def test_a_layer_saves(kind, optional, attributes, tmp_path):
     model, feed = layer(kind, optional, **attributes)
     fw.save(fw.optimize(fw.load(model)), tmp_path / "saved.onnx")
+    assert [node.op_type for node in onnx.load(tmp_path / "saved.onnx").graph.node] == [kind]
     for got, want in zip(run_onnxruntime(tmp_path / "saved.onnx", feed), run_onnxruntime(model, feed), strict=True):
         assert_close(got, want)
 

@@ -141,10 +141,10 @@ def test_any_order_of_gates(order):
 
 @pytest.mark.parametrize("blend", BLENDS)
 @pytest.mark.parametrize("reset_after", [False, True])
-@pytest.mark.parametrize("batch", [1, BATCH])
-def test_gru(blend, reset_after, batch):
+@pytest.mark.parametrize(("batch", "first"), [(1, 0.0), (BATCH, 0.0), (BATCH, 1.0)])
+def test_gru(blend, reset_after, batch, first):
     x, steps = sequence(batch)
-    assert census([x], stack(*unroll(gru(reset_after, blend), steps, zeros(1, batch)))) == {"recurrent": 1}
+    assert_rolled(census([x], stack(*unroll(gru(reset_after, blend), steps, [ops.full([batch, WIDTH], first)]))))
 
 
 @pytest.mark.parametrize("activation", [ops.tanh, ops.relu, ops.sigmoid])
@@ -160,7 +160,7 @@ def test_hard_sigmoid_gates():
 
 
 @pytest.mark.parametrize("kind", GATES)
-@pytest.mark.parametrize("first", ["input", "constant", "one row", "computed"])
+@pytest.mark.parametrize("first", ["input", "constant", "one row", "ones", "computed"])
 def test_any_first_state(kind, first):
     x, steps = sequence()
     cell = {"lstm": lstm(gates(4)), "gru": gru(), "rnn": rnn(gates(1))}[kind]
@@ -169,6 +169,7 @@ def test_any_first_state(kind, first):
         "input": given,
         "constant": ops.constant(weights(BATCH, WIDTH)),
         "one row": ops.constant(weights(1, WIDTH)),
+        "ones": ops.full(given.shape, 1.0),
         "computed": ops.tanh(given),
     }[first]
     counts = census([x, given], stack(unroll(cell, steps, [state] * (1 + (kind == "lstm")))[0]))
@@ -343,3 +344,23 @@ def test_chains_that_feed_each_other_stay_unrolled():
 def test_a_long_chain():
     x, steps = sequence(1, time=600)
     assert census([x], stack(unroll(lstm(gates(4)), steps, zeros(2, 1))[0])) == {"recurrent": 1}
+
+
+def one_step_layers(kind):
+    parameters = weights(1, GATES[kind] * WIDTH, WIDTH), weights(1, GATES[kind] * WIDTH, WIDTH), None, None
+    return lambda x, *states: ops.recurrent(ops.unsqueeze(x, 0), *parameters, *states, cell=kind)[1:]
+
+
+@pytest.mark.parametrize("kind", GATES)
+def test_layers_of_one_step_are_joined(kind):
+    x, steps = sequence()
+    hidden, *memory = unroll(one_step_layers(kind), steps, [])
+    assert census([x], [ops.concatenate(*hidden, axis=0), *(column[-1] for column in memory)]) == {"recurrent": 1}
+
+
+def test_layers_of_one_step_keep_a_middle_memory_and_feedback():
+    x, steps = sequence()
+    cell = one_step_layers("lstm")
+    hidden, memory = unroll(cell, steps, [])
+    assert census([x], [hidden[-1], memory[1]])["recurrent"] == 2
+    assert census([x], cell(ops.squeeze(-hidden[-1], 0), hidden[-1], memory[-1]))["recurrent"] == 2

@@ -41,7 +41,24 @@ def _(writer: Writer, node: Node) -> list[Any]:
     sequence = writer.value(wire, (time, directions, batch, width))
     if directions > 1 and batch != 1:
         sequence = ops.move_axis(sequence, 1, 2)
+    writer.notes[recurrent, node.output] = sequence
     return [ops.reshape(sequence, shape=node.output.shape), *states]
+
+
+@spells(ops.reshape, first=True)
+def _(writer: Writer, node: Node) -> Any:
+    """A reshape of a layer's sequence starts from the four axes that ONNX gives, and is often not needed."""
+    sequence = writer.notes.get((recurrent, node.inputs[0]))
+    if sequence is not None and sequence.shape == node.output.shape:
+        writer.notes[recurrent, node.output] = sequence
+    return sequence and ops.reshape(sequence, shape=node.output.shape)
+
+
+@spells(ops.transpose, first=True)
+def _(writer: Writer, node: Node) -> Any:
+    """Lets the transpose that restores ONNX's order cancel ours."""
+    sequence = writer.notes.get((recurrent, node.inputs[0]))
+    return node.with_inputs([sequence]).output if sequence and sequence.type == node.inputs[0].type else None
 
 
 @spells(tapped_lstm)

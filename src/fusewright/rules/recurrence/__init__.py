@@ -3,12 +3,13 @@
 `RULES` must see the graph before products are merged or folded. `LAYER_RULES` tidy up after them.
 """
 
-from fusewright.rules.recurrence import layers, rolling
+from fusewright.rules.recurrence import layers, pieces, rolling
 
-RULES = [rolling.spelled_out_sigmoid, rolling.roll_cells]
+RULES = [rolling.spelled_out_sigmoid, pieces.join_layer_pieces, rolling.roll_cells]
 LAYER_RULES = [
     layers.join_neighbouring_slices,
     layers.cancel_reversals,
+    layers.drop_zero_operands,
     layers.run_layer_backwards,
     layers.pair_directions,
     layers.use_last_state,

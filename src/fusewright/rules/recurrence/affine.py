@@ -40,7 +40,8 @@ def stretches(operand: Value, result: Value) -> bool:
     return row_count(operand) in (1, row_count(result)) or result.rank == 2
 
 
-def _unstretched(value: Value) -> Value:
+def unstretched(value: Value) -> Value:
+    """The matrix before any reshapes, and before its only row or column was repeated."""
     while (node := (value := bare(value)).node) and node.op is ops.broadcast_to and stretches(node.inputs[0], value):
         value = node.inputs[0]
     return value
@@ -48,7 +49,7 @@ def _unstretched(value: Value) -> Value:
 
 def contents(value: Value) -> Array | None:
     """The matrix of a constant, before any broadcasts."""
-    value = _unstretched(value)
+    value = unstretched(value)
     if value.constant is None or not value.size:
         return None
     return value.constant.reshape(-1, *value.constant.shape[-1:] or (1,))
@@ -56,7 +57,7 @@ def contents(value: Value) -> Array | None:
 
 def same_matrix(first: Value, second: Value) -> bool:
     """Whether two values that stretch to one shape are equal there."""
-    if _unstretched(first) is _unstretched(second):
+    if unstretched(first) is unstretched(second):
         return True
     left, right = contents(first), contents(second)
     return left is not None and right is not None and bool(np.all(left == right))

@@ -1,6 +1,6 @@
 """Finds single steps of LSTM, GRU and RNN cells by their elementwise arithmetic.
 
-Exporters drop the terms that a first state of zero cancels, so the patterns have alternatives without them.
+A first state of zeros or ones may have been simplified away, so the patterns have alternatives without it.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Graph, Value
 from fusewright.ops.recurrent import Activation
-from fusewright.rewrite import as_query, either
+from fusewright.rewrite import Match, as_query, either
 from fusewright.rules.recurrence.affine import Affine, AffineReader, bare, is_all, row_count, same_matrix, stretches
 
 OPENINGS = (ops.sigmoid, ops.hard_sigmoid)
@@ -35,30 +35,46 @@ def ones(pattern: Any) -> Any:
     return pattern.where(lambda value: is_all(value, 1), "all ones")
 
 
+def _kept(gate: Any, previous: Any, term: Any) -> Any:
+    return either(gate * previous, gate).named(term)
+
+
+def _previous(match: Match, dtype: Any) -> Value | None:
+    """The state that a step starts from, unless it is zero and gone."""
+    if match["previous"] is not None:
+        return bare(match["previous"])
+    return match["kept"] and ops.constant(1, dtype)
+
+
 @as_query
 def gated(gate: Any, x: Any) -> Any:
     return _opening(gate) * x
 
 
 @as_query
-def memory_update(admit: Any, candidate: Any, keep: Any, previous: Any) -> Any:
+def memory_update(admit: Any, candidate: Any, keep: Any, previous: Any, kept: Any) -> Any:
     admitted = _opening(admit) * _squashed(candidate)
-    return either(_opening(keep) * previous + admitted, admitted)
+    return either(_kept(_opening(keep), previous, kept) + admitted, admitted)
 
 
 @as_query
-def blend_that_keeps(update: Any, candidate: Any, previous: Any, one: Any) -> Any:
+def blend_that_keeps(update: Any, candidate: Any, previous: Any, kept: Any, one: Any) -> Any:
     update, candidate = _opening(update), _squashed(candidate)
     admitted = (ones(one) - update) * candidate
     towards = either(previous - candidate, -candidate)
-    return either(admitted + update * previous, update * towards + candidate, admitted)
+    return either(admitted + _kept(update, previous, kept), update * towards + candidate, admitted)
 
 
 @as_query
-def blend_that_admits(update: Any, candidate: Any, previous: Any, one: Any) -> Any:
+def blend_that_admits(update: Any, candidate: Any, previous: Any, kept: Any, one: Any) -> Any:
     update, candidate = update.where(lambda value: value.op is ops.sigmoid, "a sigmoid"), _squashed(candidate)
     admitted = update * candidate
-    return either(admitted + (ones(one) - update) * previous, previous + update * (candidate - previous), admitted)
+    return either(
+        admitted + _kept(ones(one) - update, previous, kept),
+        previous + update * (candidate - previous),
+        previous.where(lambda value: is_all(value, 0), "all zeros") + admitted,
+        admitted,
+    )
 
 
 @dataclass(eq=False)
@@ -145,7 +161,8 @@ def _memory_steps(
     memory: Value, result: Value, output: Value | None, squashed: Value | None, reader: AffineReader
 ) -> Iterator[Step]:
     for match in memory_update.at(memory):
-        admit, keep, candidate, previous = (match[name] for name in ("admit", "keep", "candidate", "previous"))
+        admit, keep, candidate = match["admit"], match["keep"], match["candidate"]
+        previous = _previous(match, memory.dtype)
         if row_count(memory) != row_count(result) or (previous and not stretches(previous, result)):
             continue
         gates = _read_gates([admit, output, keep, candidate], result, reader)
@@ -154,17 +171,16 @@ def _memory_steps(
         # A first memory that comes from a tanh looks like the candidate, but does not read what the gates read.
         if len({frozenset(gate.sources.values()) for gate in gates if gate}) == 1:
             activations = tuple(map(_activation, (admit, candidate, squashed or candidate)))
-            yield Step("lstm", activations, gates, result, output and result, memory, None, previous and bare(previous))
+            yield Step("lstm", activations, gates, result, output and result, memory, None, previous)
 
 
 def _gru_steps(value: Value, reader: AffineReader) -> Iterator[Step]:
     for query in (blend_that_keeps, blend_that_admits):
         for match in query.at(value):
-            update, candidate, previous = match["update"], match["candidate"], match["previous"]
+            update, candidate, previous = match["update"], match["candidate"], _previous(match, value.dtype)
             gates = _read_gates([update, candidate], value, reader)
             if not gates or not gates[1] or (previous and not stretches(previous, value)):
                 continue
-            previous = previous and bare(previous)
             reset, scaled, after = _take_reset(gates[1], update, previous, value, reader)
             resets = _read_gates([reset], value, reader)
             if resets and (reset or previous is None or is_all(previous, 0)):
@@ -196,8 +212,9 @@ def _take_reset(
                 candidate.others.remove((term, start))
                 return reset, scaled, True
     for block, source in candidate.sources.items():
-        for reset, state in resets(source):
-            if previous and same_matrix(state, previous):
+        alone = source.op is update.op and _activation(source) == _activation(update)
+        for reset, state in [(source, ops.constant(1, result.dtype))] if alone else resets(source):
+            if _covers(source, result) and (same_matrix(state, previous) if previous else is_all(state, 0)):
                 del candidate.sources[block]
-                return reset, Affine(np.zeros_like(candidate.bias[:1]), {block: previous}), False
+                return reset, Affine(np.zeros_like(candidate.bias[:1]), {block: previous or state}), False
     return None, None, None

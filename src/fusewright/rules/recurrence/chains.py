@@ -13,6 +13,7 @@ from fusewright import ops
 from fusewright.ir import Array, Value
 from fusewright.rules.recurrence.affine import Affine, Block, contents, is_all, row_count, same_matrix
 from fusewright.rules.recurrence.cells import Step
+from fusewright.rules.recurrence.feedback import Run
 
 ROUNDING = 16 * float(np.finfo(np.float32).eps)
 """How far, for its size, a product that an exporter has folded may lie from ours."""
@@ -30,7 +31,7 @@ class Weights:
         return list(filter(None, self.step.gates))
 
 
-@dataclass(eq=False)
+@dataclass
 class Chain:
     weights: Weights
     first_hidden: Value | None
@@ -39,11 +40,12 @@ class Chain:
     """For each step, the values that it reads side by side."""
 
     @property
-    def operands(self) -> list[Value]:
-        """The values that the first step already needs, but for its inputs."""
+    def run(self) -> Run:
         matrices = [block.matrix for row in self.weights.blocks for block in row if block]
         biases = [value for gate in self.weights.gates for value, _ in gate.others]
-        return [*matrices, *biases, *filter(None, (self.first_hidden, self.steps[0].previous_memory))]
+        states = filter(None, (self.first_hidden, self.steps[0].previous_memory))
+        results = [list(filter(None, (step.hidden, step.memory))) for step in self.steps]
+        return Run([*matrices, *biases, *states], self.inputs, results)
 
 
 def link(steps: Iterable[Step]) -> list[Chain]:
@@ -57,7 +59,7 @@ def link(steps: Iterable[Step]) -> list[Chain]:
             if before is None or not _follows(step, before):
                 continue
             candidate = open_chain or _start(before, step, hidden)
-            bound = candidate and _bind(step, candidate.weights)
+            bound = _bind(step, candidate.weights) if candidate else None
             if candidate and bound and bound.hidden is hidden and not bound.folded:
                 chain = candidate
                 chain.steps.append(step)
@@ -79,7 +81,7 @@ def _follows(step: Step, before: Step) -> bool:
 def _start(first: Step, second: Step, hidden: Value) -> Chain | None:
     """A chain that holds only `first`. The weights come from `second`, since parts of `first` may be folded away."""
     weights = _weights_of(second, hidden)
-    bound = weights and _bind(first, weights)
+    bound = _bind(first, weights) if weights else None
     if weights is None or bound is None:
         return None
     state = bound.hidden

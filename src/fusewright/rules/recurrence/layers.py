@@ -10,9 +10,11 @@ from fusewright import ops
 from fusewright.ir import Node, Value, topological_order
 from fusewright.ops.recurrent import USUAL_ACTIVATIONS, recurrent
 from fusewright.rewrite import Match, need, rule
+from fusewright.rules.recurrence.affine import is_all
 from fusewright.rules.recurrence.views import View, concatenated, joined, stacked, view_of
 
 OPPOSITE = {"forward": "reverse", "reverse": "forward"}
+ZERO_IF_ABSENT = ("bias", "first_hidden", "first_memory")
 
 
 @rule(ops.concatenate)
@@ -36,6 +38,14 @@ def cancel_reversals(node: Node) -> Value | None:
         return None
     view = view_of(node.output)
     return None if any(map(view.runs_backwards, range(node.output.rank))) else view.build()
+
+
+@rule(recurrent)
+def drop_zero_operands(node: Node) -> tuple[Value, ...] | None:
+    """A layer needs no bias and no first state that is all zeros."""
+    pairs = zip(recurrent.input_names, node.inputs, strict=True)
+    inputs = tuple(None if name in ZERO_IF_ABSENT and value and is_all(value, 0) else value for name, value in pairs)
+    return None if inputs == node.inputs else node.with_inputs(inputs).outputs
 
 
 @rule(recurrent)

@@ -11,10 +11,10 @@ from fusewright import ops
 from fusewright.ir import Dimension, Graph, Value, originating_from
 from fusewright.ops.recurrent import join, recurrent, tapped_lstm
 from fusewright.rewrite import Match, either, rule, whole_graph
-from fusewright.rules.recurrence.affine import Affine, is_all, row_count
+from fusewright.rules.recurrence.affine import Affine, is_all, row_count, unstretched
 from fusewright.rules.recurrence.cells import find_steps, ones
 from fusewright.rules.recurrence.chains import Chain, Weights, link
-from fusewright.rules.recurrence.feedback import without_feedback
+from fusewright.rules.recurrence.feedback import safe_lengths
 from fusewright.rules.recurrence.views import concatenated
 
 
@@ -31,7 +31,10 @@ def roll_cells(graph: Graph) -> dict[Value, Value]:
     chains = link(find_steps(graph))
     replacements: dict[Value, Value] = {}
     sequences: dict[tuple[Any, ...], Value] = {}
-    for chain in chains and without_feedback(graph, chains):
+    for chain, length in zip(chains, safe_lengths(graph, [chain.run for chain in chains]), strict=True):
+        if not length:
+            continue
+        del chain.steps[length:], chain.inputs[length:]
         nodes = filter(None, (step.result.node for step in chain.steps))
         with originating_from(name for node in nodes for name in node.origins):
             replacements |= _layer(graph, chain, sequences)
@@ -74,22 +77,22 @@ def _layer(graph: Graph, chain: Chain, sequences: dict[tuple[Any, ...], Value]) 
     return {old: ops.reshape(new, shape=old.shape) for old, new in results.items() if old}
 
 
-def _matrix(value: Value, rows: Dimension, columns: Dimension) -> Value:
-    shape = (row_count(value), *(value.shape[-1:] or (1,)))
-    value = value if value.shape == shape else ops.reshape(value, shape=shape)
-    return value if shape == (rows, columns) else ops.broadcast_to(value, shape=(rows, columns))
+def _one_step(value: Value, rows: Dimension, columns: Dimension) -> Value:
+    """`value` as [1, rows, columns]."""
+    value = ops.reshape(value, shape=(1, row_count(value), *(value.shape[-1:] or (1,))))
+    return value if value.shape == (1, rows, columns) else ops.broadcast_to(value, shape=(1, rows, columns))
 
 
 def _sequence(steps: Sequence[Value], batch: Dimension) -> Value:
     """[time, batch, features], with no reshape for each step unless their shapes need one."""
     first, features = steps[0], steps[0].shape[-1]
     if first.rank < 2 or row_count(first) != batch or any(step.shape != first.shape for step in steps):
-        steps = [_matrix(step, batch, features) for step in steps]
+        steps = [_one_step(step, batch, features) for step in steps]
     return ops.reshape(ops.concatenate(*steps, axis=0), shape=(len(steps), batch, features))
 
 
 def _first_state(state: Value | None, batch: Dimension, width: int) -> Value | None:
-    return None if state is None or is_all(state, 0) else ops.unsqueeze(_matrix(state, batch, width), 0)
+    return None if state is None or is_all(state, 0) else _one_step(unstretched(state), batch, width)
 
 
 def _parameters(weights: Weights, dtype: Any) -> list[Value | None]:
