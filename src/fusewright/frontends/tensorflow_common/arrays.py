@@ -83,6 +83,10 @@ def split(x: Value, axis: Value, lengths: Sequence[Dimension] | int) -> list[Val
     return [ops.slice_axis(x, position, end - n, end) for n, end in zip(parts, accumulate(parts), strict=True)]
 
 
+def transpose(x: Value, order: Value) -> Value:
+    return ops.transpose(x, permutation=[normal_axis(axis, x.rank) for axis in integers(order, "the order")])
+
+
 def stack(parts: Sequence[Value], axis: int) -> Value:
     return ops.concatenate(*(ops.unsqueeze(part, axis) for part in parts), axis=axis)
 

@@ -16,6 +16,11 @@ def _floor_divide(x: Value, y: Value) -> Value:
     return ops.floor(x / y) if is_float(x.dtype) else (x - ops.modulo(x, y)) / y
 
 
+def select_rows(condition: Value, x: Value, y: Value) -> Value:
+    """The first version of Select, in which a vector picks along the first axis."""
+    return ops.where(ops.along_axis(condition, 0, x.rank) if condition.rank == 1 else condition, x, y)
+
+
 UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": ops.absolute,
     "Ceil": ops.ceil,

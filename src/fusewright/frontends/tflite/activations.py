@@ -52,7 +52,7 @@ def _rectifier(operator: Operator, x: Tensor) -> Value:
         return limited(x.value, low, high)
     if operator.kind == "RELU6":  # TFLite Micro ignores this one's output scale.
         return ops.clip(x.value, *step_limits(x, low, high))
-    steps = rescaled(steps_of(x), x.scale / output.scale)
+    steps = rescaled(steps_of(x), float(x.scale) / float(output.scale))
     return narrowed(steps, output.dtype, output.zero_point, *step_limits(output, low, high))
 
 
@@ -88,10 +88,10 @@ def _on_steps(operator: Operator, x: Tensor) -> Value:
     """The result in int32 steps from the output's zero point."""
     kind, steps, output_scale = operator.kind, steps_of(x), operator.output.scale
     if kind == "ABS":
-        return rescaled(ops.absolute(steps), x.scale / output_scale)
+        return rescaled(ops.absolute(steps), float(x.scale) / float(output_scale))
     if kind == "LEAKY_RELU":
-        negative = rescaled(steps, x.scale * np.float32(operator.options.get("Alpha", 0)) / output_scale)
-        return ops.where(steps < 0, negative, rescaled(steps, x.scale / output_scale))
+        negative = rescaled(steps, float(x.scale) * operator.options.get("Alpha", 0) / float(output_scale))
+        return ops.where(steps < 0, negative, rescaled(steps, float(x.scale) / float(output_scale)))
     if kind in ("LOGISTIC", "TANH"):
         return (_sigmoid8 if x.dtype.itemsize == 1 else _sigmoid16)(steps, float(x.scale), kind == "TANH")
     if x.dtype.itemsize > 1:

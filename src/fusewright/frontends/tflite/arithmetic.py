@@ -10,7 +10,7 @@ import numpy as np
 from fusewright import ops
 from fusewright.errors import UnsupportedError
 from fusewright.frontends.tensorflow_common.contents import integers
-from fusewright.frontends.tensorflow_common.functions import BINARY
+from fusewright.frontends.tensorflow_common.functions import BINARY, select_rows
 from fusewright.frontends.tflite.conversion import converts
 from fusewright.frontends.tflite.model import Operator, Tensor
 from fusewright.frontends.tflite.scaling import activated, expect_unquantised, real_value, rescaled, steps_of, stored
@@ -64,10 +64,7 @@ def _add_all(operator: Operator, *terms: Tensor) -> Value:
 
 @converts("SELECT", "SELECT_V2")
 def _select(operator: Operator, condition: Tensor, x: Tensor, y: Tensor) -> Value:
-    picks_rows = operator.kind == "SELECT" and condition.value.rank == 1
-    return ops.where(
-        ops.along_axis(condition.value, 0, x.value.rank) if picks_rows else condition.value, x.value, y.value
-    )
+    return (select_rows if operator.kind == "SELECT" else ops.where)(condition.value, x.value, y.value)
 
 
 @converts(*REDUCTIONS)

@@ -33,47 +33,42 @@ def _zero_point(tensor: Tensor) -> Value | None:
     return ops.constant(tensor.zero_point, tensor.dtype) if tensor.zero_point else None
 
 
-def layer_factor(x: Tensor, weights: Tensor, output_scale: Any, per_tensor: bool) -> Array:
-    """What takes a layer's sums to steps of its output. Kernels for one scale multiply in float32."""
-    if per_tensor:
-        return np.asarray(float(x.scale * weights.scale) / float(output_scale))
-    factors = float(x.scale) * weights.scales.astype(np.float64) / float(output_scale)
-    return factors if factors.size > 1 else factors.reshape(())
+def layer_factor(x: Tensor, weights: Tensor, output_scale: Any) -> Array:
+    """What takes a layer's sums to steps of its output: one factor, or one for each channel."""
+    return (float(x.scale) * weights.scales.astype(np.float64) / float(output_scale)).squeeze()
 
 
-def _sums(
-    integer_op: Callable[..., Value], wide_op: Callable[..., Value], x: Value, weights: Value, *zeros: Any
-) -> Value:
-    """The products of 16-bit activations are summed in 64 bits, unless these weights cannot overflow 32."""
-    if x.dtype != np.int16:
-        return integer_op(x, weights, *zeros)
-    known = contents(weights)
-    filters = 0 if weights.rank == 4 else 1
-    if (
-        known is not None
-        and np.abs(known.astype(np.int32)).swapaxes(0, filters).reshape(known.shape[filters], -1).sum(1).max() < 2**15
-    ):
-        return integer_op(x, weights, *zeros)
-    wide = [
-        ops.cast(centred(item, int(zero.constant) if zero else 0), dtype=np.int64)
-        for item, zero in zip((x, weights), zeros, strict=True)
-    ]
-    return wide_op(*wide)
+def _needs_64_bits(x: Value, weights: Tensor, filter_axis: int) -> bool:
+    """Whether the products of 16-bit activations and any one filter can overflow an int32."""
+    if x.dtype != np.int16 or weights.array is None:
+        return x.dtype == np.int16
+    others = tuple(axis for axis in range(weights.array.ndim) if axis != filter_axis)
+    return bool(np.abs(weights.array.astype(np.int32)).sum(others).max() >= 2**16)
 
 
-def with_bias(total: Value, bias: Tensor | None, rank: int, wide: bool = False) -> Value:
-    """Adds the bias along the first of the last `rank` axes. Its dtype decides the width of the sum."""
+def _wide(x: Value, like: Tensor) -> Value:
+    return ops.cast(centred(x, like.zero_point), dtype=np.int64)
+
+
+def _with_bias(total: Value, x: Value, bias: Tensor | None, rank: int) -> Value:
+    """Adds the bias along the first of the last `rank` axes. Its dtype decides how the sum is rounded later."""
     if bias is None:
-        return ops.as_dtype(total, np.int64 if wide else np.int32)
+        return ops.as_dtype(total, np.int64) if x.dtype == np.int16 else total
     return ops.as_dtype(total, bias.dtype) + ops.along_axis(bias.value, 0, rank)
 
 
-def dense_sums(x: Value, zero_point: Value | None, weights: Tensor) -> Value:
-    return _sums(ops.integer_matmul, ops.matmul, x, permuted(weights.value, 1, 0), zero_point, _zero_point(weights))
+def dense_steps(x: Value, like: Tensor, weights: Tensor, bias: Tensor | None, output_scale: Any) -> Value:
+    """A dense layer in steps of `output_scale`, on rows that are quantised as `like` is."""
+    matrix = permuted(weights.value, 1, 0)
+    if _needs_64_bits(x, weights, 0):
+        total = _wide(x, like) @ _wide(matrix, weights)
+    else:
+        total = ops.integer_matmul(x, matrix, _zero_point(like), _zero_point(weights))
+    return rescaled(_with_bias(total, x, bias, 1), layer_factor(like, weights, output_scale))
 
 
 def _stored_image(operator: Operator, total: Value, x: Tensor, weights: Tensor) -> Value:
-    factor = layer_factor(x, weights, operator.output.scale, per_tensor=x.dtype == np.uint8)
+    factor = layer_factor(x, weights, operator.output.scale)
     return channels_last(stored(operator, rescaled(total, factor.reshape(-1, 1, 1) if factor.ndim else factor)))
 
 
@@ -88,9 +83,11 @@ def _conv(operator: Operator, x: Tensor, weights: Tensor, bias: Tensor | None = 
     placed["groups"] = int(image.shape[1] // filters.shape[1])
     if not x.quantised:
         return channels_last(activated(operator, ops.conv(image, filters, bias and bias.value, **placed)))
-    convolutions = partial(ops.integer_conv, **placed), partial(ops.conv, **placed)
-    total = _sums(*convolutions, image, filters, _zero_point(x), _zero_point(weights))
-    return _stored_image(operator, with_bias(total, bias, 3, wide=depthwise and x.dtype == np.int16), x, weights)
+    if _needs_64_bits(image, weights, 3 if depthwise else 0):
+        total = ops.conv(_wide(image, x), _wide(filters, weights), **placed)
+    else:
+        total = ops.integer_conv(image, filters, _zero_point(x), _zero_point(weights), **placed)
+    return _stored_image(operator, _with_bias(total, image, bias, 3), x, weights)
 
 
 @converts("TRANSPOSE_CONV")
@@ -101,7 +98,7 @@ def _transpose_conv(operator: Operator, shape: Tensor, weights: Tensor, x: Tenso
 
     if not x.quantised:
         total = convolve(x.value, real_value(weights))
-        return channels_last(activated(operator, with_bias(total, bias, 3) if bias else total))
+        return channels_last(activated(operator, _with_bias(total, x.value, bias, 3)))
     dtype = np.int64 if x.dtype == np.int16 else np.int32
     total = convolve(*(ops.as_dtype(steps_of(item), dtype) for item in (x, weights)))
     total = total + ops.along_axis(ops.as_dtype(bias.value, dtype), 0, 3) if bias else total
@@ -113,13 +110,12 @@ def _dense(operator: Operator, x: Tensor, weights: Tensor, bias: Tensor | None =
     if operator.options.get("WeightsFormat"):
         raise UnsupportedError("shuffled weights are not supported")
     rows = x.value
-    if rows.rank != 2 and not operator.options.get("KeepNumDims") or rows.shape[-1] != weights.value.shape[1]:
+    if (rows.rank != 2 and not operator.options.get("KeepNumDims")) or rows.shape[-1] != weights.value.shape[1]:
         rows = ops.reshape(rows, shape=(-1, weights.value.shape[1]))
     if not x.quantised:
         total = rows @ permuted(real_value(weights), 1, 0)
         return activated(operator, total + bias.value if bias else total)
-    total = with_bias(dense_sums(rows, _zero_point(x), weights), bias, 1)
-    return stored(operator, rescaled(total, layer_factor(x, weights, operator.output.scale, weights.scales.size == 1)))
+    return stored(operator, dense_steps(rows, x, weights, bias, operator.output.scale))
 
 
 @converts("BATCH_MATMUL")
@@ -131,10 +127,10 @@ def _batch_matmul(operator: Operator, a: Tensor, b: Tensor) -> Value:
     if not a.quantised:
         return ops.matmul(*oriented(a.value, real_value(b)))
     if a.dtype == np.int16:
-        total = ops.matmul(*oriented(*(ops.cast(steps_of(item), dtype=np.int64) for item in (a, b))))
+        total = ops.matmul(*oriented(_wide(a.value, a), _wide(b.value, b)))
     else:
         total = ops.integer_matmul(*oriented(a.value, b.value), _zero_point(a), _zero_point(b))
-    return stored(operator, rescaled(total, layer_factor(a, b, operator.output.scale, per_tensor=True)))
+    return stored(operator, rescaled(total, layer_factor(a, b, operator.output.scale)))
 
 
 @converts("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
@@ -148,12 +144,12 @@ def _pool(operator: Operator, x: Tensor) -> Value:
     elif not x.quantised:
         pooled = ops.average_pool(image, **placed)
     else:
-        total, count = ops.sum_pool(ops.cast(image, dtype=np.int32), **placed), window_sizes(image, placed)
+        total, count = ops.sum_pool(ops.cast(image, dtype=np.int32), **placed), _window_sizes(image, placed)
         pooled = ops.cast((total + ops.where(total < 0, -(count / 2), count / 2)) / count, dtype=x.dtype)
     return channels_last(activated(operator, pooled))
 
 
-def window_sizes(image: Value, placed: dict[str, Any]) -> Value:
+def _window_sizes(image: Value, placed: dict[str, Any]) -> Value:
     """How many elements of the image each window holds."""
     if all(amount == 0 for amount in (*placed["low"], *placed["high"])):
         return ops.constant(np.prod(placed["window"]), np.int32)

@@ -13,7 +13,7 @@ from fusewright.errors import UnsupportedError
 from fusewright.frontends.tensorflow_common.contents import permuted
 from fusewright.frontends.tflite.approximations import sigmoid16, tanh16
 from fusewright.frontends.tflite.conversion import converts
-from fusewright.frontends.tflite.layers import dense_sums, layer_factor, with_bias
+from fusewright.frontends.tflite.layers import dense_steps
 from fusewright.frontends.tflite.model import Operator, Tensor
 from fusewright.frontends.tflite.scaling import FUSED_TANH, real_value, rescaled
 from fusewright.ir import Value
@@ -72,9 +72,7 @@ def _integer_step(source: Tensor, gates: Sequence[Sequence[Tensor]], state: Tens
     power = round(math.log2(cell.scale / GATE_SCALE))
 
     def product(x: Value, like: Tensor, weights: Tensor, bias: Tensor | None) -> Value:
-        sums = dense_sums(x, ops.constant(like.zero_point, like.dtype), weights)
-        total = with_bias(sums, bias, 1, wide=like.dtype == np.int16)
-        return _saturated(rescaled(total, layer_factor(like, weights, GATE_SCALE, per_tensor=True)))
+        return _saturated(dense_steps(x, like, weights, bias, GATE_SCALE))
 
     def step(x: Value, hidden: Value, memory: Value) -> tuple[Value, Value]:
         admit, keep, candidate, emit = (

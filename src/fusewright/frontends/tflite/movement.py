@@ -42,7 +42,7 @@ ON_VALUES: dict[str, Callable[..., Any]] = {
     "RESHAPE": _reshape,
     "SQUEEZE": lambda op, x: arrays.squeeze(x, op.options.get("SqueezeDims", ())),
     "EXPAND_DIMS": lambda op, x, axis: ops.unsqueeze(x, *integers(axis, "the axis")),
-    "TRANSPOSE": lambda op, x, order: ops.transpose(x, permutation=[n % x.rank for n in integers(order, "the order")]),
+    "TRANSPOSE": lambda op, x, order: arrays.transpose(x, order),
     "SHAPE": lambda op, x: tensor_of_sizes(x.shape, op.output.dtype),
     "SLICE": lambda op, *operands: arrays.slice_from(*operands),
     "STRIDED_SLICE": _strided_slice,
