@@ -117,7 +117,8 @@ class Driver:
         self._lineages.update(dict.fromkeys(added, Lineage(generation + 1, (*rules[-7:], rule.name))))
         self.fired.append((rule, node.label))
         if self.explanation is not None:
-            self._misses.pop((rule, node), None)
+            for inner in involved:
+                self._misses.pop((rule, inner), None)
             matched, built = (tuple(inner.op.name for inner in nodes) for nodes in (involved, added))
             self.explanation.firings.append(Firing(rule.name, node.label, origins, matched, built))
 

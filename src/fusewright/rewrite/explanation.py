@@ -55,6 +55,7 @@ class Explanation:
 
     def __str__(self) -> str:
         lines: dict[str, list[str]] = {}
-        for event in (*self.firings, *self.near_misses):
+        events: list[Firing | NearMiss] = [*self.firings, *self.near_misses]
+        for event in events:
             lines.setdefault(event.rule, [event.rule]).append(f"  {event}")
         return "\n".join(line for group in lines.values() for line in group)

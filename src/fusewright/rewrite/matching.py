@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fusewright.ir import Graph, Node, Op, Value, subgraphs
+from fusewright.rewrite.calls import Call
 from fusewright.rewrite.equivalence import equivalent_ops
-from fusewright.rewrite.patterns import Call, Pattern, Variable
+from fusewright.rewrite.patterns import Pattern, Variable
 from fusewright.rewrite.search import RuleError, Search, Uses, Ways
 from fusewright.rewrite.workspace import Workspace
 
@@ -210,7 +211,8 @@ def _op_count(outputs: Sequence[Pattern]) -> int:
 
 def call_by_name(function: Callable[..., Any], parameters: Mapping[str, Any], known: Mapping[str, Any]) -> Any:
     """Call `function` with the entry of `known` for each parameter, unpacked for `*name` and `**name`."""
-    positional, named = [], {}
+    positional: list[Any] = []
+    named: dict[str, Any] = {}
     for name, parameter in parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL:
             positional.extend(known[name])

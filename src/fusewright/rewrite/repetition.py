@@ -35,13 +35,14 @@ class Repetition(Query):
         return self.step.near_miss(node, graph)
 
     def _chain(self, first: Match, graph: Uses) -> list[Match]:
-        steps, fixed = [first], {name: first[name] for name in self.same}
+        steps, fixed, seen = [first], {name: first[name] for name in self.same}, {first.output}
         while True:
             given = fixed | dict(zip(self.carried, steps[-1].outputs, strict=False))
-            following = next(self.step.matches_given(given, graph), None)
+            following = next((step for step in self.step.matches_given(given, graph) if step.output not in seen), None)
             if following is None:
                 return steps
             steps.append(following)
+            seen.add(following.output)
 
     def _joined(self, steps: list[Match], graph: Uses) -> Match:
         bindings = {name: [step[name] for step in steps] for name in self.names}

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.errors import GraphError
 from fusewright.ir import Node, Requirement, TensorType, Value
 from fusewright.rewrite.matching import Match, as_query, call_by_name
 from fusewright.rewrite.search import RuleError
@@ -45,8 +46,14 @@ class Rule:
         """What should stand for each value that this match replaces, if anything. Raises `Declined` with a reason."""
         if not match.steps:
             self._check_users(match, match.outputs)
-        result = call_by_name(self.replacement, self.parameters, {"match": match, **match.bindings})
+        try:
+            result = call_by_name(self.replacement, self.parameters, {"match": match, **match.bindings})
+        except GraphError as problem:
+            # Nodes whose conditions no sizes can meet must fail when they run, which in a branch may be never.
+            need(not any(node.requirements for node in match.nodes), f"the replacement is ill-typed: {problem}")
+            raise
         if result is None:
+            need(len(match.nodes) < 2, "the replacement returned None")
             return {}
         changes = {old: _checked(old, new) for old, new in _paired(match, result) if new is not old}
         if match.steps:

@@ -49,3 +49,10 @@ class Search:
             self.fault, self.wrong_op = (node, reason()), wrong_op
             yield
             self.fault, self.wrong_op = None, False
+
+
+def describe(found: Any) -> str:
+    """How explanations name a value or an attribute."""
+    if not isinstance(found, Value):
+        return repr(found)
+    return f"{found.type} from {found.node.label}" if found.node else f"the input {found.name!r} ({found.type})"

@@ -39,6 +39,8 @@ class Workspace:
         for node in graph.nodes:
             bodies = {name: rewrite_body(body) for name, body in subgraphs(node).items()}
             self._add(node, copies, (), node.origins, bodies)
+        for value, copy in copies.items():
+            copy.name = value.name
         self._outputs = {name: copies.get(value, value) for name, value in graph.outputs.items()}
         self._sizes = {symbol: copies.get(source, source) for symbol, source in graph.sizes.items()}
         self.roots: set[Value] = {*self._outputs.values(), *filter(None, self._sizes.values())}
@@ -90,15 +92,15 @@ class Workspace:
         added = [self._add(node, copies, start, node.origins or own.get(node, origins), {}) for node in fresh]
         for symbol in (symbol for node in added for symbol in node.symbols):
             if symbol not in self._sizes and isinstance(symbol.source, Value):
-                self._sizes[symbol] = copies.get(symbol.source, symbol.source)
-                self.roots.add(self._sizes[symbol])
+                source = self._sizes[symbol] = copies.get(symbol.source, symbol.source)
+                self.roots.add(source)
         results = []
         for old, new in changes.items():
             while new in changes:
                 new = changes[new]
             if new in copies:
                 new = copies[new]
-                new.name = old.name or new.name
+                new.name = new.name or old.name
             results.append((new, self._redirect(old, new)))
         released = self._drop_unused([*replaced, *added])
         for new, users in results:
@@ -116,7 +118,7 @@ class Workspace:
         attributes = {**node.attributes, **bodies} if bodies else node.attributes
         copy = Node(node.op, inputs, attributes, [value.type for value in node.outputs], node.requirements, origins)
         for old, new in zip(node.outputs, copy.outputs, strict=True):
-            new.name, copies[old], self.users[new] = old.name, new, {}
+            copies[old], self.users[new] = new, {}
         position = (*start, next(self._counter)) if inputs else (-1, next(self._counter))
         for value in inputs:
             if value is not None:
@@ -205,14 +207,15 @@ def _own_origins(changes: Mapping[Value, Value], fresh: list[Node]) -> dict[Node
     """Where several values are replaced, a new node that serves only one of them inherits only its origins."""
     if len(changes) == 1:
         return {}
-    served: dict[Any, Any] = {}
+    served: dict[Node | None, Node | None] = {}
+
+    def serve(value: Value, replaced: Node | None) -> None:
+        served[value.node] = replaced if served.get(value.node, replaced) is replaced else None
+
     for old, new in changes.items():
-        served[new.node] = old.node if served.get(new.node, old.node) is old.node else None
+        serve(new, old.node)
     for node in reversed(fresh):
         for value in node.operands:
-            served[value.node] = (
-                served.get(node) if served.get(value.node, served.get(node)) is served.get(node) else None
-            )
-    if all(served.get(node) for node in fresh):
-        return {}
-    return {node: served[node].origins for node in fresh if served.get(node)}
+            serve(value, served.get(node))
+    own = {node: replaced.origins for node in fresh if (replaced := served.get(node))}
+    return own if len(own) < len(fresh) else {}

@@ -13,6 +13,8 @@ from fusewright.rules.spellings import is_expendable
 
 LARGEST_INPUT_SHIFT = 8.0
 """A larger shift probably cancels an offset of the data, which must happen before products are rounded."""
+SMALLEST_INPUT_SCALE = 1e-12
+LARGEST_COPIED_BYTES = 2**26
 
 
 class Affine(NamedTuple):
@@ -32,11 +34,11 @@ def _affine(x: Any) -> Any:
     return either(x * other, x + other, x - other, other - x, x / other, ops.batch_norm(x, *statistics, epsilon=ANY))
 
 
-def _coefficients(result: Any, x: Value, axis: int) -> Affine:
+def _coefficients(result: Any, x: Any, axis: int) -> Affine:
     """The step from `x` to `result`, which matched `_affine`, if it varies along no other axis than `axis`."""
     node, channels = result.node, x.shape[axis]
     need(x.dtype in (np.float32, np.float64), "the folded weights would be rounded to a narrow dtype")
-    need(result.shape == x.shape and isinstance(channels, int), "the constant may widen the result")
+    need(result.shape == x.shape and isinstance(channels, int) and channels, "the constant may widen the result")
     others = [value for value in node.inputs if value is not x]
     need(len(others) == len(node.inputs) - 1, "the operands are all constants")
     arrays = [value.constant.astype(np.float64).ravel() for value in others]
@@ -61,6 +63,7 @@ def _scaled(weights: Any, step: Affine, match: Match, axis: int, groups: int = 1
         return weights
     need(weights.constant is not None, "the weights are not constant")
     need(is_expendable(weights, match), "the weights are shared, and would be stored twice")
+    need(weights.constant.nbytes <= LARGEST_COPIED_BYTES, "the weights are too large to be worth copying")
     grouped = weights.constant.reshape(groups, len(weights.constant) // groups, *weights.shape[1:])
     shape = [groups, *(size if position == axis else 1 for position, size in enumerate(grouped.shape[1:]))]
     try:
@@ -104,9 +107,9 @@ def fold_after_conv(x: Value, weights: Value, bias: Any, layer: Any, placement: 
 def fold_before_conv(x: Value, weights: Any, bias: Any, stepped: Value, placement: Any, match: Match) -> Value:
     """Folds a batch norm, scale or shift into the convolution after it. A shift must not reach any padding."""
     step, groups = _coefficients(stepped, x, 1), placement["groups"]
+    _need_mild(step)
     if step.shift.any():
         need(not any((*placement["low"], *placement["high"])), "the padding would be shifted too")
-        _need_mild(step)
         taps = weights.constant.sum(axis=tuple(range(2, weights.rank)), dtype=np.float64)
         gained = taps.reshape(groups, len(taps) // groups, taps.shape[1]) @ step.shift.reshape(groups, -1, 1)
         bias = _bias(_vector(bias, len(taps)) + gained.ravel(), x)
@@ -114,7 +117,8 @@ def fold_before_conv(x: Value, weights: Any, bias: Any, stepped: Value, placemen
 
 
 def _need_mild(step: Affine) -> None:
-    need(np.abs(step.shift).max() <= LARGEST_INPUT_SHIFT, "the shift is so large that precision would be lost")
+    need((np.abs(step.shift) <= LARGEST_INPUT_SHIFT).all(), "the shift is so large that precision would be lost")
+    need((np.abs(step.scale) >= SMALLEST_INPUT_SCALE).all(), "the scale is so small that weights would underflow")
 
 
 def dense(x: Any, weights: Any, bias: Any) -> Any:
@@ -142,8 +146,8 @@ def fold_before_dense(x: Value, weights: Any, bias: Any, stepped: Value, match: 
     """Folds a batch norm, scale or shift into the dense layer after it."""
     need(x.rank and match.output.shape == (*x.shape[:-1], weights.shape[1]), "a constant widens the result")
     step = _coefficients(stepped, x, x.rank - 1)
+    _need_mild(step)
     if step.shift.any():
-        _need_mild(step)
         need(is_expendable(weights, match), "the weights are shared")
         bias = _bias(_vector(bias, weights.shape[1]) + step.shift @ weights.constant, x)
     return _dense(x, _scaled(weights, step, match, axis=0), bias)

@@ -76,7 +76,7 @@ def _masking(match: Match) -> dict[str, Any]:
     if fill == -math.inf and array is not None and array.shape[-2:] == match["product"].shape[-2:] and array.size:
         array = array if seen else ~array
         offset = int(array[(0,) * (array.ndim - 1)].sum()) - 1
-        if (array == np.tri(*array.shape[-2:], offset, bool)).all():
+        if (array == np.tri(array.shape[-2], array.shape[-1], offset, bool)).all():
             return {"causal": offset}
     need("fill" in ops.attention.defaults, "boolean masks are not supported")
     return {"mask": seen or ~unseen, "fill": fill}

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from fusewright import ops
 from fusewright.errors import InputError
 from fusewright.evaluate import run_node

@@ -8,6 +8,7 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import HALF_FLOATS, Value, is_integer
+from fusewright.ir.dimensions import product
 from fusewright.rewrite import ANY, Match, constant, either, need, rule
 from fusewright.rules.spellings import fits_within, is_expendable, reshaped
 
@@ -38,11 +39,11 @@ def _counts_up(classes: Value) -> bool:
         return False
     if classes.constant is not None:
         return np.array_equal(classes.constant.ravel(), np.arange(classes.constant.size))
-    return classes.op is ops.iota or (classes.op is ops.reshape and classes.node.inputs[0].op is ops.iota)
+    return (classes.node.inputs[0] if classes.node and classes.op is ops.reshape else classes).op is ops.iota
 
 
 @rule(lambda table, indices: ops.gather(constant(table), indices))
-def compute_on_table(table: Value, indices: Value, match: Match) -> dict[Value, Value] | None:
+def compute_on_table(table: Any, indices: Value, match: Match) -> dict[Value, Value] | None:
     """Applies the elementwise op that follows a lookup to the table instead."""
     user = match.only_user(match.output)
     if user is None or not user.op.elementwise or user.op in (ops.dequantize, ops.checked_index):
@@ -53,7 +54,7 @@ def compute_on_table(table: Value, indices: Value, match: Match) -> dict[Value, 
             if value.constant is None:
                 return None
             row = value.shape[max(value.rank - table.rank + 1, 0) :]
-            need(fits_within(value, match.output) and value.size == np.prod(row), "an operand differs between rows")
+            need(fits_within(value, match.output) and value.size == product(row), "an operand differs between rows")
             operands[value] = value.constant.reshape(row)
     small = table.constant.nbytes <= LARGEST_COMPUTED_TABLE_BYTES
     need(small and is_expendable(table, match), "the table is large or shared")

@@ -21,9 +21,9 @@ def _mean(x: Any, factor: Any, divisor: Any, reduction: Any) -> Any:
 @rule(_mean)
 def recognise_mean(x: Value, factor: Any, divisor: Any, reduction: Any) -> Value:
     """Finds a sum that is divided by its number of terms."""
-    count = product(x.shape[axis] for axis in reduction["axes"])
+    count: Any = product(x.shape[axis] for axis in reduction["axes"])
     need(isinstance(count, int) and count, "the number of terms is not known")
-    exact = factor.constant == x.dtype.type(1 / int(count)) if factor else float(divisor.constant) == count
+    exact = factor.constant == x.dtype.type(1 / count) if factor else float(divisor.constant) == count
     need(exact, "the divisor is not the number of terms")
     return ops.reduce_mean(x, **reduction)
 

@@ -18,7 +18,7 @@ from fusewright.rules.spellings import is_expendable, reshaped
 def _leading_view(node: Node, op: Op, match: Match) -> Node | None:
     """An operand's node of `op` that only `node` needs, and that has all the axes of the result."""
     for value in node.operands:
-        if value.op is op and value.rank == node.output.rank and match.only_user(value):
+        if value.op is op and value.rank == node.output.rank > 0 and match.only_user(value):
             return value.node
     return None
 
@@ -32,7 +32,7 @@ def _untransposed(value: Value | None, permutation: Sequence[int], match: Match)
     padded = (1,) * (len(permutation) - value.rank) + value.shape
     inverse = np.argsort(permutation).tolist()
     if value.constant is not None and is_expendable(value, match):
-        return ops.constant(value.constant.reshape(padded).transpose(inverse))
+        return ops.constant(np.expand_dims(value.constant, tuple(range(len(padded) - value.rank))).transpose(inverse))
     long_axes = [axis for axis in inverse if padded[axis] != 1]
     need(
         value.op is ops.reshape and match.only_user(value) and long_axes == sorted(long_axes),
@@ -52,13 +52,7 @@ def sink_transpose(node: Node, match: Match) -> Value | None:
     permutation = view.attributes["permutation"]
     inputs = [_untransposed(value, permutation, match) for value in node.inputs]
     changes = {"axis": permutation[node.attributes["axis"]]} if node.op is ops.concatenate else {}
-    return view.with_inputs(_unnamed(node.with_inputs(inputs, **changes))).output
-
-
-def _unnamed(node: Node) -> list[Value]:
-    """The node's result, without the name of the value that it was modelled on, which has another shape."""
-    node.output.name = ""
-    return [node.output]
+    return view.with_inputs(node.with_inputs(inputs, **changes).outputs).output
 
 
 @rule(
@@ -141,7 +135,7 @@ def sink_reshape(node: Node, match: Match) -> Value | None:
     if view is None or view.output.shape != node.output.shape:
         return None
     inputs = [_unreshaped(value, view, match) for value in node.inputs]
-    return view.with_inputs(_unnamed(node.with_inputs(inputs))).output
+    return view.with_inputs(node.with_inputs(inputs).outputs).output
 
 
 def _unreshaped(value: Value | None, view: Node, match: Match) -> Value | None:
