@@ -93,3 +93,43 @@ def test_a_deep_graph_needs_no_recursion():
     for _ in range(3000):
         value = ops.tanh(value)
     assert len(to_proto(fw.Graph([X], value)).graph.node) == 3000
+
+
+def one_node(op_type, inputs, constants, opset, **attributes):
+    """A model of one node, whose inputs and constants are arrays by name."""
+    ports = [
+        onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in inputs.items()
+    ]
+    tensors = [onnx.numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()]
+    node = onnx.helper.make_node(op_type, [*inputs, *constants], ["y"], **attributes)
+    graph = onnx.helper.make_graph([node], "g", ports, [onnx.ValueInfoProto(name="y")], tensors)
+    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=8)
+
+
+def quantised(weights, scales):
+    parameters = {"a": np.float32(0.5), "b": np.uint8(120), "weights": (weights * 20).astype(np.int8), "c": scales}
+    return parameters | {"d": np.zeros(scales.shape, np.int8), "e": np.float32(4), "f": np.uint8(100)}
+
+
+CODES, SCALES = (normal(1, 2, 5, 4) * 20 + 120).astype(np.uint8), np.array([0.25, 0.125, 0.0625], np.float32)
+IMAGE, BOXES = normal(1, 3, 5, 4), np.array([[0, 0.5, 3, 4]], np.float32)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "constants", "attributes"),
+    [
+        ("QLinearConv", {"x": CODES}, quantised(normal(3, 2, 2, 2), SCALES) | {"bias": np.int32([9, -90, 0])}, {}),
+        ("QLinearMatMul", {"x": CODES}, quantised(normal(4, 3), SCALES), {}),
+        ("QLinearMatMul", {"x": CODES}, quantised(normal(4, 3), SCALES[0]), {}),
+        ("GridSample", {"x": IMAGE, "grid": normal(1, 2, 3, 2)}, {}, {"mode": "bicubic"}),
+        ("LRN", {"x": IMAGE}, {}, {"size": 3, "alpha": 0.5}),
+        ("RoiAlign", {"x": IMAGE, "boxes": BOXES}, {"images": np.int64([0])}, {"sampling_ratio": 2}),
+    ],
+)
+def test_ops_with_long_definitions_come_back_whole(op_type, inputs, constants, attributes):
+    source = one_node(op_type, inputs, constants, 16, **attributes)
+    graph = fw.optimize(fw.load(source))
+    assert [node.op_type for node in to_proto(graph).graph.node] == [op_type]
+    for opset in (11, 16, 21):
+        assert_close(run_onnxruntime(to_proto(graph, opset=opset), inputs)[0], run_onnxruntime(source, inputs)[0])

@@ -91,3 +91,11 @@ def test_slices_whose_length_is_data(opset, step, count):
     size = ops.as_size(COUNT)
     part = ops.slice(X, starts=[size - 1 if step < 0 else X.shape[0] - size, 0], sizes=[size, 3], steps=[step, 1])
     assert_close(runner([part], opset)(count=count)[0], ROWS[:count][::-1] if step < 0 else ROWS[4 - count :])
+
+
+@pytest.mark.parametrize("opset", [11, 14])
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_reshape_of_what_data_left_empty(opset, count):
+    size = ops.as_size(COUNT)
+    result = ops.reshape(ops.slice_axis(X, 0, 0, size), shape=[3, size, X.shape[0] // 4])
+    assert_close(runner([result], opset)(count=count)[0], ROWS[:count].reshape(3, count, 1))

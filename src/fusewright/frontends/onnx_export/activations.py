@@ -11,6 +11,7 @@ from fusewright import ops
 from fusewright.frontends.onnx_export.elementwise import is_scalar
 from fusewright.frontends.onnx_export.writer import Writer, spells
 from fusewright.ir import Node, Value
+from fusewright.ir.dimensions import at_most
 
 NAMES = {
     ops.relu: "Relu",
@@ -29,6 +30,18 @@ def as_attribute(value: Value) -> float | None:
     number = value.constant.item()
     with np.errstate(over="ignore"):
         return float(number) if float(np.float32(number)) == number else None
+
+
+@spells(ops.relu)
+def before_pooling(writer: Writer, node: Node) -> Any:
+    """The order makes no difference, and ONNX Runtime gets a Relu for free only right after a Conv."""
+    pool = writer.absorbable(node.inputs[0], ops.max_pool)
+    if pool is None or not writer.absorbable(pool.inputs[0], ops.conv):
+        return None
+    padding = zip(pool.attributes["low"] + pool.attributes["high"], pool.attributes["window"] * 2, strict=True)
+    if max(pool.attributes["dilations"]) > 1 or not all(at_most(size + 1, taps) for size, taps in padding):
+        return None  # A window might hold nothing but padding.
+    return pool.with_inputs([ops.relu(pool.inputs[0])]).output
 
 
 @spells(*NAMES)

@@ -25,6 +25,15 @@ def _output_types(graph: Graph) -> list[Type]:
     ]
 
 
+def _finish(inner: Writer, wires: Sequence[Wire], types: Sequence[Type], wanted: Sequence[Type]) -> Body:
+    """The body, in which a plain result is wrapped where the node gives an optional."""
+    wires, types = list(wires), list(types)
+    for place, type in enumerate(wanted):
+        if isinstance(type, OptionalType) and not isinstance(types[place], OptionalType):
+            wires[place], types[place] = inner.emit("Optional", wires[place]), OptionalType(types[place])
+    return inner.finish(wires, types)
+
+
 def _emit(writer: Writer, op_type: str, inputs: Sequence[Any], types: Sequence[Type], **bodies: Body) -> Sequence[Any]:
     for type in types:
         since = 16 if isinstance(type, OptionalType) else 13 if isinstance(type, SequenceType) else 0
@@ -42,7 +51,7 @@ def _(writer: Writer, node: Node) -> Any:
     bodies = {}
     for name, graph in graphs.items():
         inner = Writer(writer.opset, writer)
-        bodies[name] = inner.finish(inner.write(graph, captured), _output_types(graph))
+        bodies[name] = _finish(inner, inner.write(graph, captured), _output_types(graph), node.attributes["types"])
     return _emit(writer, "If", [condition], node.attributes["types"], **bodies)
 
 
@@ -63,7 +72,7 @@ def _(writer: Writer, node: Node) -> Any:
     spare: list[Type] = [FLAG] * (not carried and writer.opset < 11)  # Older opsets want at least one state.
     if spare:
         results.insert(1, inner.parameter(FLAG, "state"))
-    body = inner.finish(results, [types[0], *spare, *types[1:]])
+    body = _finish(inner, results, [types[0], *spare, *types[1:]], [FLAG, *spare, *node.attributes["types"]])
     inputs = operands[: 2 + carried] + operands[1:2] * len(spare)
     return _emit(writer, "Loop", inputs, [*spare, *node.attributes["types"]], body=body)[len(spare) :]
 

@@ -14,6 +14,7 @@ from fusewright.frontends.onnx_export.schemas import element_type, schema_of
 from fusewright.frontends.onnx_export.steps import Step, Wire
 from fusewright.frontends.onnx_export.writer import Writer, dtype_of, expect, spells
 from fusewright.frontends.onnx_import.structure import every_node
+from fusewright.frontends.onnx_import.whole import WHOLE
 from fusewright.ir import Graph, Node, TensorType, Value, trace
 from fusewright.ir.attributes import attribute_key, symbols_in
 from fusewright.ir.dimensions import as_symbol
@@ -37,6 +38,8 @@ def _(writer: Writer, node: Node) -> Any:
     source = node.attributes["source"]
     if not isinstance(proto := getattr(source, "proto", None), onnx.NodeProto):
         raise UnsupportedError(f"{node.label} cannot be saved: ONNX has no op for {node.attributes['kind']}")
+    if node.attributes["kind"] == "Identity":  # It only tells the importer's types apart.
+        return node.inputs[0]
     if source.opset != writer.opset and not proto.domain:
         for inner in every_node([proto], {}):
             _expect_same_meaning(inner, source.opset, writer.opset)
@@ -57,6 +60,15 @@ def _(writer: Writer, node: Node) -> Any:
     return wires
 
 
+@spells(*WHOLE.values())
+def _(writer: Writer, node: Node) -> Any:
+    source = node.attributes["source"]
+    _expect_same_meaning(source.proto, source.opset, writer.opset)
+    expect((source.opset < 20) == (writer.opset < 20) or node.op is not WHOLE["GridSample"], "mode of that name")
+    attributes = {item.name: item for item in source.proto.attribute}
+    return writer.emit(source.proto.op_type, *node.inputs, **attributes)
+
+
 def _expect_same_meaning(proto: onnx.NodeProto, old: int, new: int) -> None:
     """A node moves between opsets as it is if its op kept its inputs, attributes and defaults."""
     if proto.domain or not onnx.defs.has(proto.op_type, old):
@@ -66,6 +78,8 @@ def _expect_same_meaning(proto: onnx.NodeProto, old: int, new: int) -> None:
     same = names[0] == names[1] and all(item.name in after.attributes for item in proto.attribute)
     for name in {*before.attributes} & {*after.attributes} - {item.name for item in proto.attribute}:
         same = same and before.attributes[name].default_value == after.attributes[name].default_value
+    added = [after.attributes[name] for name in {*after.attributes} - {*before.attributes}]
+    same = same and all(item.name != "coordinate_transformation_mode" for item in added)  # Its default is a new rule.
     expect(same, f"{proto.op_type} as opset {old} has it")
 
 

@@ -124,8 +124,10 @@ def true_positions(writer: Writer, node: Node) -> Any:
 @spells(ops.reduce_mean)
 def global_pool(writer: Writer, node: Node) -> Any:
     (x,), axes = node.inputs, node.attributes["axes"]
-    spatial = x.rank > 3 and axes == tuple(range(2, x.rank)) and node.attributes["keepdims"]
-    return writer.emit("GlobalAveragePool", x) if spatial else None
+    if x.rank < 4 or axes != tuple(range(2, x.rank)):
+        return None
+    pooled = writer.value(writer.emit("GlobalAveragePool", x), (*x.shape[:2], *(1 for _ in axes)))
+    return ops.reshape(pooled, shape=node.output.shape)
 
 
 @spells(*REDUCTIONS)

@@ -9,9 +9,11 @@ import numpy as np
 from fusewright import ops
 from fusewright.frontends.onnx_export.elementwise import is_scalar
 from fusewright.frontends.onnx_export.slices import sliced_axes, split_containing
+from fusewright.frontends.onnx_export.steps import Wire
 from fusewright.frontends.onnx_export.writer import Writer, expect, spells
 from fusewright.ir import STRING, Array, DType, Node, Shape, Value
-from fusewright.ir.dimensions import at_most, maximum, product
+from fusewright.ir.attributes import symbols_in
+from fusewright.ir.dimensions import at_most, maximum, minimum, product
 from fusewright.ops.movement import replaced
 
 LONGEST_STORED_RANGE = 512
@@ -69,16 +71,18 @@ def selection(writer: Writer, node: Node) -> Any:
 @spells(ops.reshape)
 def _(writer: Writer, node: Node) -> Any:
     x, shape = node.inputs[0], node.output.shape
-    while inner := writer.absorbable(x, ops.reshape):
-        if inner.inputs[0].op is ops.slice:
-            break
-        x = inner.inputs[0]
+    while x.op is ops.reshape and (x.node.inputs[0].op is not ops.slice or x.node.inputs[0].shape == shape):
+        x = x.node.inputs[0]
     if x.shape == shape:
         return x
     if x.constant is not None and not node.symbols and (x.size <= LARGEST_COPIED or len(writer.readers(x)) < 2):
         return x.constant.reshape(shape)
     if 0 in shape:
         return ops.broadcast_to(zeros([int(size != 0) for size in shape], x.dtype), shape=shape)
+    return _emit_reshape(writer, x, shape)
+
+
+def _emit_reshape(writer: Writer, x: Value, shape: Shape) -> Wire:
     wanted = _relative_shape(x.shape, shape)
     if writer.sizes.vary(wanted):
         if axes := _extra_ones(shape, x.shape):
@@ -89,6 +93,12 @@ def _(writer: Writer, node: Node) -> Any:
             return writer.emit("Flatten", x, axis=cuts[0])
         if writer.opset >= 14 and not all(isinstance(size, int) or at_most(1, size) for size in wanted):
             return writer.emit("Reshape", x, writer.vector(shape), allowzero=1)
+        if any(symbol.source for symbol in symbols_in(wanted)) and not at_most(1, x.size):
+            # Data often leaves nothing, and a size of 0 means "as the input", so an empty input must be 0 on all axes.
+            ones = (1,) * (len(shape) - 1)
+            column = writer.value(writer.emit("Reshape", x, writer.vector([-1, *ones])), (x.size, *ones))
+            hollow = ops.broadcast_to(column, shape=(x.size, *(minimum(x.size, 1) for _ in ones)))
+            return writer.emit("Reshape", hollow, writer.vector(shape))
     return writer.emit("Reshape", x, writer.vector(wanted))
 
 

@@ -79,6 +79,10 @@ def _(writer: Writer, node: Node) -> Any:
         wire = writer.emit("ReduceMean", value, axes=[axis - x.rank * (writer.opset >= 11) for axis in axes])
         return writer.value(wire, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
 
+    if all(isinstance(size, int) for size in x.shape[axes[0] :]) and axes == tuple(range(axes[0], x.rank)):
+        # ONNX Runtime recognises a norm only if it has all its parameters.
+        scale = scale or _fitted(None, 1, x, x.shape[axes[0] :])
+        bias = bias or (_fitted(None, 0, x, x.shape[axes[0] :]) if node.op is ops.layer_norm else None)
     centred = x - mean(x) if node.op is ops.layer_norm else x
     return _affine(centred / ops.sqrt(mean(centred**2) + node.attributes["epsilon"]), scale, bias)
 
@@ -86,8 +90,13 @@ def _(writer: Writer, node: Node) -> Any:
 @spells(ops.attention)
 def _(writer: Writer, node: Node) -> Any:
     (query, key, value, mask), options = node.inputs, node.attributes
+    if mask is not None and mask.dtype == np.bool_:
+        if options["fill"] != -np.inf:
+            return None
+        finite = mask.constant is not None and mask.constant.any(-1).all()
+    else:
+        finite = mask is None or (mask.constant is not None and np.isfinite(mask.constant).any(-1).all())
     # ONNX gives zeros for a query that sees no key.
-    finite = mask is None or (mask.constant is not None and np.isfinite(mask.constant).any(-1).all())
     surely_seen = finite and (mask is None or options["causal"] is None)
     if options["causal"] not in (None, 0) or options["scale"] <= 0 or not (surely_seen or options["zero_masked_rows"]):
         return None

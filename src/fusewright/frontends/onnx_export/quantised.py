@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusewright import ops
+from fusewright.frontends.onnx_export.elementwise import is_scalar
 from fusewright.frontends.onnx_export.windows import window_attributes
 from fusewright.frontends.onnx_export.writer import Writer, expect, spells
 from fusewright.ir import Node, Shape, Value
@@ -40,6 +41,44 @@ def _granularity(x: Value, scale: Value, zero_point: Value | None) -> tuple[list
     expect(len(blocked) == 1, "quantisation in blocks that span several axes")
     block_size = x.shape[blocked[0]] if aligned[blocked[0]] == 1 else 1
     return [_shaped(value, aligned, aligned) for value in given], {"axis": blocked[0], "block_size": block_size}
+
+
+@spells(ops.quantize)
+def requantised_product(writer: Writer, node: Node) -> Any:
+    """An integer product, times a constant, quantised in steps of 1, is what the QLinear ops compute."""
+    x, step, zero_point = node.inputs
+    scaling = writer.absorbable(x, ops.multiply)
+    if scaling is None or not is_scalar(step, 1) or zero_point.size != 1 or x.dtype != np.float32:
+        return None
+    real, factor = sorted(scaling.inputs, key=lambda value: value.constant is not None)
+    if factor.constant is None or (cast := writer.absorbable(real, ops.cast)) is None or real.shape != x.shape:
+        return None
+    total, bias = cast.inputs[0], None
+    if addition := writer.absorbable(total, ops.add):
+        total, bias = sorted(addition.inputs, key=lambda value: value.op is not ops.integer_conv)
+    product = writer.absorbable(total, ops.integer_conv) or writer.absorbable(total, ops.integer_matmul)
+    if product is None or total.shape != x.shape or product.inputs[0].dtype != zero_point.dtype:
+        return None
+    (data, weights, data_zero, weights_zero), one = product.inputs, np.array(1, np.float32)
+    convolves = product.op is ops.integer_conv
+    axis, attributes = (1 if convolves else x.rank - 1), {}
+    (factor,), covers = _granularity(x, factor, None)
+    if covers["axis"] not in (None, axis) or "block_size" in covers or (not convolves and (bias or weights.rank != 2)):
+        return None
+    if convolves:
+        attributes = {
+            "group": product.attributes["groups"],
+            **window_attributes(data, weights.shape[2:], product.attributes),
+        }
+    if bias is not None:
+        (bias,), covers = _granularity(x, bias, None)
+        if covers != {"axis": 1}:
+            return None
+    data_zero = _zero_point(data_zero or ops.constant(0, data.dtype))
+    weights_zero = _zero_point(weights_zero or ops.constant(0, weights.dtype))
+    inputs = data, one, data_zero, weights, factor, _shaped(weights_zero, factor.shape, factor.shape), one  # type: ignore[arg-type]
+    op_type = "QLinearConv" if convolves else "QLinearMatMul"
+    return writer.emit(op_type, *inputs, ops.reshape(zero_point, shape=()), bias, **attributes)
 
 
 @spells(ops.quantize)
@@ -78,7 +117,7 @@ def _zero_point(value: Value | None, vector_of: Any = None) -> Value | None:
     expect(
         value.size == 1 or value.shape[-1:] == (value.size,) == (vector_of,), "integer product with such zero points"
     )
-    return ops.reshape(value, shape=() if value.size == 1 else (vector_of,))
+    return _shaped(value, value.shape, () if value.size == 1 else (vector_of,))
 
 
 @spells(ops.integer_matmul)
