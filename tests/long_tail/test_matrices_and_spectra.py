@@ -71,3 +71,9 @@ def test_mel_weights(target):
 @pytest.mark.parametrize("op_type", ["HannWindow", "HammingWindow", "BlackmanWindow"])
 def test_windows(op_type):
     assert_like_onnxruntime("interpreter", op_type, np.int64(9), periodic=0)
+
+
+def test_grouped_product_with_unused_groups(target):
+    x, weights, groups, bias = normal(3, 4), normal(6, 4, 5), np.int64([[5, 1], [1, 1], [0, 5]]), normal(6, 5)
+    (got,) = results_of(target, "GroupedMatMul", x, fixed(weights), groups, bias, opset=29, symbolic=(0,))
+    assert_close(got, np.einsum("mk,mskn->msn", x, weights[groups]) + bias[groups])

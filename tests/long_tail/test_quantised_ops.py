@@ -88,3 +88,12 @@ def test_gguf_formats(name):
 def test_ties_go_to_even_before_the_zero_point_is_added(target):
     (got,) = results_of(target, "QuantizeLinear", np.float32([0.5, 1.5, 2.5, 999]), np.float32(1), np.uint8(1))
     assert_close(got, np.uint8([1, 3, 3, 255]))
+
+
+@pytest.mark.parametrize(("direction", "count"), [("forward", 1), ("bidirectional", 2)])
+def test_dynamically_quantised_lstm(target, direction, count):
+    weights = (fixed(integers(-60, 60, count, rows, 12, dtype=np.int8)) for rows in (5, 3))
+    steps = fixed(np.abs(normal(count, 12)) / 99), fixed(np.zeros((count, 12), np.int8))
+    inputs = normal(4, 2, 5), *weights, fixed(normal(count, 24)), None, normal(count, 2, 3), None, None, *steps, *steps
+    options = {"hidden_size": 3, "direction": direction, "outputs": 3}
+    assert_like_onnxruntime(target, "com.microsoft:DynamicQuantizeLSTM", *inputs, **options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -20,7 +21,7 @@ from fusewright.ops.sources import as_value, iota
 REACH = {"nearest": 0, "linear": 1, "cubic": 2}
 """For each mode, how many elements on either side of a place have a weight."""
 
-ROUNDINGS = {
+ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "round_prefer_floor": lambda place: ceil(place - 0.5),
     "round_prefer_ceil": lambda place: floor(place + 0.5),
     "floor": floor,

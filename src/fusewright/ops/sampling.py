@@ -41,7 +41,7 @@ Tap = tuple[Value, Any, Value]
 def sample(x: Value, places: Sequence[Value], mode: str, padding: str = "zeros", align_corners: bool = False) -> Value:
     """`x` of [batch, channels, *space] at `places`: for each spatial axis, coordinates of [batch, *result].
 
-    `padding` says what lies outside. Its mirrors are the outermost pixels' centres with `align_corners`, else their edges.
+    `padding` says what lies outside. It mirrors at the image's edge, or with `align_corners` at the last centre.
     """
     if mode not in REACH or padding not in PADDINGS:
         raise GraphError(f"there is no sampling by {mode!r} with the padding {padding!r}")
@@ -68,6 +68,7 @@ def sample(x: Value, places: Sequence[Value], mode: str, padding: str = "zeros",
 def _taps(places: Value, length: Dimension, mode: str, padding: str, align_corners: bool) -> list[Tap]:
     if mode != "cubic":  # A cubic filter pads each tap, but does not move the place.
         places = _folded(places, length, padding, align_corners)
+    weights: list[Any]
     if mode == "nearest":
         spots, weights = [round(places)], [None]
     else:

@@ -17,8 +17,8 @@ from fusewright.ir import Value
 from fusewright.ir.dimensions import product
 from fusewright.ops.packed import unpack_bits
 
-NONLINEAR_LEVELS = np.float32([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
-DOUBLED_FLOAT4 = np.float32([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
+NONLINEAR_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
+DOUBLED_FLOAT4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
 HALVED_POWERS = np.ldexp(np.float32(1), np.arange(-128, 128))
 
 

@@ -1,4 +1,4 @@
-"""Einstein sums, determinants, triangles and diagonals."""
+"""Einstein sums, grouped products, determinants, triangles and diagonals."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import Value
 from fusewright.ops.algebra import determinant, einsum
+from fusewright.ops.selection import flattened, unique
 
 
 @converts("Einsum")
@@ -40,3 +41,21 @@ def _(node: OnnxNode, x: Value, shift: Value | None = None) -> Value:
 @converts("EyeLike")
 def _(node: OnnxNode, x: Value) -> Value:
     return ops.as_dtype(ops.equal(_diagonals(x), node.attribute("k", 0)), node.dtype("dtype", x.dtype))
+
+
+@converts("GroupedMatMul")
+def _(node: OnnxNode, x: Value, weights: Value, groups: Value, bias: Value | None = None) -> Value:
+    """One product for each group that is used. The op's own definition would copy a matrix for every row."""
+    transposed, (rows, choices) = node.attribute("transB", 0), groups.shape
+    width = weights.shape[1 if transposed else 2]
+    x, chosen = ops.assume_shape(x, shape=(rows, x.shape[-1])), flattened(groups)
+    used = unique(chosen)[0]
+
+    def step(number: Value, result: Value) -> tuple[Value, ...]:
+        group = ops.gather(used, number)
+        places, matrix = ops.true_positions(ops.equal(chosen, group)), ops.gather(weights, group)
+        part = ops.gather(x, places / choices) @ (ops.move_axis(matrix, 0, 1) if transposed else matrix)
+        return ops.as_value(True), ops.scatter(result, places, part if bias is None else part + ops.gather(bias, group))
+
+    (result,) = ops.while_loop(step, [ops.full((rows * choices, width), 0, x.dtype)], used.size)
+    return ops.reshape(result, shape=(rows, choices, width))

@@ -17,7 +17,7 @@ from fusewright.ops.packed import dynamic_quantize
 
 
 def per_axis(parameter: Any, axis: int, rank: int) -> Any:
-    """A scale or zero point, if any, as a scalar or shaped to broadcast along `axis`. A matrix's has its shape already."""
+    """A scale or zero point, if any, as a scalar or to broadcast along `axis`. One of several axes stays as it is."""
     if parameter is None or parameter.rank == 0:
         return parameter
     if parameter.size == 1:

@@ -17,7 +17,7 @@ from fusewright.ir import Array, Shape, TensorType, Value
 
 @dataclass(eq=False)
 class Draw:
-    """Calls the method `distribution`. Without a seed every call starts afresh, so that copies never repeat each other."""
+    """Calls the method `distribution`. Without a seed each call starts afresh, so that copies do not agree."""
 
     distribution: str
     parameters: tuple[Any, ...]

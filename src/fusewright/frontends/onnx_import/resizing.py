@@ -37,7 +37,7 @@ def _(node: OnnxNode, x: Value, *others: Value | None) -> Value:
 
 @converts("Upsample")
 def _legacy(node: OnnxNode, x: Value, scales: Value | None = None) -> Value:
-    """Before opset 11, coordinates are asymmetric, and "nearest" rounds down when it enlarges and up when it shrinks."""
+    """Before opset 11, coordinates are asymmetric, and "nearest" rounds down to enlarge and up to shrink."""
     if scales is None:
         listed = node.attribute("scales", None) or (1, 1, node.attribute("height_scale"), node.attribute("width_scale"))
         scales = ops.constant(listed, np.float32)

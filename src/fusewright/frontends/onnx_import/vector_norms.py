@@ -40,7 +40,9 @@ def _(node: OnnxNode, x: Value) -> Value:
 @converts("MeanVarianceNormalization")
 @in_full_precision
 def _(node: OnnxNode, x: Value) -> Value:
-    axes = node.attribute("axes", (0, 2, 3)) or None
+    axes = node.attribute("axes", () if node.attribute("across_channels", 0) else (0, 2, 3)) or None
     centred = x - ops.reduce_mean(x, axes=axes, keepdims=True)
+    if not node.attribute("normalize_variance", 1):
+        return centred
     deviation = ops.sqrt(ops.reduce_mean(centred * centred, axes=axes, keepdims=True))
     return centred / (deviation + node.attribute("epsilon", 1e-9))
