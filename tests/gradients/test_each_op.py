@@ -119,6 +119,7 @@ CASES = [
     case(ops.batch_norm, (2, 3, 4), (3,), (3,), (3,), between(0.5, 2, 3)),
     case(ops.attention, (2, 4, 3, 5), (2, 2, 6, 5), (2, 2, 6, 3), (3, 6), scale=0.4),
     case(ops.attention, (1, 2, 3, 4), (1, 2, 3, 4), (1, 2, 3, 4), shapes=[(1, 2, "S", 4)] * 3, scale=0.5, causal=0),
+    case(ops.attention, (1, 1, 2, 2), (1, 1, 3, 2), (1, 1, 3, 2), MASK, scale=1.0, fill=-1.0),
     case(ops.attention, (1, 1, 3, 2), (1, 1, 3, 2), (1, 1, 3, 2), scale=1.0, causal=-1, zero_masked_rows=True),
     *(case(ops.conv, (2, 4, 7, 6), (6, 2, 3, 2), (6,), groups=2, **placement) for placement in PLACEMENTS),
     case(ops.conv, (2, 4, 7, 6), (4, 1, 3, 3), shapes=[*IMAGE, (4, 1, 3, 3)], groups=4, strides=2, low=1, high=1),

@@ -209,6 +209,7 @@ def test_attention():
     theirs = partial(functional.scaled_dot_product_attention, scale=0.3, enable_gqa=True)
     check(partial(ops.attention, scale=0.3), [*operands, normal(3, 5)], theirs)
     check(partial(ops.attention, scale=0.3, causal=0), operands, partial(theirs, is_causal=True))
+    check(partial(ops.attention, scale=0.3), [*operands, normal(3, 5) > -0.5], theirs)
     hidden_row = np.float32([[0], [-np.inf], [0]]) + normal(3, 5)
     check(partial(ops.attention, scale=0.3, zero_masked_rows=True), [*operands, hidden_row], theirs)
 

@@ -82,17 +82,19 @@ def attention(
     scale: float,
     causal: Any = None,
     zero_masked_rows: bool = False,
+    fill: float = -np.inf,
 ) -> Value:
     """`softmax(query @ key.T * scale + mask) @ value` on tensors of [batch, heads, positions, width].
 
     Consecutive heads of `query` share a head of `key` and `value` if those have fewer. `mask` stretches to
-    [batch, heads, queries, keys]. With a size for `causal`, query `i` sees the keys up to `i + causal`.
+    [batch, heads, queries, keys]; a boolean one is not added, but puts `fill` in place of the scores where it is false.
+    With a size for `causal`, query `i` sees the keys up to `i + causal`.
     A query whose scores are all minus infinity gives NaN, or zeros with `zero_masked_rows`.
     """
     if not query.rank == key.rank == value.rank == 4:
         raise GraphError("query, key and value need four axes each")
     key, value = _for_each_head(query, key, value)
-    return _attention_weights(query, key, mask, scale, causal, zero_masked_rows) @ value
+    return _attention_weights(query, key, mask, scale, causal, zero_masked_rows, fill) @ value
 
 
 @attention.differentiates
@@ -104,6 +106,8 @@ def _(node: Node, gradient: Value) -> list[Value]:
     to_scores = weights * (
         gradient @ move_axis(value, 2, 3) - reduce_sum(gradient * node.output, axes=3, keepdims=True)
     )
+    if mask is not None and mask.dtype == np.bool_:
+        to_scores = where(mask, to_scores, 0)
     to_query, to_key = (
         part * node.attributes["scale"] for part in (to_scores @ key, move_axis(to_scores, 2, 3) @ query)
     )
@@ -119,11 +123,12 @@ def _for_each_head(query: Value, key: Value, value: Value) -> tuple[Value, Value
 
 
 def _attention_weights(
-    query: Value, key: Value, mask: Value | None, scale: float, causal: Any, zero_masked_rows: bool
+    query: Value, key: Value, mask: Value | None, scale: float, causal: Any, zero_masked_rows: bool, fill: float
 ) -> Value:
     scores = matmul(query, move_axis(key, 2, 3)) * scale
     if mask is not None:
-        scores = scores + broadcast_to(mask, shape=scores.shape)
+        mask = broadcast_to(mask, shape=scores.shape)
+        scores = where(mask, scores, fill) if mask.dtype == np.bool_ else scores + mask
     if causal is not None:
         scores = where(iota(size=key.shape[2]) <= unsqueeze(iota(size=query.shape[2]), 1) + causal, scores, -np.inf)
     if not zero_masked_rows:
