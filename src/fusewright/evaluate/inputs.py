@@ -9,7 +9,19 @@ import numpy as np
 
 from fusewright.errors import InputError
 from fusewright.evaluate.sizes import Sizes, check_requirements
-from fusewright.ir import STRING, Graph, OptionalType, Symbol, TensorType, Value
+from fusewright.ir import (
+    STRING,
+    Array,
+    DType,
+    Graph,
+    OptionalType,
+    SequenceType,
+    Symbol,
+    TensorType,
+    Type,
+    Value,
+    is_float,
+)
 from fusewright.ir.dimensions import LARGEST_SIZE, as_symbol, substitute
 
 
@@ -26,7 +38,7 @@ def prepare_inputs(graph: Graph, feed: Mapping[str, Any]) -> tuple[list[Any], Si
         if value.name not in feed and value.name not in graph.defaults and not isinstance(value.type, OptionalType):
             raise InputError(f"the input {value.name!r} ({value.type}) is missing")
         given = feed[value.name] if value.name in feed else graph.defaults.get(value.name)
-        arguments.append(_as_tensor(value, given) if isinstance(value.type, TensorType) else given)
+        arguments.append(_as_type(value.name, value.type, given))
     sizes = _check_shapes(
         [pair for pair in zip(graph.inputs, arguments, strict=True) if isinstance(pair[0].type, TensorType)]
     )
@@ -34,23 +46,43 @@ def prepare_inputs(graph: Graph, feed: Mapping[str, Any]) -> tuple[list[Any], Si
     return arguments, sizes
 
 
-def _as_tensor(value: Value, given: Any) -> Any:
+def type_fits(type: TensorType, array: Array) -> bool:
+    """Whether the array has the type's rank and those of its sizes that are fixed."""
+    pairs = zip(type.shape, array.shape, strict=False)
+    return len(type.shape) == array.ndim and all(a == b for a, b in pairs if isinstance(a, int))
+
+
+def _as_type(name: str, type: Type | None, given: Any, inside: bool = False) -> Any:
+    if isinstance(type, OptionalType):
+        return None if given is None else _as_type(name, type.element, given, inside=True)
+    if isinstance(type, SequenceType):
+        if not isinstance(given, (list, tuple)):
+            raise InputError(f"the input {name!r} must be a list, got {given.__class__.__name__}")
+        if type.element is None and type.dtype is not None:
+            return [_as_tensor(name, type.dtype, item, f"a list of {type.dtype.name} arrays") for item in given]
+        return [_as_type(name, type.element, item, inside=True) for item in given]
+    if not isinstance(type, TensorType):
+        return given
+    array = _as_tensor(name, type.dtype, given, type)
+    # The sizes of a plain tensor are checked later, together with the symbols that they share.
+    if array.ndim != len(type.shape) or (inside and not type_fits(type, array)):
+        raise InputError(f"the input {name!r} must be {type}, got {array.dtype.name}{list(array.shape)}")
+    return array
+
+
+def _as_tensor(name: str, dtype: DType, given: Any, expected: object) -> Array:
     try:
         array = np.asarray(given)
     except (ValueError, TypeError) as problem:
-        raise InputError(f"the input {value.name!r} must be {value.type}, but is no array: {problem}") from None
+        raise InputError(f"the input {name!r} must be {expected}, but is no array: {problem}") from None
     # Python's own numbers have no dtype to disagree with, as long as their values survive.
-    untyped = isinstance(given, (list, tuple, int, float)) and array.dtype.kind in "biuf"
-    if (
-        untyped
-        and value.dtype != STRING
-        and (value.dtype.kind == "f" or np.array_equal(array.astype(value.dtype), array))
-    ):
-        array = array.astype(value.dtype)
-    suits = array.dtype.kind in "OUST" if value.dtype == STRING else array.dtype.newbyteorder("=") == value.dtype
-    if not suits or array.ndim != value.rank:
-        raise InputError(f"the input {value.name!r} must be {value.type}, got {array.dtype.name}{list(array.shape)}")
-    return np.require(array, value.dtype, ["C", "A", "E"])
+    if isinstance(given, (list, tuple, int, float)) and array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array if dtype == STRING else array.astype(dtype)
+        array = converted if is_float(dtype) or np.array_equal(converted, array) else array
+    if not (array.dtype.kind in "OUST" if dtype == STRING else array.dtype.newbyteorder("=") == dtype):
+        raise InputError(f"the input {name!r} must be {expected}, got {array.dtype.name}{list(array.shape)}")
+    return np.require(array, dtype, ["C", "A", "E"])
 
 
 def _check_shapes(pairs: list[tuple[Value, Any]]) -> Sizes:

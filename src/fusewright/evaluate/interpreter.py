@@ -10,11 +10,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from fusewright import ops
 from fusewright.errors import InputError
-from fusewright.evaluate.inputs import prepare_inputs
+from fusewright.evaluate.inputs import prepare_inputs, type_fits
 from fusewright.evaluate.precision import widen_half_floats
 from fusewright.evaluate.sizes import Sizes, bind_arguments, bind_decided, check_requirements
-from fusewright.ir import Graph, Node, TensorType, Value, subgraphs, trace
+from fusewright.ir import Graph, Node, TensorType, Type, Value, subgraphs, trace
 from fusewright.ir.attributes import substitute_in
 
 Observer = Callable[[Value, Any], None]
@@ -80,7 +81,17 @@ def run_node(node: Node, arguments: Sequence[Any], sizes: Sizes | None = None) -
         raise InputError(f"{node.label}: there is not enough memory for its result") from None
     results = result if node.op.always_tuple or len(node.outputs) > 1 else [result]
     pairs = zip(node.outputs, results, strict=True)
-    return [np.asarray(array, value.dtype) if isinstance(value.type, TensorType) else array for value, array in pairs]
+    typed = [np.asarray(array, value.dtype) if isinstance(value.type, TensorType) else array for value, array in pairs]
+    if node.op is ops.opaque:
+        _check_shapes(node, attributes["types"], typed)
+    return typed
+
+
+def _check_shapes(node: Node, types: Sequence[Type], results: Sequence[Any]) -> None:
+    """Generated code trusts the types, but a host node may give anything."""
+    for type, array in zip(types, results, strict=True):
+        if isinstance(type, TensorType) and not type_fits(type, array):
+            raise InputError(f"{node.label} gave the shape {list(array.shape)}, where {type} was expected")
 
 
 def _run_body(body: Graph, sizes: Sizes, *arguments: Any) -> list[Any]:

@@ -33,7 +33,7 @@ class EmptySequenceType(SequenceType):
     """A sequence that takes its rank from the first element to be inserted."""
 
 
-def _holding(types: Sequence[Any], dtype: DType | None) -> SequenceType:
+def _holding(types: Sequence[Any], dtype: DType) -> SequenceType:
     ranks = {len(type.shape) if isinstance(type, TensorType) else None for type in types}
     rank = ranks.pop() if len(ranks) == 1 else None
     return SequenceType(None if rank is None else TensorType(dtype, [ANY_SIZE] * rank), dtype)
@@ -186,7 +186,7 @@ def sequence_map(node: OnnxNode, first: Value, *others: Value) -> Any:
 
 @converts("Optional")
 def optional(node: OnnxNode, content: Value | None = None) -> Any:
-    return run_on_host(node, types=content and [OptionalType(content.type)], run=_as_itself)
+    return run_on_host(node, types=[OptionalType(content.type)] if content else None, run=_as_itself)
 
 
 def _contents(optional: Value | None) -> list[Value] | None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,22 +12,23 @@ import numpy as np
 from fusewright import ops
 from fusewright.errors import GraphError, InputError, UnsupportedError
 from fusewright.evaluate import run_node
+from fusewright.frontends.onnx_import.size_arithmetic import REDUCTIONS, SIZE_DTYPES, is_tame, on_sizes
 from fusewright.ir import (
     STRING,
     Array,
     Dimension,
     Node,
-    Op,
     Polynomial,
     TensorType,
     Value,
+    is_float,
     is_integer,
     topological_order,
 )
-from fusewright.ir.dimensions import at_most, bounds, maximum, minimum, product
+from fusewright.ir.types import LARGEST_RANK
 
 LARGEST_TRACKED = 256
-SIZE_DTYPES = (np.dtype(np.int64), np.dtype(np.int32), np.dtype(np.bool_))
+MOVEMENTS = (ops.reshape, ops.assume_shape, ops.transpose, ops.broadcast_to, ops.slice, ops.concatenate)
 
 
 @dataclass(frozen=True)
@@ -37,55 +37,6 @@ class Element:
 
     value: Value
     index: int
-
-
-def is_less(a: Dimension, b: Dimension) -> Dimension:
-    """1 or 0."""
-    return 1 if at_most(a + 1, b) else 0 if at_most(b, a) else minimum(maximum(b - a, 0), 1)
-
-
-def is_equal(a: Dimension, b: Dimension) -> Dimension:
-    """1 or 0."""
-    return 1 - is_less(a, b) - is_less(b, a)
-
-
-def _divide(a: Dimension, b: Dimension) -> Dimension | None:
-    if not isinstance(b, int):
-        quotient = a // b
-        return quotient if quotient * b == a else None
-    if b <= 0:
-        return None
-    return a // b if at_most(0, a) else maximum(a, 0) // b - maximum(-a, 0) // b
-
-
-def _remainder(a: Dimension, b: Dimension) -> Dimension | None:
-    quotient = _divide(a, b)
-    return None if quotient is None else a - quotient * b
-
-
-ARITHMETIC: dict[Op, Callable[..., Any]] = {
-    ops.add: operator.add,
-    ops.subtract: operator.sub,
-    ops.multiply: operator.mul,
-    ops.divide: _divide,
-    ops.remainder: _remainder,
-    ops.modulo: lambda a, b: a % b if at_most(1, b) else None,
-    ops.negative: operator.neg,
-    ops.absolute: lambda a: maximum(a, -a),
-    ops.minimum: minimum,
-    ops.maximum: maximum,
-    ops.equal: is_equal,
-    ops.less: is_less,
-    ops.less_equal: lambda a, b: 1 - is_less(b, a),
-    ops.where: lambda flag, a, b: b + flag * (a - b),
-}
-LOGIC: dict[Op, Callable[..., Any]] = {
-    ops.bitwise_not: lambda a: 1 - a,
-    ops.bitwise_and: minimum,
-    ops.bitwise_or: maximum,
-}
-REDUCTIONS: dict[Op, Callable[..., Any]] = {ops.reduce_sum: sum, ops.reduce_product: product}
-MOVEMENTS = (ops.reshape, ops.assume_shape, ops.transpose, ops.broadcast_to, ops.slice, ops.concatenate)
 
 
 def _is_small(value: Value) -> bool:
@@ -102,15 +53,8 @@ def _is_plain(content: Array | None) -> bool:
     return content is not None and content.dtype != object
 
 
-def _is_tame(size: Any) -> bool:
-    """Whether a size is simple, and so far from overflow that the machine's integers would agree with Python's."""
-    if not isinstance(size, Polynomial):
-        return size is not None and abs(size) < 2**63
-    return len(size.terms) <= 32 and all(len(term) <= 8 and abs(factor) < 2**32 for term, factor in size.terms.items())
-
-
 class Contents:
-    """The content of a tensor is a plain array, or an object array of integers, polynomials and `Element`s."""
+    """The content of a tensor is a plain array, or an object array of numbers, polynomials and `Element`s."""
 
     def __init__(self, parent: Contents | None = None) -> None:
         self._known: dict[Value, Array | None] = parent._known if parent else {}
@@ -188,50 +132,52 @@ class Contents:
 
 
 def _symbolically(node: Node, *operands: Array) -> Array | None:
-    op, shape = node.op, node.output.shape
-    if any(value.dtype not in SIZE_DTYPES for value in (*node.operands, node.output)):
-        return None
+    op = node.op
     if op in MOVEMENTS or (op in (ops.gather, ops.gather_elements) and _is_plain(operands[1])):
         assert op.meaning is not None
         return np.asarray(op.meaning(*operands, **node.attributes), object)
     if op is ops.where and _is_plain(operands[0]):
         return np.where(*operands).astype(object)
-    if op is ops.cast and node.output.dtype == np.int64:
+    if op is ops.cast and (node.inputs[0].dtype, node.output.dtype) == (np.int32, np.int64):
         return operands[0]
-    if op in REDUCTIONS and node.output.size == 1:
-        items = operands[0].ravel().tolist()
-        total = None if any(isinstance(item, Element) for item in items) else REDUCTIONS[op](items)
-        return _objects([total if _is_tame(total) else None], shape)
-    function = ARITHMETIC.get(op) or (LOGIC.get(op) if node.output.dtype == np.bool_ else None)
-    if op is ops.cast:
-        function = _as_flag if node.output.dtype == np.bool_ else _as_int32
-    if function is None:
+    if op in REDUCTIONS and node.output.size == 1 and node.output.dtype == np.int64:
+        return _objects(
+            [_applied(lambda *items: REDUCTIONS[op](items), operands[0].ravel().tolist())], node.output.shape
+        )
+    return _each_element(node, operands) if op.elementwise and len(operands) == len(node.inputs) else None
+
+
+def _each_element(node: Node, operands: Sequence[Array]) -> Array:
+    """Numbers go through the op's own meaning, so that a known size survives beside an unknown one."""
+    columns = [array.ravel() for array in np.broadcast_arrays(*(operand.astype(object) for operand in operands))]
+    function, rows = on_sizes(node), list(zip(*columns, strict=True))
+    plain = np.array([all(map(_is_number, row)) for row in rows], np.bool_)
+    results = _objects((None if known else _applied(function, row) for known, row in zip(plain, rows, strict=True)), -1)
+    if plain.any() and node.op.meaning:
+        arrays = [column[plain].astype(value.dtype) for column, value in zip(columns, node.inputs, strict=True)]
+        results[plain] = run_node(node, arrays)[0]
+    return results.reshape(node.output.shape)  # type: ignore[arg-type]
+
+
+def _applied(function: Callable[..., Any] | None, items: Sequence[Any]) -> Dimension | None:
+    if function is None or any(isinstance(item, Element) for item in items):
         return None
-    results = []
-    for items in np.broadcast(*(operand.astype(object) for operand in operands)):
-        result = None if any(isinstance(item, Element) for item in items) else function(*items)
-        results.append(result if _is_tame(result) else None)
-    return _objects(results, shape)
+    return result if is_tame(result := function(*items)) else None
 
 
-def _as_flag(size: Dimension) -> Dimension:
-    return 1 - is_equal(size, 0)
-
-
-def _as_int32(size: Dimension) -> Dimension | None:
-    """A polynomial is taken to fit, since the exporter that narrowed it relied on that."""
-    return size if isinstance(size, Polynomial) or max(map(abs, bounds(size))) < 2**31 else None
+def _is_number(item: Any) -> bool:
+    return item is not None and not isinstance(item, (Element, Polynomial))
 
 
 def _completed(value: Value, content: Array | None) -> Array | None:
-    """The content with an `Element` in each gap, or as a plain array if it holds nothing but integers."""
+    """The content with an `Element` in each gap, or as a plain array if it holds nothing but numbers."""
     if _is_plain(content):
         return content
-    if not _is_small(value) or not (is_integer(value.dtype) or value.dtype == np.bool_):
+    if not _is_small(value) or (is_float(value.dtype) and value.size > LARGEST_RANK):  # type: ignore[operator]
         return None
     items = [None] * value.size if content is None else content.ravel().tolist()  # type: ignore[operator]
-    if all(isinstance(item, (int, np.integer)) for item in items):
-        return np.array(items, np.int64).astype(value.dtype).reshape(value.shape)  # type: ignore[arg-type]
+    if all(map(_is_number, items)):
+        return np.array(items, value.dtype).reshape(value.shape)  # type: ignore[arg-type]
     return _objects((Element(value, index) if item is None else item for index, item in enumerate(items)), value.shape)
 
 

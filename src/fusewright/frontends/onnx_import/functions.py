@@ -12,7 +12,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto
 from fusewright.errors import GraphError, UnsupportedError
 from fusewright.frontends.onnx_import.node import OnnxNode, domain_of
 from fusewright.frontends.onnx_import.schemas import schema_of
-from fusewright.frontends.onnx_import.structure import every_node, function_key
+from fusewright.frontends.onnx_import.structure import captured_names, every_node, function_key
 from fusewright.frontends.onnx_import.tensors import type_proto
 from fusewright.ir import Value
 
@@ -48,7 +48,7 @@ def _call(node: OnnxNode, function: FunctionProto, defaults: Iterable[AttributeP
     attributes = {attribute.name: attribute for attribute in defaults} | node.attributes
     inner = node.scope.child(
         opsets={**node.scope.opsets, **{domain_of(item): item.version for item in function.opset_import}},
-        values=ChainMap(given),
+        values=ChainMap(given, {name: node.scope.values[name] for name in captured_names(node.proto)}),
         declared=ChainMap({item.name: item.type for item in function.value_info}),
         contents=node.scope.contents,
         **naming,

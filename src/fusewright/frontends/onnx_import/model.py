@@ -46,7 +46,14 @@ def read_model(
     scope.convert_all(nodes, wanted)
     results = {name: scope.values[name] for name in wanted}
     metadata = {**_metadata(model), "opsets": opsets, "external_files": tuple(tensors.external_files)}
-    built = Graph(inputs, results, name=graph.name or "graph", defaults=defaults, metadata={"onnx": metadata})
+    built = Graph(
+        inputs,
+        results,
+        name=graph.name or "graph",
+        defaults=defaults,
+        metadata={"onnx": metadata},
+        requirements=scope.requirements,
+    )
     return built if outputs is None else without_unused_inputs(built)
 
 
@@ -108,6 +115,7 @@ def _metadata(model: onnx.ModelProto) -> dict[str, Any]:
     return {
         **{field: getattr(model, field) for field in COPIED_FIELDS},
         "graph_doc_string": model.graph.doc_string,
+        "input_order": tuple(port.name for port in model.graph.input),
         "metadata_props": {entry.key: entry.value for entry in model.metadata_props},
         "output_shapes": {
             port.name: tuple(map(_declared, port.type.tensor_type.shape.dim))

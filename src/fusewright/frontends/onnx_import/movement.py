@@ -11,9 +11,10 @@ import numpy as np
 from fusewright import ops
 from fusewright.errors import GraphError
 from fusewright.frontends.onnx_import.axes import as_input, flags, known_axes, vector, without_axes
-from fusewright.frontends.onnx_import.contents import Element, is_equal, scalar
+from fusewright.frontends.onnx_import.contents import Element, scalar
 from fusewright.frontends.onnx_import.node import Fork, OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
+from fusewright.frontends.onnx_import.size_arithmetic import is_equal
 from fusewright.ir import Dimension, Value
 from fusewright.ir.dimensions import broadcast, product
 from fusewright.ops.movement import replaced

@@ -38,7 +38,7 @@ def _signature(schema: OpSchema) -> Signature:
     optional = OpSchema.FormalParameterOption.Optional
     formals = enumerate(schema.inputs[: schema.min_input])
     required = {position: formal.name for position, formal in formals if formal.option != optional}
-    return Signature(required, schema.max_input, {name: int(item.type) for name, item in schema.attributes.items()})
+    return Signature(required, schema.max_input, {name: item.type.value for name, item in schema.attributes.items()})
 
 
 def check_signature(node: OnnxNode) -> None:

@@ -20,7 +20,7 @@ from fusewright.frontends.onnx_import.schemas import check_signature
 from fusewright.frontends.onnx_import.structure import Functions, check_count, check_depth, needed_nodes
 from fusewright.frontends.onnx_import.support import converter_for
 from fusewright.frontends.onnx_import.tensors import Tensors
-from fusewright.ir import Value, originating_from
+from fusewright.ir import Requirement, Value, is_float, originating_from
 from fusewright.ir.node import describe, serials
 
 MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
@@ -37,6 +37,8 @@ class Scope:
         self.contents = Contents()
         self.assumed: dict[Any, bool] = {}
         """The conditions of the branches around this scope."""
+        self.requirements: list[Requirement] = []
+        """Conditions on the sizes of the model's inputs that no node states."""
         self.depth = 0
         self.prefix = ""
         """Goes before the names inside a function, to tell its calls apart."""
@@ -98,7 +100,7 @@ class Scope:
                     raise _naming(problem, node, label) from None if isinstance(problem, Error) else problem
                 for name, result in results.items():
                     self.values[name] = value = self.contents.folded(result)
-                    if value.serial > start and self.origin is None and value.constant is None:
+                    if value.serial > start and self.origin is None and not _is_literal(value):
                         value.name = self.prefix + name
             first = None
 
@@ -120,6 +122,11 @@ class Scope:
                 raise GraphError(f"it has no output number {position + 1}")
         results.pop("", None)
         return results
+
+
+def _is_literal(value: Value) -> bool:
+    """Constants go unnamed, unless they may be weights."""
+    return value.constant is not None and not (value.rank and is_float(value.dtype))
 
 
 def _naming(problem: Exception, node: OnnxNode, label: str) -> Error:

@@ -10,13 +10,17 @@ import numpy as np
 from fusewright import ops
 from fusewright.errors import GraphError
 from fusewright.frontends.onnx_import.axes import as_input, flat, known_axes, spread, vector
-from fusewright.frontends.onnx_import.contents import Element, is_less, scalar
+from fusewright.frontends.onnx_import.contents import Element, scalar
 from fusewright.frontends.onnx_import.movement import as_scalar
 from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
-from fusewright.ir import STRING, Dimension, Value
+from fusewright.frontends.onnx_import.size_arithmetic import is_less
+from fusewright.ir import STRING, Dimension, Polynomial, Requirement, Value
 from fusewright.ir.dimensions import LARGEST_SIZE, at_most, ceil_divide, maximum, minimum
 from fusewright.ops.movement import normal_axis, replaced
+
+FAR_END = 10**9
+"""Some exporters write this for "to the end". Taking it so keeps sizes simple, and longer axes are refused."""
 
 
 def _for_each_axis(node: OnnxNode, rank: int, axes: Value | None, given: Value | None, default: int) -> list[Any]:
@@ -60,6 +64,9 @@ def _span(node: OnnxNode, length: Dimension, start: Any, end: Any, step: Any) ->
         raise GraphError("a step cannot be 0")
     if not isinstance(step, int):
         return _span_by_unknown_step(node, scalar(length), scalar(start), scalar(end), scalar(step))
+    if isinstance(end, int) and FAR_END <= end < LARGEST_SIZE and not node.scope.depth and _from_inputs(length):
+        node.scope.requirements.append(Requirement(length, "be at most", end, "the length of a sliced axis"))
+        end = LARGEST_SIZE
     step = max(-LARGEST_SIZE, min(step, LARGEST_SIZE))
     start, end = (node.scope.contents.size(bound, signed=True) for bound in (start, end))
     if step > 0:
@@ -67,6 +74,10 @@ def _span(node: OnnxNode, length: Dimension, start: Any, end: Any, step: Any) ->
         return start, ceil_divide(maximum(end - start, 0), step), step
     start, end = _clamped(start, length, 0, length - 1), _clamped(end, length, -1, length - 1)
     return start, ceil_divide(maximum(start - end, 0), -step), step
+
+
+def _from_inputs(size: Dimension) -> bool:
+    return isinstance(size, Polynomial) and all(symbol.source is None for symbol in size.symbols)
 
 
 def _clamped(index: Dimension, length: Dimension, low: Dimension, high: Dimension) -> Dimension:

@@ -14,17 +14,20 @@ from fusewright.frontends.onnx_import.registry import Converter, converters
 from fusewright.frontends.onnx_import.schemas import has_function, schema_of
 from fusewright.frontends.onnx_import.structure import Functions, bodies, every_node, function_key
 from fusewright.frontends.onnx_import.tensors import type_of
+from fusewright.frontends.onnx_import.whole import WHOLE, keep_whole
 from fusewright.ir import OpaqueType
 
-TAKE_ANY_TYPE = {"Identity", "Optional"}
-MOSTLY_ON_HOST = ("Sequence", "Optional")
+TAKE_ANY_TYPE = {"CastMap", "Identity", "Optional", "ZipMap"}
+WITHOUT_REFERENCE = {"Gradient"}
+PLACES = {"host": "host", "maps": "host", "randomness": "host", "gguf": "either", "containers": "either"}
+"""Where the ops of these modules run."""
 NEWEST = 2**31 - 1
 
 
 def _standard_converter(domain: str, op_type: str, opset: int) -> Converter | None:
     if converter := converters().get((domain, op_type)):
         return converter
-    if schema := schema_of(domain, op_type, opset):
+    if (schema := schema_of(domain, op_type, opset)) and op_type not in WITHOUT_REFERENCE:
         return expand_schema_function if has_function(schema) else run_on_host
     return None
 
@@ -37,7 +40,7 @@ def converter_for(node: OnnxNode) -> Converter:
         return keep_opaque
     if node.op_type not in TAKE_ANY_TYPE and any(value and isinstance(value.type, OpaqueType) for value in node.inputs):
         return run_on_host if schema_of(node.domain, node.op_type, node.opset) else keep_opaque
-    return converter
+    return keep_whole if not node.domain and node.op_type in WHOLE else converter
 
 
 def check_supported(
@@ -67,11 +70,6 @@ def check_supported(
 
 def supported_ops() -> dict[tuple[str, str], str]:
     """For each domain and op type, where it runs: "native", "host", or "either", which depends on the model."""
-    table = {}
-    for key in sorted({*converters(), *((schema.domain, schema.name) for schema in onnx.defs.get_all_schemas())}):
-        if _standard_converter(*key, NEWEST) is run_on_host:
-            table[key] = "host"
-        else:
-            table[key] = "either" if any(word in key[1] for word in MOSTLY_ON_HOST) else "native"
-    table["", "ReverseSequence"] = "native"
-    return table
+    known = {*converters(), *((schema.domain, schema.name) for schema in onnx.defs.get_all_schemas())}
+    chosen = {key: converter for key in sorted(known) if (converter := _standard_converter(*key, NEWEST))}
+    return {key: PLACES.get(converter.__module__.rpartition(".")[2], "native") for key, converter in chosen.items()}
