@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from fusewright.errors import Error
@@ -15,23 +18,28 @@ Shapes = Mapping[str, Sequence[int | str | None]]
 
 
 def load(source: Any, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None) -> Graph:
-    """Read a model from a path or an `onnx.ModelProto`. `shapes` fixes inputs' sizes; `outputs` picks values by name."""
+    """Read a model from a path (.onnx, .tflite, .pb), an `onnx.ModelProto` or its bytes.
+
+    `shapes` fixes or names the sizes of inputs, and `outputs` picks the values to return, by name.
+    """
     from fusewright.frontends import read
 
     return read(source, shapes=shapes, outputs=outputs)
 
 
-def optimize(graph: Graph, **options: Any) -> Graph:
-    """The graph after the portable rules. The argument is not changed."""
-    try:
-        from fusewright.rules import optimize
-    except ImportError:
-        return graph
-    return optimize(graph, **options)
+def optimize(graph: Graph, *, rules: Any = (), skip: Iterable[str] = (), verify: Any = False, **options: Any) -> Graph:
+    """The graph after the portable rules and the given `rules`, but for those named in `skip`.
+
+    The argument is not changed. `verify` runs the graph before and after, on sample inputs or on the given
+    ones, and names the first rule that changed a result.
+    """
+    from fusewright.rules import optimize
+
+    return optimize(graph, rules=rules, skip=skip, verify=verify, **options)
 
 
-def save(graph: Graph, path: Any, *, opset: int | None = None) -> None:
-    """Write the graph as standard ONNX."""
+def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None) -> None:
+    """Write the graph as standard ONNX, in its source's opset unless `opset` asks for another."""
     from fusewright.frontends.onnx_export import save
 
     save(graph, path, opset=opset)
@@ -45,16 +53,37 @@ def compile(
     shapes: Shapes | None = None,
     strict: bool = False,
     optimize: bool = True,
-    rules: Iterable[Any] = (),
+    rules: Any = (),
     skip: Iterable[str] = (),
     precision: str = "float32",
-    **extra: Any,
 ) -> Model:
-    """Compile a graph, or whatever `load` takes."""
+    """Optimise and compile a graph, or whatever `load` takes.
+
+    One compile serves all the shapes that the model allows; `shapes` specialises it. `threads` defaults to the
+    cores that the process may use. `strict` refuses a model of which any node would run outside generated code.
+    `precision` concerns only the cuda target.
+    """
     if target not in TARGETS:
         raise Error(f"there is no target {target!r}; choose from {', '.join(TARGETS)}")
-    graph = load(source, shapes=shapes)
-    if optimize:
-        graph = globals()["optimize"](graph, rules=rules, skip=skip)
-    options = Options(threads, strict, optimize, frozenset(skip), precision, extra)
-    return importlib.import_module(f"fusewright.targets.{target}").build(graph, options)
+    if threads is not None and (not isinstance(threads, Integral) or threads < 1):
+        raise Error(f"threads must be a positive integer, not {threads!r}")
+    if rules and not optimize:
+        raise Error("rules cannot run with optimize=False")
+    skipped = frozenset([skip] if isinstance(skip, str) else skip)
+    options = Options(threads and int(threads), strict, optimize, skipped, precision)
+
+    def build() -> Model:
+        graph = load(source, shapes=shapes)
+        graph = _optimize(graph, rules=rules, skip=skipped) if optimize else graph
+        return importlib.import_module(f"fusewright.targets.{target}").build(graph, options)
+
+    # A user's rule can depend on anything, so no key could tell when its result is stale.
+    if target != "cpu" or rules or not isinstance(source, (str, os.PathLike)) or not os.path.isfile(source):
+        return build()
+    from fusewright.kernels.machine import host
+    from fusewright.targets.cpu.cache import cached
+
+    return cached(Path(source), (host(options.threads), shapes, optimize, sorted(map(str, skipped)), precision), build)
+
+
+_optimize = optimize

@@ -52,6 +52,7 @@ def tiled_attention(
     scale: float,
     causal: Any,
     zero_masked_rows: bool,
+    fill: float,
 ) -> TensorType:
     """`attention`, with a mask of [batch, heads, keys, queries] and a result of [batch, queries, heads, width]."""
     batch, heads, queries, _ = query.shape
@@ -73,6 +74,10 @@ def attend(work: Work, **attributes: Any) -> None:
             _in_panels(work, **attributes)
 
 
+def _masked(score: Expression, mask: Expression, fill: float) -> Expression:
+    return select(mask, score, fill) if mask.dtype == np.bool_ else score + mask
+
+
 def _finite(greatest: Expression) -> Expression:
     """What to subtract from scores. Where all are minus infinity their weights must be 0, not NaN."""
     return select(greatest.equals(-np.inf), 0.0, greatest)
@@ -82,7 +87,7 @@ def _reciprocal(total: Expression, keys: Dimension, zero_masked_rows: bool) -> E
     return select(total.equals(0.0) & (zero_masked_rows or lift(keys).equals(0)), 0.0, 1.0 / total)
 
 
-def _in_panels(work: Work, *, scale: float, causal: Any, zero_masked_rows: bool) -> None:
+def _in_panels(work: Work, *, scale: float, causal: Any, zero_masked_rows: bool, fill: float) -> None:
     (query, key, value, mask), machine, (batch, queries, heads, width) = work.inputs, work.machine, work.shape
     shared_heads, keys, depth = key.shape[1:]
     tile = choose_tile(machine, query.dtype, typical(queries, 2 * machine.lanes), width)
@@ -110,9 +115,9 @@ def _in_panels(work: Work, *, scale: float, causal: Any, zero_masked_rows: bool)
                         query[image, head, let(minimum(first + row, queries - 1), queries), column] * scale
                     )
             greatest, totals = local(np.float32, across), local(np.float32, across)
-            for target, size, fill in ((greatest, 1, -np.inf), (totals, 1, 0.0), (sums, width, 0.0)):
+            for target, size, start in ((greatest, 1, -np.inf), (totals, 1, 0.0), (sums, width, 0.0)):
                 for offset in vectors(size * across, lanes):
-                    target[offset] = fill
+                    target[offset] = start
             seen = keys if causal is None else let(maximum(minimum(keys, first + count + causal), 0), keys + 1)
             for block in loop(ceil_divide(seen, KEY_BLOCK)):
                 start = block * KEY_BLOCK
@@ -129,7 +134,7 @@ def _in_panels(work: Work, *, scale: float, causal: Any, zero_masked_rows: bool)
                     for row in loop(size):
                         score, at = weights[row * across + place], let(start + row, keys)
                         if mask:
-                            score = score + mask[image, head, at, asked]
+                            score = _masked(score, mask[image, head, at, asked], fill)
                         if causal is not None:
                             score = select(index(asked) + causal < at, -np.inf, score)
                         if mask or causal is not None:
@@ -168,7 +173,7 @@ def _queries(start: Dimension, lanes: int, queries: Dimension, whole: bool) -> D
     return ramp(start, lanes, let(minimum(lanes, queries - start), lanes + 1), queries, aligned=False)
 
 
-def _one_by_one(work: Work, *, scale: float, causal: Any, zero_masked_rows: bool) -> None:
+def _one_by_one(work: Work, *, scale: float, causal: Any, zero_masked_rows: bool, fill: float) -> None:
     """For too few queries to fill the lanes, as in decoding: keys and values stream by once, where they lie."""
     (query, key, value, mask), machine, (batch, queries, heads, width) = work.inputs, work.machine, work.shape
     (shared_heads, keys, depth), lanes = key.shape[1:], machine.lanes
@@ -185,7 +190,7 @@ def _one_by_one(work: Work, *, scale: float, causal: Any, zero_masked_rows: bool
             score = reduce_row(
                 ops.reduce_sum, key.dtype, lanes, (depth,), lambda at: scaled[at[0]] * key[image, shared, row, at[0]]
             )  # noqa: B023
-            weights[row] = score = score + mask[image, head, row, asked] if mask else score
+            weights[row] = score = _masked(score, mask[image, head, row, asked], fill) if mask else score
             highest.value = at_least(highest.value, score)
         shift = _finite(highest.value)
 

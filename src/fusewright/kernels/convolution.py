@@ -9,9 +9,10 @@ from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, product
 from fusewright.kernels.dot import Depth, Product, Tile, pairing, product_dtype
 from fusewright.kernels.language import Buffer, Expression, let, loop, unflatten
+from fusewright.kernels.machine import Machine
 from fusewright.kernels.matmul import multiply_rows, product_cycles, split_product
 from fusewright.kernels.splitting import each, share
-from fusewright.kernels.staging import Placement, Stage
+from fusewright.kernels.staging import Placement, Stage, rows_share_evenly
 from fusewright.kernels.work import Work, Writer, kernel, typical
 
 
@@ -51,14 +52,12 @@ def _bands(work: Work, most: Dimension, *, shape: Shape, placement: Placement, t
     return band
 
 
-def _takes_bands(node: Node, feeder: Node) -> bool:
-    """A pointwise convolution takes a depthwise one's bands, if it has enough rows to share them among threads."""
+def _takes_bands(machine: Machine, node: Node, feeder: Node) -> bool:
+    """A pointwise convolution takes a depthwise one's bands, if its threads would split the rows anyway."""
+    if not node.attributes["placement"].is_pointwise or feeder.op is direct_conv:
+        return False
     pixels = product(typical(size, 32) for size in node.output.shape[1:-1])
-    return (
-        node.attributes["placement"].is_pointwise
-        and feeder.op is not direct_conv
-        and pixels > typical(node.output.shape[-1], 1)
-    )
+    return pixels > typical(node.output.shape[-1], 1) and rows_share_evenly(machine, node)
 
 
 @kernel(

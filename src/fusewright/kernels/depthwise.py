@@ -4,25 +4,37 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from fusewright import ops
 from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
 from fusewright.kernels.language import (
     Buffer,
+    Expression,
     Variable,
+    all_of,
+    below,
     flatten,
     let,
+    lift,
     local,
     loop,
     loops,
     multiply_add,
+    otherwise,
     ramp_in,
+    select,
+    unflatten,
     vectors,
+    when,
 )
+from fusewright.kernels.machine import Machine
+from fusewright.kernels.reductions import each_row
 from fusewright.kernels.scalars import SCALARS
 from fusewright.kernels.splitting import each, share, split, tasks_wanted
-from fusewright.kernels.staging import Placement, Stage
-from fusewright.kernels.work import Bands, Work, Writer, kernel, typical
+from fusewright.kernels.staging import Placement, Stage, rows_share_evenly
+from fusewright.kernels.work import KERNELS, Bands, Work, Writer, kernel, typical
 from fusewright.ops.reductions import identity_element
 
 LONGEST_UNROLLED_WINDOW = 7
@@ -36,64 +48,120 @@ def depthwise(
     return TensorType(x.dtype, shape)
 
 
-def _block_width(work: Work, width: Dimension) -> int:
-    """How many neighbouring windows to keep in registers, which lets them share their loads."""
-    pixels = typical(width, 240)
-    return min(range(1, work.machine.registers // 2 + 1), key=lambda block: -(-pixels // block) * max(block + 2, 6))
+class Windows:
+    """Computes blocks of neighbouring windows, which share their loads, straight from the unpadded image."""
 
+    def __init__(self, work: Work, most: Dimension) -> None:
+        self.work, self.placement, self.combiner = (
+            work,
+            work.node.attributes["placement"],
+            work.node.attributes["combiner"],
+        )
+        self.x, self.weights = work.inputs
+        self.stage = Stage(work.machine, self.x, self.placement, most, padded=False)
+        pixels, widest = typical(work.shape[-2], 240), work.machine.registers // 2
+        self.block = min(range(1, widest + 1), key=lambda block: -(-pixels // block) * max(block + 2, 6))
+        self.grid = (*work.shape[1:-2], ceil_divide(work.shape[-2], self.block))
 
-def _bands(work: Work, most: Dimension, *, shape: Shape, placement: Placement, combiner: str) -> Bands:
-    (x, weights), lanes, channels = work.inputs, work.machine.lanes, shape[-1]
-    block, identity = _block_width(work, shape[-2]), identity_element(combiner, x.dtype)
-    line, taps, step, gap = len(shape) == 3, placement.window[-1], placement.strides[-1], placement.dilations[-1]
-    exact = not line and shape[-2] % block == 0
-    stage = Stage(work.machine, x, placement, most, identity, 0 if exact else block * step * channels)
-    unrolled = taps if isinstance(taps, int) and taps <= LONGEST_UNROLLED_WINDOW else 1
+    def origin(self, image: Dimension, first: Dimension, count: Dimension) -> Buffer:
+        """The image's first element, as far as these rows of windows read it."""
+        start = first * self.placement.strides[0] - self.placement.low[0]
+        return self.stage(image, first, count) + -start * self.stage.strides[0]
 
-    def windows(corner: Buffer, channel: Dimension, results: Buffer, width: int) -> None:
-        totals = [Variable(identity, x.dtype, width) for _ in range(block)]
-        for *outer, start in loops((*placement.window[:-1], taps // unrolled)):
-            spans = zip((*outer, start * unrolled), placement.dilations, stage.strides, strict=True)
-            row = corner + sum(position * spacing * stride for position, spacing, stride in spans)
-            first = flatten((*outer, start * unrolled, channel), (*placement.window, channels))
-            factors = [weights.memory[first + tap * channels] for tap in range(unrolled)] if weights else []
-            uses = [(pixel * step + tap * gap, pixel, tap) for pixel in range(block) for tap in range(unrolled)]
-            loaded: dict[int, Any] = {}
-            for place, pixel, tap in sorted(uses):
+    def run(self, origin: Buffer, image: Dimension, at: Shape, write: Writer) -> None:
+        """The block at an index into `grid`."""
+        placement, block, lanes, shape = self.placement, self.block, self.work.machine.lanes, self.work.shape
+        *outer, left = (*at[:-1], at[-1] * block)
+        *corner, column = (
+            let(place * step - low)
+            for place, step, low in zip((*outer, left), placement.strides, placement.low, strict=True)
+        )
+        taps = [self._taps_inside(axis, start) for axis, start in enumerate(corner)]
+        reach = (block - 1) * placement.strides[-1] + (placement.window[-1] - 1) * placement.dilations[-1]
+        exact, results = shape[-2] % block == 0, local(self.x.dtype, block * lanes)
+        padded = placement.low[-1] != 0 or placement.high[-1] != 0
+        inside = (exact and not padded) or all_of(below(-1, column), below(column + reach, self.x.shape[-2]))
+        for channel in vectors(shape[-1], lanes):
+            used = lanes if ramp_in(channel) else 1
+            for guarded, side in ((False, when(inside)), (True, otherwise())):
+                with side:
+                    for pixel, total in enumerate(
+                        self._totals(origin + channel, corner, column, taps, channel, guarded)
+                        if inside is not guarded
+                        else ()
+                    ):
+                        results.store(pixel * lanes, total)
+            for pixel in loop(block if exact else minimum(block, shape[-2] - left)):
+                write(
+                    flatten((image, *outer, let(left + pixel, shape[-2]), channel), shape),
+                    results.load(pixel * lanes, used),
+                )
+
+    def _taps_inside(self, axis: int, start: Dimension) -> tuple[Dimension, Dimension]:
+        """The first tap that lies on the image, and how many do."""
+        taps, _, gap, low, high = (item[axis] for item in self.placement)
+        if low == high == 0:
+            return 0, taps
+        first = let(ceil_divide(maximum(-start, 0), gap))
+        return first, let(minimum(taps, ceil_divide(self.x.shape[1 + axis] - start, gap)) - first)
+
+    def _totals(
+        self, origin: Buffer, corner: Any, column: Dimension, taps: Any, channel: Dimension, guarded: bool
+    ) -> list[Expression]:
+        placement, channels, width = self.placement, self.x.shape[-1], self.x.shape[-2]
+        length, step, gap = placement.window[-1], placement.strides[-1], placement.dilations[-1]
+        unrolled = length if isinstance(length, int) and length <= LONGEST_UNROLLED_WINDOW else 1
+        identity = identity_element(self.combiner, self.x.dtype)
+        totals = [
+            Variable(identity, self.x.dtype, self.work.machine.lanes if ramp_in(channel) else 1)
+            for _ in range(self.block)
+        ]
+        for *steps, run in loops(
+            (*(count for _, count in taps), length // unrolled * (minimum(width, 1) if guarded else 1))
+        ):
+            outer = [first + more for (first, _), more in zip(taps, steps, strict=True)]
+            spans = zip(corner, outer, placement.dilations, self.stage.strides, strict=False)
+            row = origin + sum((start + tap * spacing) * stride for start, tap, spacing, stride in spans)
+            first = flatten((*outer, run * unrolled, channel), (*placement.window, channels))
+            factors = [self.weights.memory[first + tap * channels] for tap in range(unrolled)] if self.weights else []
+            loaded: dict[int, Expression] = {}
+            for place, pixel, tap in sorted(
+                (pixel * step + tap * gap, pixel, tap) for pixel in range(self.block) for tap in range(unrolled)
+            ):
                 if place not in loaded:
-                    loaded[place] = row[place * channels + channel]
+                    position = column + run * unrolled * gap + place
+                    if guarded:
+                        present = lift(position).to(np.uint64) < lift(width).to(np.uint64)
+                        loaded[place] = select(present, row[let(select(present, position, 0)) * channels], identity)
+                    else:
+                        loaded[place] = row[position * channels]
                 total = totals[pixel]
-                if weights:
+                if self.weights:
                     total.value = multiply_add(loaded[place], factors[tap], total.value)
                 else:
-                    total.value = SCALARS[getattr(ops, combiner)](total.value, loaded[place])
-        for pixel, total in enumerate(totals):
-            results.store(pixel * lanes, total.value)
+                    total.value = SCALARS[getattr(ops, self.combiner)](total.value, loaded[place])
+        return [total.value for total in totals]
+
+
+def _bands(work: Work, most: Dimension, **attributes: Any) -> Bands:
+    windows = Windows(work, most)
 
     def band(image: Dimension, first: Dimension, count: Dimension, write: Writer) -> None:
-        corner, results = stage(image, first, count), local(x.dtype, block * lanes)
-        *sizes, width = (count, *shape[2:-1])
-        for *outer, number in loops((*sizes, ceil_divide(width, block))):
-            spans = zip((*outer, number * block), placement.strides, stage.strides, strict=True)
-            here = corner + sum(position * stride * size for position, stride, size in spans)
-            for channel in vectors(channels, lanes):
-                used = lanes if ramp_in(channel) else 1
-                windows(here, channel, results, used)
-                for pixel in loop(block if exact else minimum(block, width - number * block)):
-                    top, *rest = (*outer, let(number * block + pixel, width))
-                    write(flatten((image, first + top, *rest, channel), shape), results.load(pixel * lanes, used))
+        origin = windows.origin(image, first, count)
+        for row, *rest in loops((count, *windows.grid[1:])):
+            windows.run(origin, image, (first + row, *rest), write)
 
     return band
 
 
-def _takes_bands(node: Node, feeder: Node) -> bool:
+def _takes_bands(machine: Machine, node: Node, feeder: Node) -> bool:
     """Pooling takes a convolution's bands, at the price of computing again the rows that bands share."""
-    return node.inputs[1] is None and feeder.inputs[1] is not None
+    return node.inputs[1] is None and feeder.inputs[1] is not None and rows_share_evenly(machine, node)
 
 
 @kernel(
     depthwise,
-    in_memory=[1],
+    in_memory=[0, 1],
     bands=_bands,
     takes_bands=_takes_bands,
     flops=lambda node: node.output.size * product(node.attributes["placement"].window) * len(node.operands),
@@ -101,16 +169,18 @@ def _takes_bands(node: Node, feeder: Node) -> bool:
 def slide(work: Work, *, shape: Shape, placement: Placement, combiner: str) -> None:
     x, machine = work.inputs[0], work.machine
     cycles = product(shape) * (product(placement.window) + 8) // machine.lanes // 2
-    budget = machine.level2_bytes // 8
-    if x.feeder:
-        cycles, budget = (
-            cycles
-            + x.value.size * product(x.feeder.node.inputs[1].shape) // maximum(shape[-1], 1) // machine.lanes // 2,
-            machine.level2_bytes,
-        )
+    if not x.feeder:
+        windows = Windows(work, shape[1])
+        grid = (shape[0], *windows.grid)
+        for number in each_row(work, product(grid), cycles):
+            image, *at = map(let, unflatten(number, grid), grid)
+            windows.run(windows.origin(image, 0, shape[1]), image, tuple(at), work.write)
+        return
+    cycles += KERNELS[x.feeder.node.op].flops(x.feeder.node) // (4 * machine.lanes)
     row_bytes = maximum(placement.strides[0] * product(x.shape[2:]) * x.dtype.itemsize, 1)
-    most = maximum(budget // row_bytes, 2 * placement.window[0])
+    shared_rows = maximum(placement.rows_under(1) - placement.strides[0], 0)
+    most = maximum(machine.level2_bytes // 2 // row_bytes, 16 * shared_rows // placement.strides[0])
     rows = split(shape[1], 1, tasks_wanted(machine, cycles, shape[0], 1), most, machine.threads)
-    band = _bands(work, rows.largest, shape=shape, placement=placement, combiner=combiner)
+    band = _bands(work, rows.largest)
     for (image, _), (first, count) in share(machine, cycles, each(shape[0]), rows):
         band(image, first, count, work.write)

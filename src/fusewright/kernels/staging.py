@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fusewright.ir import Dimension, Shape
+from fusewright.ir import Dimension, Node, Shape
 from fusewright.ir.dimensions import maximum, minimum, product
 from fusewright.kernels.language import Buffer, Expression, flatten, let, loop, loops, scratch, unflatten, vectors
 from fusewright.kernels.machine import Machine
-from fusewright.kernels.work import KERNELS, Source
+from fusewright.kernels.work import KERNELS, Source, typical
 
 
 class Placement(NamedTuple):
@@ -31,6 +31,13 @@ class Placement(NamedTuple):
 
     def rows_under(self, windows: Dimension) -> Dimension:
         return (windows - 1) * self.strides[0] + (self.window[0] - 1) * self.dilations[0] + 1
+
+
+def rows_share_evenly(machine: Machine, node: Node) -> bool:
+    """Whether bands of whole rows of the node's result give every thread about the same work."""
+    batch, rows, *rest = node.output.shape
+    count = typical(batch, 1) * typical(rows, 64)
+    return len(rest) > 1 and (count % machine.threads == 0 or count >= 2 * machine.threads)
 
 
 def row_major_strides(shape: Shape) -> Shape:
@@ -75,36 +82,36 @@ def copy_box(
 
 
 class Stage:
-    """Presents the padded rows under a band of windows as plain memory. Make it outside the parallel loop.
+    """Presents the rows under a band of windows as plain memory. Make it outside the parallel loop.
 
-    `strides` are that memory's, for the spatial axes. `slack` elements past the last row may be read.
+    `strides` are that memory's, for the spatial axes. If `padded`, it includes zeros for the padding.
     """
 
-    def __init__(
-        self, machine: Machine, x: Source, placement: Placement, most: Dimension, fill: Any = 0, slack: Dimension = 0
-    ):
-        self.machine, self.x, self.placement, self.fill = machine, x, placement, fill
+    def __init__(self, machine: Machine, x: Source, placement: Placement, most: Dimension, padded: bool = True) -> None:
+        self.machine, self.x, self.placement, self.padded = machine, x, placement, padded
         spans = zip(x.shape[2:-1], placement.low[1:], placement.high[1:], strict=True)
-        self.row_shape = (*(size + low + high for size, low, high in spans), x.shape[-1])
+        self.row_shape = (*(size + (low + high) * padded for size, low, high in spans), x.shape[-1])
         self.strides = row_major_strides((0, *self.row_shape))[:-1]
         self.room = None
-        if placement.is_padded or slack != 0 or not x.is_dense(len(x.shape) - 1):
+        if (padded and placement.is_padded) or not x.is_dense(len(x.shape) - 1):
             most = placement.rows_under(most)
-            self.room = scratch(x.dtype, most * self.strides[0] + slack, machine.threads)
+            self.room = scratch(x.dtype, most * self.strides[0], machine.threads)
             if x.feeder:
                 bands = KERNELS[x.feeder.node.op].bands
                 assert bands is not None
                 self.produce = bands(x.feeder, most, **x.feeder.node.attributes)
 
     def __call__(self, image: Dimension, first: Dimension, count: Dimension) -> Buffer:
-        """The corner of the first of `count` rows of windows."""
+        """Where the first of `count` rows of windows begins."""
         x, low, lanes = self.x, self.placement.low, self.machine.lanes
         start, rows = first * self.placement.strides[0] - low[0], self.placement.rows_under(count)
         if self.room is None:
-            return x.locate((image, start, *[0] * (len(x.shape) - 2)))
+            return x.locate((image, *[0] * (len(x.shape) - 1))) + start * self.strides[0]
         before, inside = (0, rows) if low[0] == self.placement.high[0] == 0 else overlap(start, rows, x.shape[1])
-        shape, margins, sizes = (rows, *self.row_shape), (before, *low[1:]), (inside, *x.shape[2:-1])
-        fill_margins(self.room, shape, margins, sizes, self.fill, lanes)
+        shape, sizes = (rows, *self.row_shape), (inside, *x.shape[2:-1])
+        margins = (before, *(size * self.padded for size in low[1:]))
+        if self.padded:
+            fill_margins(self.room, shape, margins, sizes, 0, lanes)
         target, top = self.room + flatten((*margins, 0), shape), let(start + before, x.shape[1] + 1)
         if (feeder := x.feeder) is None:
             copy_box(x, image, (top, *[0] * len(low[1:])), sizes, target, shape, lanes)

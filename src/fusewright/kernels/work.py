@@ -116,7 +116,7 @@ class Kernel:
     flops: Callable[[Node], Dimension] = field(default=lambda node: node.inputs[0].size)
     bands: Callable[..., Bands] | None = None
     """For a kernel that can be a feeder: takes its `Work`, the most rows in a band, and its attributes."""
-    takes_bands: Callable[[Node, Node], bool] = field(default=lambda node, feeder: False)
+    takes_bands: Callable[[Machine, Node, Node], bool] = field(default=lambda machine, node, feeder: False)
 
 
 KERNELS: dict[Op, Kernel] = {}

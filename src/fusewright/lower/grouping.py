@@ -15,6 +15,7 @@ from typing import Any
 from fusewright import ops
 from fusewright.ir import Dimension, Graph, Node, Op, Value
 from fusewright.kernels.fusion import MOVERS, is_literal
+from fusewright.kernels.machine import Machine
 from fusewright.kernels.views import VIEWS, keeps_order
 from fusewright.kernels.work import Kernel
 
@@ -181,10 +182,11 @@ def group(graph: Graph, kernels: Mapping[Op, Kernel], fuse: bool = True) -> list
         step.inputs.sort(key=order.__getitem__)
         step.flops = sum(node.output.size for node in step.nodes if node.op.elementwise)
         step.flops += kernels[step.anchor.op].flops(step.anchor) if step.anchor and step.anchor.op in kernels else 0
-    return _attach_feeders(graph, steps, kernels) if fuse else steps
+    return steps
 
 
-def _attach_feeders(graph: Graph, steps: list[Step], kernels: Mapping[Op, Kernel]) -> list[Step]:
+def attach_feeders(graph: Graph, steps: list[Step], kernels: Mapping[Op, Kernel], machine: Machine) -> list[Step]:
+    """Merges each step that can take its first operand band by band with the step that makes it."""
     makers = {
         step.outputs[0]: step
         for step in steps
@@ -199,7 +201,7 @@ def _attach_feeders(graph: Graph, steps: list[Step], kernels: Mapping[Op, Kernel
             alone
             and feeder.anchor
             and fed.shape == feeder.anchor.output.shape
-            and kernels[step.anchor.op].takes_bands(step.anchor, feeder.anchor)
+            and kernels[step.anchor.op].takes_bands(machine, step.anchor, feeder.anchor)
         ):
             step.feeder, step.flops, step.nodes = (
                 feeder,

@@ -12,13 +12,14 @@ from fusewright.evaluate import widen_half_floats
 from fusewright.ir import Dimension, Graph, Requirement, Symbol, Value, subgraphs
 from fusewright.ir.attributes import symbols_in
 from fusewright.ir.dimensions import ceil_divide, substitute
+from fusewright.kernels.catalogue import KERNELS
 from fusewright.kernels.machine import CACHE_LINE, Machine
-from fusewright.kernels.work import KERNELS
-from fusewright.lower.grouping import Step, group
+from fusewright.lower.grouping import Step, attach_feeders, group
 from fusewright.lower.memory import Slot, lifetimes, plan
 from fusewright.lower.selection import select_kernels
+from fusewright.transforms.integer_arithmetic import integer_arithmetic
 
-PASSES = ("lower.fusion", "lower.layouts", "lower.winograd")
+PASSES = ("lower.fusion", "lower.integers", "lower.layouts", "lower.winograd")
 """What `skip=` can turn off."""
 
 
@@ -78,12 +79,19 @@ def with_own_outputs(graph: Graph) -> Graph:
 def lower(graph: Graph, machine: Machine, skip: frozenset[str] = frozenset()) -> Program:
     if unknown := [name for name in skip if name.startswith("lower.") and name not in PASSES]:
         raise Error(f"there is no pass {unknown[0]!r} to skip; the passes are {', '.join(PASSES)}")
-    return _lower(widen_half_floats(graph), machine, skip, outermost=True)
+    return _lower(
+        widen_half_floats(graph if "lower.integers" in skip else integer_arithmetic(graph)),
+        machine,
+        skip,
+        outermost=True,
+    )
 
 
 def _lower(source: Graph, machine: Machine, skip: frozenset[str], outermost: bool) -> Program:
     graph = with_own_outputs(select_kernels(source, machine, skip))
     steps = group(graph, KERNELS, fuse="lower.fusion" not in skip)
+    if "lower.fusion" not in skip:
+        steps = attach_feeders(graph, steps, KERNELS, machine)
     for step in steps:
         bodies: dict[str, Any] = subgraphs(step.anchor) if step.anchor else {}
         step.bodies = {name: _lower(body, machine, skip, outermost=False) for name, body in bodies.items()}

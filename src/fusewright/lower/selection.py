@@ -17,6 +17,11 @@ from fusewright.lower import products, windows
 from fusewright.lower.layouts import sink_transposes
 from fusewright.lower.simplify import expand_composites, fold_constants
 
+RESTATEMENTS: dict[Op, Callable[..., Any]] = {
+    ops.conv_transpose: windows.conv_transpose_by_phases,
+    ops.conv: windows.conv_without_idle_axes,
+}
+
 
 def _stays_whole(node: Node) -> bool:
     op = node.op
@@ -48,7 +53,7 @@ def select_kernels(graph: Graph, machine: Machine, skip: frozenset[str]) -> Grap
     graph = expand_composites(graph, _stays_whole)
     graph = rebuild(
         graph,
-        lambda node, inputs: windows.conv_transpose_by_phases(node, *inputs) if node.op is ops.conv_transpose else None,
+        lambda node, inputs: RESTATEMENTS[node.op](node, *inputs) if node.op in RESTATEMENTS else None,
     )
     graph = fold_constants(graph, always=(ops.pad,))
     graph = rebuild(

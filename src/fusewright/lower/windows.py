@@ -19,6 +19,7 @@ from fusewright.kernels.winograd import Transforms, transform_filters, winograd_
 from fusewright.kernels.winograd_matrices import POINTS, Transform
 from fusewright.kernels.work import typical
 from fusewright.lower.products import arithmetic_dtype, centred, pad_last_axis_to_even
+from fusewright.ops.movement import replaced
 from fusewright.ops.windows import pool_placement
 
 LARGEST_SPANS = {1: 8, 2: 6}
@@ -117,6 +118,20 @@ def _choose_transforms(machine: Machine, shape: Shape, channels: int, placement:
         if cost < least:
             best, least = transforms, cost
     return best
+
+
+def conv_without_idle_axes(node: Node, x: Value, weights: Value, bias: Value | None) -> Value | None:
+    """Some frameworks spell a 1-D convolution as a 2-D one with an axis of length 1."""
+    attributes = node.attributes
+    spans = zip(x.shape[2:], weights.shape[2:], attributes["low"], attributes["high"], strict=True)
+    idle = [axis for axis, span in enumerate(spans) if span == (1, 1, 0, 0)]
+    if x.rank == 3 or not idle or product(weights.shape[2:]) == 1:
+        return None
+    changes = {name: replaced(attributes[name], idle[0]) for name in ("strides", "dilations", "low", "high")}
+    axis = 2 + idle[0]
+    return ops.unsqueeze(
+        ops.conv(ops.squeeze(x, axis), ops.squeeze(weights, axis), bias, **{**attributes, **changes}), axis
+    )
 
 
 def conv_transpose_by_phases(node: Node, x: Value, weights: Value, bias: Value | None) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from fusewright.errors import InputError
@@ -19,8 +19,6 @@ class Options:
     optimize: bool = True
     skip: frozenset[str] = frozenset()
     precision: str = "float32"
-    extra: Mapping[str, Any] = field(default_factory=dict)
-    """Options that only one target knows."""
 
 
 @dataclass(frozen=True)

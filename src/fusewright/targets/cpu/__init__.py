@@ -1,4 +1,13 @@
 """The CPU target: vector code for this processor, generated through LLVM."""
 
-from fusewright.targets.cpu.building import build, compile_for
-from fusewright.targets.cpu.measuring import peaks, profile
+import importlib
+from typing import Any
+
+_HOMES = {"build": "building", "compile_for": "building", "peaks": "measuring", "profile": "measuring"}
+
+
+def __getattr__(name: str) -> Any:
+    """A cached model runs without the compiler, so that is imported on first use."""
+    if name not in _HOMES:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

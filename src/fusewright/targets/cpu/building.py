@@ -21,4 +21,5 @@ def build(graph: Graph, options: Options) -> Model:
     if options.precision != "float32":
         raise Error(f"the cpu target has no precision {options.precision!r}; it computes in the model's own")
     machine = host(options.threads)
-    return build_around_host_nodes(graph, options, lambda part: compile_for(machine, part, options.skip))
+    skip = options.skip if options.optimize else options.skip | {"lower.integers"}
+    return build_around_host_nodes(graph, options, lambda part: compile_for(machine, part, skip))

@@ -31,7 +31,8 @@ from fusewright.kernels.language import (
 from fusewright.lower import Program, Step
 from fusewright.lower.generation import buffer_of
 from fusewright.targets.cpu.guards import is_known
-from fusewright.targets.cpu.runtime import Word, reserve, words
+from fusewright.targets.cpu.interface import Word
+from fusewright.targets.cpu.runtime import reserve, words
 
 if TYPE_CHECKING:
     from fusewright.targets.cpu.driver import Driver

@@ -34,7 +34,8 @@ from fusewright.lower.generation import function_of, structure, symbols_of_step
 from fusewright.lower.program import depends_on_data, padded
 from fusewright.targets.cpu import guards
 from fusewright.targets.cpu.control import CONTROL
-from fusewright.targets.cpu.runtime import INT, Status, Word, report, reserve, words
+from fusewright.targets.cpu.interface import Status, Word
+from fusewright.targets.cpu.runtime import INT, report, reserve, words
 
 TIMES_REGION = 0
 

@@ -5,7 +5,6 @@ Anything but plain arrays that suit the model goes to Python, which converts the
 
 from __future__ import annotations
 
-from enum import IntEnum
 from typing import Any
 
 from fusewright.ir import Requirement, Value
@@ -34,30 +33,13 @@ from fusewright.kernels.machine import Machine
 from fusewright.lower import Program
 from fusewright.targets.cpu import guards
 from fusewright.targets.cpu.driver import Arguments
-from fusewright.targets.cpu.pool import Mail
-from fusewright.targets.cpu.runtime import INT, Status, Word, words
+from fusewright.targets.cpu.interface import Mail, Status, Table, Word
+from fusewright.targets.cpu.runtime import INT, words
 
 HEADER = object.__basicsize__ // 8
 TYPE, DATA, RANK, SHAPE, DTYPE, FLAGS = (HEADER + word for word in (-1, 0, 1, 2, 5, 6))
 """The words of NumPy's array struct, which is part of its stable binary interface."""
 ORDERED_AND_ALIGNED = 0x101
-
-
-class Table(IntEnum):
-    """The words of the function's `self`. A name and a dtype for each input, then each output, follow them."""
-
-    FREE = 0
-    """The first idle workspace. The GIL guards this list."""
-    WEIGHTS = 1
-    POOL = 2
-    ARRAY_TYPE = 3
-    DICT_TYPE = 4
-    NEW_ARRAY = 5
-    NEW_WORKSPACE = 6
-    REFUSE = 7
-    PREPARE = 8
-    """For a dict, and in the next word for a tuple."""
-    PORTS = 10
 
 
 def _python(name: str, *arguments: Any) -> Expression:
@@ -66,6 +48,12 @@ def _python(name: str, *arguments: Any) -> Expression:
 
 def _fields(instance: Expression) -> Buffer:
     return Buffer(instance, INDEX)
+
+
+def _same_dtype(*dtypes: Expression) -> Expression:
+    """Unpickled dtypes are copies, so this compares their scalar types, and the bytes of kind, code and byte order."""
+    first, second = (_fields(dtype.to(POINTER)) + HEADER for dtype in dtypes)
+    return first[0].equals(second[0]) & ((first[1] ^ second[1]) & 0xFFFFFF).equals(0)
 
 
 class Entry:
@@ -97,7 +85,7 @@ class Entry:
             insist(array.pointer.differs(0))
             insist(array[TYPE].equals(table[Table.ARRAY_TYPE]))
             insist(
-                array[DTYPE].equals(table[Table.PORTS + 2 * position + 1]),
+                _same_dtype(array[DTYPE], table[Table.PORTS + 2 * position + 1]),
                 (array + RANK).view(INT)[0].equals(value.rank),
                 ((array + FLAGS).view(INT)[0] & ORDERED_AND_ALIGNED).equals(ORDERED_AND_ALIGNED),
             )

@@ -1,32 +1,21 @@
-"""A compiled graph as plain data, which the cache stores and pickling sends."""
+"""Compiles a program into an executable."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from fusewright.ir import Array, Graph
+from fusewright.ir import Graph
 from fusewright.kernels.language import Function
 from fusewright.kernels.machine import Machine
 from fusewright.lower import Program
 from fusewright.targets.cpu import runtime
 from fusewright.targets.cpu.driver import Driver
-from fusewright.targets.cpu.engine import compile_module
 from fusewright.targets.cpu.entry import Entry
+from fusewright.targets.cpu.interface import Executable
+from fusewright.targets.cpu.llvm import compile_module
 from fusewright.targets.cpu.memory import allocate
 from fusewright.targets.model import Signature
 from fusewright.targets.progress import progress
-
-
-@dataclass
-class Executable:
-    signature: Signature
-    machine: Machine
-    objects: list[bytes]
-    weights: Array
-    regions: int
-    messages: list[str]
 
 
 def generate(source: Graph, program: Program, machine: Machine, timed: bool = False) -> Executable:

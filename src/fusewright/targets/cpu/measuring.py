@@ -15,11 +15,12 @@ from fusewright.kernels.language import INDEX, POINTER, Buffer, Expression, Vari
 from fusewright.kernels.machine import Machine, host
 from fusewright.lower import Step, lower
 from fusewright.targets.cpu.driver import TIMES_REGION
-from fusewright.targets.cpu.engine import Engine, compile_module
+from fusewright.targets.cpu.engine import Engine
 from fusewright.targets.cpu.executable import generate
+from fusewright.targets.cpu.interface import SCRATCH_REGIONS
+from fusewright.targets.cpu.llvm import compile_module
 from fusewright.targets.cpu.memory import allocate
 from fusewright.targets.cpu.native import NativeModel
-from fusewright.targets.cpu.runtime import SCRATCH_REGIONS
 from fusewright.targets.hybrid import refuse_host_nodes
 
 CHAINS = 12

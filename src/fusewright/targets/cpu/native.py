@@ -15,10 +15,8 @@ from fusewright.ir.types import LARGEST_TENSOR_BYTES
 from fusewright.kernels.machine import host
 from fusewright.targets.cpu import memory
 from fusewright.targets.cpu.engine import Engine
-from fusewright.targets.cpu.entry import Table
-from fusewright.targets.cpu.executable import Executable
-from fusewright.targets.cpu.pool import POOL
-from fusewright.targets.cpu.runtime import SCRATCH_REGIONS, Status, Word
+from fusewright.targets.cpu.interface import SCRATCH_REGIONS, Executable, Status, Table, Word
+from fusewright.targets.cpu.threads import POOL
 from fusewright.targets.model import Model
 
 NEW_FROM_DESCRIPTOR = 94
@@ -88,9 +86,9 @@ class NativeModel(Model):
             return workspace.words.ctypes.data
 
         def prepare(feed: Any) -> tuple[Array, ...]:
-            POOL.grow(machine)
+            POOL.grow(machine.threads, engine)
             arrays, _ = prepare_inputs(graph, feed)
-            return tuple(array.view(value.dtype) for array, value in zip(arrays, graph.inputs, strict=True))
+            return tuple(array.view(value.dtype.type) for array, value in zip(arrays, graph.inputs, strict=True))
 
         def refuse(arrays: tuple[Array, ...]) -> None:
             shapes = ", ".join(
@@ -101,7 +99,7 @@ class NativeModel(Model):
         objects: list[Any] = [new_workspace, refuse, prepare, lambda arrays: prepare(signature.name(arrays))]
         for name, type in (*signature.inputs.items(), *signature.outputs.items()):
             assert isinstance(type, TensorType)
-            objects += [name, type.dtype]
+            objects += [name, np.dtype(type.dtype.type)]
         addresses = [
             0,
             executable.weights.ctypes.data,

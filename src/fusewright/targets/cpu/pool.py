@@ -1,4 +1,4 @@
-"""The process's thread pool. Its threads wait, and share work, inside generated code.
+"""How the pool's threads wait and share work, in generated code.
 
 Each thread has a mailbox of one cache line. A caller posts a job there, does its own part, helps with the others'
 parts, and withdraws the job from any thread that has not begun. So a sleeping or descheduled thread delays nobody.
@@ -6,10 +6,6 @@ parts, and withdraws the job from any thread that has not begun. So a sleeping o
 
 from __future__ import annotations
 
-import ctypes
-import os
-import threading
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -38,32 +34,10 @@ from fusewright.kernels.language import (
     stop,
     when,
 )
-from fusewright.kernels.machine import Machine
-from fusewright.targets.cpu.engine import Engine, compile_module
-from fusewright.targets.cpu.memory import allocate
+from fusewright.targets.cpu.interface import WORDS, Mail
 
-MOST_THREADS = 1024
 SPINS = 20_000
 """How often an idle thread looks at its mailbox before it sleeps: a few hundred microseconds."""
-
-WORDS = 32
-"""The length of a mailbox. Processors fetch cache lines in pairs, so each of its two parts has a pair."""
-
-
-class Mail(IntEnum):
-    """The words of a mailbox. The caller's is the first: its `STATE` says that the pool is taken."""
-
-    STATE = 0
-    FUNCTION = 1
-    RECORD = 2
-    COUNT = 3
-    THREADS = 4
-    LOCK = 5
-    STARTED = 6
-    """In the first mailbox, the number of threads that exist besides the caller."""
-    NEXT = 16
-    """How much of this thread's part has been taken."""
-
 
 IDLE, POSTED, RUNNING, ASLEEP = range(4)
 
@@ -148,34 +122,3 @@ def _serve(address: Expression, number: Expression) -> None:
 
 def serving_function() -> Function:
     return define("serve", [POINTER, INDEX], _serve)
-
-
-class Pool:
-    def __init__(self) -> None:
-        self.words = allocate(MOST_THREADS * WORDS * 8).view(np.int64)
-        self._lock = threading.Lock()
-        self._serve: Any = None
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._forget_threads)
-
-    def _forget_threads(self) -> None:
-        self.words[:], self._lock = 0, threading.Lock()
-
-    def grow(self, machine: Machine) -> None:
-        """Starts threads until there are as many as the machine uses."""
-        with self._lock:
-            while (thread := int(self.words[Mail.STARTED]) + 1) < machine.threads:
-                if self._serve is None:
-                    engine = Engine(machine, [compile_module([serving_function()], machine)])
-                    # The threads outlive the interpreter, so their code and mailboxes must never be freed.
-                    ctypes.pythonapi.Py_IncRef(ctypes.py_object((engine, self.words)))
-                    self._serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(engine.address("serve"))
-                lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
-                ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 0)
-                self.words[thread * WORDS + Mail.LOCK] = lock
-                arguments = (self.words.ctypes.data, thread)
-                threading.Thread(target=self._serve, args=arguments, name=f"fusewright-{thread}", daemon=True).start()
-                self.words[Mail.STARTED] = thread
-
-
-POOL = Pool()

@@ -6,7 +6,6 @@ Python allocates the regions, when generated code finds one too small.
 
 from __future__ import annotations
 
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -26,32 +25,9 @@ from fusewright.kernels.language import (
     when,
 )
 from fusewright.targets.cpu import pool
+from fusewright.targets.cpu.interface import SCRATCH_REGIONS, Status, Word
 
-SCRATCH_REGIONS = 8
 INT = np.dtype(np.int32)
-
-
-class Word(IntEnum):
-    NEXT_FREE = 0
-    STATUS = 1
-    MESSAGE = 2
-    """Which of the model's messages tells what failed."""
-    FIRST = 3
-    SECOND = 4
-    """Two numbers for the message, or the region and the size to `GROW`."""
-    POOL = 5
-    GROW = 6
-    RAISE = 7
-    LAST_POLL = 8
-    REGIONS = 16
-
-
-class Status(IntEnum):
-    FINE = 0
-    FAILED = 1
-    BAD_INDEX = 2
-    RAISED = 3
-    """Python's error indicator is set."""
 
 
 def words(workspace: Expression) -> Buffer:
@@ -112,4 +88,5 @@ def functions() -> list[Function]:
             lambda workspace, *numbers: report(workspace, Status.BAD_INDEX, *numbers),
         ),
         define("poll_signals", [POINTER], _poll),
+        pool.serving_function(),
     ]

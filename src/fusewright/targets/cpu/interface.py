@@ -1,0 +1,83 @@
+"""What generated code and the Python that loads it agree on. Loading needs nothing else of the compiler."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from fusewright.ir import Array
+from fusewright.kernels.machine import Machine
+from fusewright.targets.model import Signature
+
+SCRATCH_REGIONS = 8
+WORDS = 32
+"""The length of a mailbox. Processors fetch cache lines in pairs, so each of its two parts has a pair."""
+
+
+class Mail(IntEnum):
+    """The words of a mailbox. The caller's is the first: its `STATE` says that the pool is taken."""
+
+    STATE = 0
+    FUNCTION = 1
+    RECORD = 2
+    COUNT = 3
+    THREADS = 4
+    LOCK = 5
+    STARTED = 6
+    """In the first mailbox, the number of threads that exist besides the caller."""
+    NEXT = 16
+    """How much of this thread's part has been taken."""
+
+
+class Word(IntEnum):
+    """The words of a workspace."""
+
+    NEXT_FREE = 0
+    STATUS = 1
+    MESSAGE = 2
+    """Which of the model's messages tells what failed."""
+    FIRST = 3
+    SECOND = 4
+    """Two numbers for the message, or the region and the size to `GROW`."""
+    POOL = 5
+    GROW = 6
+    RAISE = 7
+    LAST_POLL = 8
+    REGIONS = 16
+
+
+class Status(IntEnum):
+    FINE = 0
+    FAILED = 1
+    BAD_INDEX = 2
+    RAISED = 3
+    """Python's error indicator is set."""
+
+
+class Table(IntEnum):
+    """The words of the function's `self`. A name and a dtype for each input, then each output, follow them."""
+
+    FREE = 0
+    """The first idle workspace. The GIL guards this list."""
+    WEIGHTS = 1
+    POOL = 2
+    ARRAY_TYPE = 3
+    DICT_TYPE = 4
+    NEW_ARRAY = 5
+    NEW_WORKSPACE = 6
+    REFUSE = 7
+    PREPARE = 8
+    """For a dict, and in the next word for a tuple."""
+    PORTS = 10
+
+
+@dataclass
+class Executable:
+    """A compiled graph as plain data, which the cache stores and pickling sends."""
+
+    signature: Signature
+    machine: Machine
+    objects: list[bytes]
+    weights: Array
+    regions: int
+    messages: list[str]
