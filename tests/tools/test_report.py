@@ -71,7 +71,7 @@ def test_near_misses_give_their_reasons(opened):
 
     page = opened(report_html(cnn(), rules=[picky]))
     page.get_by_role("tab", name="Rules").click()
-    page.fill("#search", "picky")
+    page.fill("#search", "picky moon")
     assert all(
         "the moon is wrong" in row and "Tanh_t2" in row for row in page.locator("tbody tr:visible").all_inner_texts()
     )

@@ -12,7 +12,7 @@ import typer
 
 import fusewright
 from fusewright.cli import commands
-from fusewright.cli.terminal import USER_ERROR, printable
+from fusewright.cli.terminal import USER_ERROR, complain
 from fusewright.errors import Error
 
 
@@ -45,5 +45,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="fusewright")
     except (Error, OSError, MemoryError) as problem:
-        print(f"error: {printable(str(problem)) or 'there is not enough memory'}", file=sys.stderr)
+        complain(problem)
         sys.exit(USER_ERROR)

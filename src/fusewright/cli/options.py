@@ -28,7 +28,7 @@ Shape = Annotated[
     list[str] | None, Option(metavar="NAME=SIZES", help="Fix an input's shape, as in image=1,3,224,224. Repeatable.")
 ]
 Target = Annotated[str, Option(help="cpu, interpreter or cuda.")]
-Precision = Annotated[str, Option(help="The arithmetic of matrix products, on targets that offer a choice.")]
+Precision = Annotated[str, Option(help="The arithmetic of matrix products on the cuda target.")]
 Threads = Annotated[int | None, Option(min=1, help="The number of threads. By default, one for each core.")]
 Strict = Annotated[bool, Option("--strict", help="Refuse a model of which any node would run outside generated code.")]
 NoOptimize = Annotated[bool, Option("--no-optimize", help="Apply no rules.")]

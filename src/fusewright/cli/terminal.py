@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,10 @@ def printable(text: str) -> str:
 
 def say(text: str = "", style: str = "") -> None:
     Console(soft_wrap=True).print(Text(printable(text), style))
+
+
+def complain(problem: Exception) -> None:
+    print(f"error: {printable(str(problem)) or type(problem).__name__}", file=sys.stderr)
 
 
 def print_rows(columns: Sequence[str], rows: Iterable[Sequence[str]], figures: Sequence[str] = ()) -> None:

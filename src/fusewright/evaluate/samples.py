@@ -138,9 +138,10 @@ def _draw(graph: Graph, value: Value, shape: Any, sizes: Sizes, generator: np.ra
         positive = any(node.op in (ops.sqrt, ops.log, ops.power) and position == 0 for node, position in uses)
         return generator.uniform(0.5, 2, shape) if positive else generator.standard_normal(shape, np.float32)
     for node, position in uses:
-        # A lone integer that is tested against a constant is a setting, such as a sampling rate.
-        if node.op is ops.equal and value.size == 1 and (setting := node.inputs[1 - position].constant) is not None:
-            return np.full(shape, setting.max(initial=0))
+        # Tested against constants, a lone integer is a setting, and a tensor is on its way to being one-hot.
+        choices = node.inputs[1 - position].constant if node.op is ops.equal else None
+        if choices is not None and choices.size >= (1 if value.size == 1 else 3):
+            return generator.choice(choices.ravel(), shape)
     if value.dtype.itemsize == 1:
         limits = ml_dtypes.iinfo(value.dtype)
         return generator.integers(limits.min, limits.max, shape, endpoint=True)

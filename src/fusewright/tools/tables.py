@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -84,7 +85,10 @@ def rule_tables(explanation: Explanation) -> list[Table]:
     misses = [
         Line([item.rule, item.node, item.reason], list(item.origins), item.rule) for item in explanation.near_misses
     ]
+    fired, missed = explanation.counts, Counter(item.rule for item in explanation.near_misses)
+    totals = [Line([rule, str(fired[rule]), str(missed[rule])], title=rule) for rule in sorted(fired | missed)]
     return [
-        Table(["rule", "source nodes", "found", "built"], firings, heading="Rules that fired"),
+        Table(["rule", "fired", "near misses"], totals, ["fired", "near misses"], "Totals"),
         Table(["rule", "node", "reason"], misses, heading="Near misses"),
+        Table(["rule", "source nodes", "found", "built"], firings, heading="Rules that fired"),
     ]

@@ -1,16 +1,17 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from fusewright import api, tools
 from fusewright.cli import options
 from fusewright.cli.feeds import feed_for, input_files
-from fusewright.cli.terminal import plain, print_json, print_rows, say
+from fusewright.cli.terminal import DIFFERENCE_FOUND, complain, plain, print_json, print_rows, say
 from fusewright.errors import Error
 from fusewright.frontends import read
 from fusewright.ir import Graph
 from fusewright.rewrite import Explanation
+from fusewright.rewrite.verification import ChangedResult
 from fusewright.rules import all_rules
 from fusewright.tools import units
 from fusewright.tools.stages import read_rules
@@ -41,9 +42,12 @@ def optimize(
         raise Error("the inputs are only for --verify; add it, or leave out -i")
     graph, explanation = read(model, shapes=options.parse_shapes(shape), keep_unknown=True), Explanation()
     feed = feed_for(graph, inputs, seed) if verify else False
-    result = api.optimize(
-        graph, rules=extra_rules, skip=options.split_names(skip), verify=feed, explanation=explanation
-    )
+    skipped = options.split_names(skip)
+    try:
+        result = api.optimize(graph, rules=extra_rules, skip=skipped, verify=feed, explanation=explanation)
+    except ChangedResult as problem:
+        complain(problem)
+        raise Exit(DIFFERENCE_FOUND) from None
     if output:
         api.save(result, output, opset=opset)
     before, after = _figures(graph, model), _figures(result, output)

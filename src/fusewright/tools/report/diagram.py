@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fusewright import ops
 from fusewright.errors import Error
-from fusewright.ir import Graph, Node, Symbol, Value, subgraphs
+from fusewright.ir import Graph, Node, Symbol, Value, subgraphs, topological_order
 from fusewright.tools import units
 from fusewright.tools.costs import operations, type_text
 from fusewright.tools.summary import op_name, where_it_runs
@@ -31,6 +31,11 @@ class Box:
     details: list[tuple[str, str]] = field(default_factory=list)
     sources: list[int] = field(default_factory=list)
 
+    @property
+    def width(self) -> int:
+        characters = max(len(self.title) * 1.2, len(self.caption))  # The title's letters are wider.
+        return round(24 + CHARACTER_WIDTH * min(characters, LONGEST_CAPTION))
+
 
 class Diagram:
     """Boxes in an order in which each comes after its sources."""
@@ -44,9 +49,16 @@ class Diagram:
                 self.add(self._terminal("input", value.name, value), [], [value])
 
     def add(self, box: Box, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
-        box.sources = list(dict.fromkeys(self.makers[value] for value in inputs if value in self.makers))
+        box.sources = list(dict.fromkeys(self._feeders(inputs)))
         self.makers.update(dict.fromkeys(outputs, len(self.boxes)))
         self.boxes.append(box)
+
+    def _feeders(self, values: Iterable[Value]) -> list[int]:
+        """The boxes that make these values, seen through nodes that have no box, such as views."""
+        values = list(values)
+        unboxed = topological_order(values, self.makers.__contains__, lambda size: None)
+        reached = (*values, *(value for node in unboxed for value in node.operands))
+        return [self.makers[value] for value in reached if value in self.makers]
 
     def add_outputs(self, graph: Graph) -> None:
         for name, value in graph.outputs.items():
@@ -70,28 +82,21 @@ class Diagram:
         boxes = [asdict(box) for box in self.boxes]
         if len(boxes) > MOST_DRAWN_BOXES:
             return {"boxes": boxes, "arrows": None}
-        widths = [
-            24 + CHARACTER_WIDTH * min(max(len(box.title) * 1.2, len(box.caption)), LONGEST_CAPTION)
-            for box in self.boxes
-        ]
-        curves = {}
-        header, *rows = (line.split() for line in _graphviz(self._skeleton(widths)).splitlines())
+        layout = _graphviz(self._skeleton())
+        top = float(layout.graph_attr["bb"].split(",")[3])
 
-        def point(x: str, y: str) -> tuple[int, int]:
-            return round(float(x) * POINTS_AN_INCH), round((float(header[3]) - float(y)) * POINTS_AN_INCH)
+        def point(text: str) -> tuple[int, int]:
+            x, y = map(float, text.split(","))
+            return round(x), round(top - y)
 
-        for kind, *words in rows:
-            if kind == "node":
-                x, y = point(*words[1:3])
-                position = int(words[0])
-                boxes[position]["place"] = {"x": x, "y": y, "width": round(widths[position]), "height": BOX_HEIGHT}
-            elif kind == "edge":
-                numbers = words[3 : 3 + 2 * int(words[2])]
-                curves[int(words[0]), int(words[1])] = list(map(point, numbers[::2], numbers[1::2]))
+        for position, box in enumerate(boxes):
+            x, y = point(layout.get_node(position).attr["pos"])
+            box["place"] = {"x": x, "y": y, "width": self.boxes[position].width, "height": BOX_HEIGHT}
+        curves = {tuple(map(int, edge)): list(map(point, edge.attr["pos"].split())) for edge in layout.edges()}
         pairs = [(source, position) for position, box in enumerate(self.boxes) for source in box.sources]
         return {"boxes": boxes, "arrows": [[*pair, curves.get(pair)] for pair in pairs]}
 
-    def _skeleton(self, widths: Sequence[float]) -> str:
+    def _skeleton(self) -> str:
         """The diagram in DOT with sizes in place of text, so that no name passes through Graphviz."""
         lines = [
             "graph [ranksep=0.3, nodesep=0.25, mclimit=0.5, nslimit=4];",
@@ -101,18 +106,20 @@ class Diagram:
         levels: list[int] = []
         for position, box in enumerate(self.boxes):
             levels.append(1 + max((levels[source] for source in box.sources), default=0))
-            lines.append(f"{position} [width={widths[position] / POINTS_AN_INCH:.3f}];")
+            lines.append(f"{position} [width={box.width / POINTS_AN_INCH:.3f}];")
             near = (source for source in box.sources if levels[-1] - levels[source] <= LONGEST_LAID_OUT_ARROW)
             lines.extend(f"{source} -> {position};" for source in near)
         return "digraph {\n" + "\n".join(lines) + "\n}"
 
 
-def _graphviz(dot: str) -> str:
+def _graphviz(dot: str) -> Any:
     try:
         import pygraphviz
     except ImportError:
         raise Error("drawing a graph needs Graphviz; `pip install pygraphviz` adds it") from None
-    return pygraphviz.AGraph(string=dot).draw(format="plain", prog="dot").decode().replace("\\\n", "")
+    graph = pygraphviz.AGraph(string=dot)
+    graph.layout("dot")
+    return graph
 
 
 def _dot_escaped(text: str) -> str:

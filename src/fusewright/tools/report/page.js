@@ -110,7 +110,9 @@ function drawArrow(from, to, curve) {
   const [top, bottom] = [from.y + from.height / 2, to.y - to.height / 2];
   const points = curve ?? [[from.x, top], [from.x + 160, top + 90], [to.x + 160, bottom - 90], [to.x, bottom]];
   const [x, y] = points.at(-1);
-  const path = `M${points[0]}C${points.slice(1).join(" ")}M${x - 3},${y - 5}L${x},${y}L${x + 3},${y - 5}`;
+  const heading = Math.atan2(y - points.at(-2)[1], x - points.at(-2)[0]);
+  const barb = (turn) => [x - 7 * Math.cos(heading + turn), y - 7 * Math.sin(heading + turn)];
+  const path = `M${points[0]}C${points.slice(1).join(" ")}M${barb(-0.45)}L${x},${y}L${barb(0.45)}`;
   return make("path", { class: curve ? "arrow" : "arrow long", d: path });
 }
 

@@ -15,16 +15,16 @@ from fusewright.tools.summary import op_name
 from fusewright.tools.tables import Line, Table
 
 if TYPE_CHECKING:
-    from fusewright.lower import Program
+    from fusewright.lower import Program, Step
 
 Sizes = Mapping[Symbol, int]
 
 
-def _family(step: Any, sizes: Sizes) -> str:
+def _family(step: Step, sizes: Sizes) -> str:
     return family(max(step.nodes, key=lambda node: operations(node, sizes)))
 
 
-def _facts(step: Any, sizes: Sizes) -> dict[str, str]:
+def _facts(step: Step, sizes: Sizes) -> dict[str, str]:
     return {
         "fused ops": ", ".join(map(op_name, step.nodes)),
         "layout": step.layout,
