@@ -10,6 +10,7 @@ from support import assert_close, normal, run, run_onnxruntime
 
 import fusewright as fw
 from fusewright import ops
+from fusewright.ir import originating_from
 
 TIME, BATCH, WIDTH = 4, 3, 5
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
@@ -364,3 +365,30 @@ def test_layers_of_one_step_keep_a_middle_memory_and_feedback():
     hidden, memory = unroll(cell, steps, [])
     assert census([x], [hidden[-1], memory[1]])["recurrent"] == 2
     assert census([x], cell(ops.squeeze(-hidden[-1], 0), hidden[-1], memory[-1]))["recurrent"] == 2
+
+
+@pytest.mark.parametrize("batch", [1, BATCH, "N"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_dense_layers_around_each_step_run_once(batch, axis):
+    x, steps = sequence(batch, axis=axis)
+    first, last, bias = weights(WIDTH, 7), weights(WIDTH, 2), weights(1, 2)
+    (hidden,) = unroll(gru(features=7), [ops.relu(step @ first) for step in steps], zeros(1, batch))
+    counts = census([x], stack([bias - state @ last for state in hidden], axis))
+    assert (counts["recurrent"], counts["matmul"], counts["concatenate"]) == (1, 2, 0)
+
+
+def test_work_that_differs_by_row_stays_with_its_step():
+    x, steps = sequence()
+    by_row = weights(BATCH, 1)
+    assert census([x], ops.concatenate(*(step * by_row for step in steps), axis=0))["multiply"] == TIME
+
+
+def test_a_layer_remembers_the_nodes_that_it_replaces():
+    x = ops.input("x", [TIME, BATCH, WIDTH])
+    with originating_from(["before"]):
+        steps = [ops.gather(-x, np.array(now)) for now in range(TIME)]
+    inner = originating_from(["product"])(gates(4))
+    with originating_from(["cell"]):
+        hidden, _ = unroll(lstm(inner), steps, zeros(2))
+    (layer,) = (node for node in fw.optimize(fw.Graph([x], hidden[-1])).nodes if node.op is ops.recurrent)
+    assert set(layer.origins) == {"product", "cell"}

@@ -11,7 +11,7 @@ from fusewright.ir import Node, Value, topological_order
 from fusewright.ops.recurrent import USUAL_ACTIVATIONS, recurrent
 from fusewright.rewrite import Match, need, rule
 from fusewright.rules.recurrence.affine import is_all
-from fusewright.rules.recurrence.views import View, concatenated, joined, stacked, view_of
+from fusewright.rules.recurrence.views import View, concatenation, join_now, view_of
 
 OPPOSITE = {"forward": "reverse", "reverse": "forward"}
 ZERO_IF_ABSENT = ("bias", "first_hidden", "first_memory")
@@ -22,12 +22,7 @@ def join_neighbouring_slices(node: Node) -> Value | None:
     """A concatenation of consecutive slices of one value, such as the steps of a sequence, is one slice."""
     if len(node.inputs) < 2 or view_of(node.inputs[0]).base is not view_of(node.inputs[-1]).base:
         return None
-    parts, axis = [view_of(part) for part in node.inputs], node.attributes["axis"]
-    view = joined(parts, axis) or stacked(parts, axis)
-    if view is None:
-        return None
-    value = view.build()
-    return value if value.shape == node.output.shape else ops.reshape(value, shape=node.output.shape)
+    return concatenation([view_of(part) for part in node.inputs], node.attributes["axis"], node.output.shape)
 
 
 @rule(ops.slice)
@@ -85,7 +80,7 @@ def _bidirectional(forward: Node, backward: Node) -> dict[Value, Value]:
             return None
         fixed = given.constant is not None
         zeros = ops.constant(np.zeros_like(given.constant)) if fixed else ops.full(given.shape, 0, given.dtype)
-        return concatenated([first or zeros, second or zeros], 0)
+        return join_now([first or zeros, second or zeros], 0)
 
     operands = [
         first if name in ("x", "lengths") else both(first, second)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Dimension, Graph, Value, originating_from
+from fusewright.ir import Dimension, Graph, Node, Value, originating_from, topological_order
 from fusewright.ops.recurrent import join, recurrent, tapped_lstm
 from fusewright.rewrite import Match, either, rule, whole_graph
 from fusewright.rules.recurrence.affine import Affine, is_all, row_count, unstretched
 from fusewright.rules.recurrence.cells import find_steps, ones
 from fusewright.rules.recurrence.chains import Chain, Weights, link
 from fusewright.rules.recurrence.feedback import safe_lengths
-from fusewright.rules.recurrence.views import concatenated
+from fusewright.rules.recurrence.views import join_now
 
 
 @rule(lambda x, one, also_one: ones(one) / (ones(also_one) + ops.exp(either(-x, x * -1))), shared=True)
@@ -35,14 +36,29 @@ def roll_cells(graph: Graph) -> dict[Value, Value]:
         if not length:
             continue
         del chain.steps[length:], chain.inputs[length:]
-        nodes = filter(None, (step.result.node for step in chain.steps))
-        with originating_from(name for node in nodes for name in node.origins):
-            replacements |= _layer(graph, chain, sequences)
+        with originating_from(name for node in _replaced_nodes(graph, chain) for name in node.origins):
+            results = _layer(graph, chain, sequences)
+        for old, (states, time) in results.items():
+            replacements[old] = ops.reshape(ops.slice_axis(states, 0, time, time + 1), shape=old.shape)
     return replacements
 
 
-def _layer(graph: Graph, chain: Chain, sequences: dict[tuple[Any, ...], Value]) -> dict[Value, Value]:
-    """`sequences` has the inputs of the layers so far, which a chain in the other direction shares."""
+def _replaced_nodes(graph: Graph, chain: Chain) -> list[Node]:
+    operands, inputs, results = chain.run
+    leaves = set()
+    for value in itertools.chain(operands, *inputs):
+        # The rows that a step takes from a product for all steps are a view that is not in the graph.
+        while value not in graph.users and value.node and value.node.inputs:
+            value = value.node.inputs[0]
+        leaves.add(unstretched(value))
+    return topological_order(itertools.chain(*results), leaves.__contains__, lambda symbol: None)
+
+
+def _layer(graph: Graph, chain: Chain, sequences: dict[tuple[Any, ...], Value]) -> dict[Value, tuple[Value, int]]:
+    """For each state of the chain, the result of a new layer that holds it, and its index there.
+
+    `sequences` has the inputs of the layers so far, which a chain in the other direction shares.
+    """
     steps, model = chain.steps, chain.weights.step
     batch, dtype = row_count(model.result), model.result.dtype
     # A memory has two readers in its chain: its own step's output and the next step.
@@ -71,10 +87,10 @@ def _layer(graph: Graph, chain: Chain, sequences: dict[tuple[Any, ...], Value]) 
             activations=model.activations,
             reset_after=bool(model.reset_after),
         )
-    results = {steps[index].memory: memory for index, memory in zip([*taps, -1], memories, strict=False)}
+    results = {steps[index].memory: (memory, 0) for index, memory in zip([*taps, -1], memories, strict=False)}
     for time, step in enumerate(steps[::-1] if reverse else steps):
-        results[step.hidden] = ops.slice_axis(sequence, 0, time, time + 1)
-    return {old: ops.reshape(new, shape=old.shape) for old, new in results.items() if old}
+        results[step.hidden] = sequence, time
+    return {old: new for old, new in results.items() if old}
 
 
 def _one_step(value: Value, rows: Dimension, columns: Dimension) -> Value:
@@ -102,7 +118,7 @@ def _parameters(weights: Weights, dtype: Any) -> list[Value | None]:
         # Where the update gate admits the candidate, ours is its complement: 1 - sigmoid(x) = sigmoid(-x).
         if weights.step.admits:
             parts[0] = -parts[0] if parts[0].constant is None else ops.constant(-parts[0].constant)
-        return concatenated(parts, 0)
+        return join_now(parts, 0)
 
     hidden, *inputs = [oriented([block.build() for block in row if block]) for row in weights.blocks]
     gates, bias = weights.gates, None

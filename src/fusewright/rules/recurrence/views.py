@@ -105,7 +105,7 @@ def _through(view: View, node: Node) -> View | None:
     return selected and selected.reshaped(node.output.shape)
 
 
-def joined(parts: Sequence[View], axis: int) -> View | None:
+def _joined(parts: Sequence[View], axis: int) -> View | None:
     """The concatenation of two or more views, if each goes on where the one before it ends."""
     first, second = parts[:2]
     if any(part.base is not first.base for part in parts):
@@ -126,13 +126,17 @@ def joined(parts: Sequence[View], axis: int) -> View | None:
     return replace(first, walks=replaced(first.walks, axis, walk), shape=replaced(first.shape, axis, length))
 
 
-def concatenated(parts: Sequence[Value], axis: int) -> Value:
+def join_now(parts: Sequence[Value], axis: int) -> Value:
     """Joins constants at once, since folding declines where one of them is repeated."""
     arrays = [part.constant for part in parts if part.constant is not None]
     return ops.constant(np.concatenate(arrays, axis)) if len(arrays) == len(parts) else join(parts, axis)
 
 
-def stacked(parts: Sequence[View], axis: int) -> View | None:
-    """Like `joined`, along a new axis."""
-    lifted = [part.reshaped((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts]
-    return joined(list(filter(None, lifted)), axis)
+def concatenation(parts: Sequence[View], axis: int, shape: Shape) -> Value | None:
+    """The value of this `shape` that joins the parts, if it is a view or a reshape of one."""
+    stacked = filter(None, (part.reshaped((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts))
+    view = _joined(parts, axis) or _joined(list(stacked), axis)
+    if view is None:
+        return None
+    value = view.build()
+    return value if value.shape == shape else ops.reshape(value, shape=shape)
