@@ -9,7 +9,6 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Value
-from fusewright.ir.dimensions import at_most
 from fusewright.rewrite import Match, either, near, need, rule
 from fusewright.rules.spellings import floating, number, product_times, squared, times
 
@@ -116,13 +115,3 @@ def _tanh_gelu(x: Any) -> Any:
 def recognise_tanh_gelu(x: Value) -> Value:
     """Finds the form of GELU that uses tanh."""
     return ops.gelu(x, approximate=True)
-
-
-@rule(lambda x, **placement: ops.max_pool(ops.relu(x), **placement))
-def pool_before_relu(x: Value, **placement: Any) -> Value:
-    """Moves a relu behind a max pool, where it has fewer elements to work on."""
-    spans = zip(x.shape[2:], *(placement[name] for name in ("window", "dilations", "low", "high")), strict=True)
-    for size, taps, gap, before, after in spans:
-        reaches_input = all(at_most(padding, (taps - 1) * gap) for padding in (before, after))
-        need(reaches_input and (gap == 1 or before == 0 or at_most(gap, size)), "a window may hold only padding")
-    return ops.relu(ops.max_pool(x, **placement))

@@ -151,21 +151,3 @@ def fold_before_dense(x: Value, weights: Any, bias: Any, stepped: Value, match: 
         need(is_expendable(weights, match), "the weights are shared")
         bias = _bias(_vector(bias, weights.shape[1]) + step.shift @ weights.constant, x)
     return _dense(x, _scaled(weights, step, match, axis=0), bias)
-
-
-def _padded_conv(
-    x: Any, weights: Any, before: Any, after: Any, low: Any, high: Any, others: Any, bias: Any = None
-) -> Any:
-    padded = either(ops.pad(x, low=before, high=after), ops.pad(x, 0, low=before, high=after))
-    return ops.conv(padded, weights, bias, low=low, high=high, **others)
-
-
-@rule(_padded_conv)
-def pad_into_conv(
-    x: Value, weights: Value, bias: Any, before: Any, after: Any, low: Any, high: Any, others: Any
-) -> Value:
-    """Lets a convolution add the zeros that a pad put around its input."""
-    need(not any((*before[:2], *after[:2])), "the batch or the channels are padded")
-    need(all(isinstance(size, int) for size in (*before, *after)), "the padding is not constant")
-    low, high = ([a + b for a, b in zip(own, extra[2:], strict=True)] for own, extra in ((low, before), (high, after)))
-    return ops.conv(x, weights, bias, low=low, high=high, **others)

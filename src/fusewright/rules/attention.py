@@ -78,7 +78,6 @@ def _masking(match: Match) -> dict[str, Any]:
         offset = int(array[(0,) * (array.ndim - 1)].sum()) - 1
         if (array == np.tri(array.shape[-2], array.shape[-1], offset, bool)).all():
             return {"causal": offset}
-    need("fill" in ops.attention.defaults, "boolean masks are not supported")
     return {"mask": seen or ~unseen, "fill": fill}
 
 

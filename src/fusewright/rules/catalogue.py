@@ -25,6 +25,7 @@ from fusewright.rules import (
     products,
     recurrence,
     sinking,
+    windows,
 )
 
 ENTRY_POINT_GROUP = "fusewright.rules"
@@ -49,6 +50,8 @@ def rules_in(*sources: Any) -> list[Rule]:
 TIDYING = rules_in(folding.merge_equal_nodes, folding.fold_constants, folding.take_known_branch, movement, algebra)
 """These keep the graph in one canonical form, so they run in nearly every stage."""
 
+SIMPLIFYING = rules_in(TIDYING, folding.fold_constant_products)
+
 STAGES = [
     # Before folding, which would make its own copy of the weights for each of several equal nodes.
     [folding.merge_equal_nodes],
@@ -57,17 +60,10 @@ STAGES = [
     rules_in(recurrence.RULES),
     rules_in(TIDYING, recurrence.LAYER_RULES),
     # Before constants are folded into weights, which would hide parts of these patterns.
-    rules_in(TIDYING, folding.fold_constant_products, activations, normalisation, attention),
-    rules_in(
-        TIDYING,
-        folding.fold_constant_products,
-        affine,
-        lookups,
-        products.multiply_without_flattening,
-        sinking,
-        activations.pool_before_relu,
-    ),
-    rules_in(TIDYING, folding.fold_small_broadcasts, products.merge_sibling_matmuls),
+    rules_in(SIMPLIFYING, activations, normalisation, attention),
+    rules_in(SIMPLIFYING, affine, windows, lookups, products.multiply_without_flattening, sinking),
+    # Once each layer has its final weights.
+    rules_in(SIMPLIFYING, folding.fold_small_broadcasts, products.merge_sibling_matmuls),
 ]
 
 
