@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -189,7 +189,7 @@ def _average_pool(node: Node, x: Scaled) -> Scaled:
     share: Any = 1 / taps
     if placed["ceil_mode"] or any(amount != 0 for amount in (*placed["low"], *placed["high"])):
         need(all(isinstance(size, int) for size in space) and not node.symbols)
-        ones = ops.constant(np.ones((1, 1, *map(int, space))))
+        ones = ops.constant(np.ones((1, 1, *cast(tuple[int, ...], space))))
         pools = ops.average_pool(ones, **node.attributes), ops.sum_pool(ones, **placed)
         mean, count = (run_node(pool.node, [ones.constant])[0] for pool in pools)
         share = mean / np.maximum(count, 1)
@@ -201,9 +201,12 @@ def _average_pool(node: Node, x: Scaled) -> Scaled:
 def _softmax(node: Node, x: Any) -> Scaled:
     x, along = _bytes(x), {"axes": node.attributes["axis"], "keepdims": True}
     length: Any = x.steps.shape[node.attributes["axis"]]
-    need(x.uniform and isinstance(length, int) and length > 0)
+    need(x.uniform and isinstance(length, int) and 0 < length < 2**21)
     below = ops.cast(ops.reduce_max(x.steps, **along), dtype=np.int32) - ops.cast(x.steps, dtype=np.int32)
-    table = np.rint(np.exp(-np.arange(256) * x.scale) * 2**30).astype(np.int32)
-    powers = ops.cast(look_up(table, below), dtype=np.int64)
-    shares = ops.shift_right(powers * (2**62 / ops.reduce_sum(powers, **along)), 32)
-    return wide(ops.cast(shares, dtype=np.int32), np.array(2.0**-30), 2**30, length * 2.0**-31)
+    # The rounding of the table adds up along a row. Long rows get more bits, to keep their sums good to 2**-21.
+    extra = max(length.bit_length() - 10, 0)
+    table = np.rint(np.exp(-np.arange(256) * x.scale) * 2 ** (30 + extra)).astype(np.int64 if extra else np.int32)
+    powers = ops.as_dtype(look_up(table, below), np.int64)
+    powers, total = (ops.shift_right(item, extra) for item in (powers, ops.reduce_sum(powers, **along)))
+    shares = ops.cast(ops.shift_right(powers * (2**62 / total), 32), dtype=np.int32)
+    return wide(shares, np.array(2.0**-30), 2**30, 2.0**-29)

@@ -82,9 +82,8 @@ def _extreme_position(node: SourceNode, x: Value, axis: Value) -> Value:
 @converts("Range")
 def _range(node: SourceNode, start: Value, limit: Value, delta: Value) -> Value:
     if not is_integer(start.dtype):
-        return ops.constant(
-            np.arange(*(known(item, "a range of floats") for item in (start, limit, delta))), start.dtype
-        )
+        bounds = [known(item, "a range of floats").item() for item in (start, limit, delta)]
+        return ops.constant(np.arange(*bounds), start.dtype)
     (first,), (last,), (step,) = sizes(start), sizes(limit), integers(delta, "the step")
     count = maximum(ceil_divide(last - first if step > 0 else first - last, abs(step)), 0)
     return ops.as_dtype(ops.iota(size=count) * step + first, start.dtype)

@@ -10,6 +10,7 @@ from typing import Any
 from fusewright import ops
 from fusewright.errors import Error, GraphError, UnsupportedError
 from fusewright.frontends.selection import Shapes, check_outputs, sizes_fixed_by
+from fusewright.frontends.tensorflow.conditions import settle_conditions
 from fusewright.frontends.tensorflow.dropout import DropoutFinder
 from fusewright.frontends.tensorflow.graph_file import Port, SourceNode, parse, port
 from fusewright.frontends.tensorflow_common.contents import contents
@@ -40,10 +41,10 @@ def converts(*kinds: str) -> Callable[[Converter], Converter]:
 def read(path: Any, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None) -> Graph:
     """The graph of a .pb or .pbtxt file. By default its outputs are the nodes that nothing reads."""
     nodes, version = parse(Path(path))
-    if outputs is None:
-        used = {name for node in nodes.values() for name, _ in node.inputs}
-        outputs = [name for name, node in nodes.items() if name not in used and node.kind not in NO_RESULTS]
+    outputs = _unread(nodes) if outputs is None else outputs
     check_outputs([port(str(name))[0] for name in outputs], nodes)
+    with converting("the graph", str(path)):
+        settle_conditions(nodes)
     _remove_dropout(nodes)
     order = _needed(nodes, (port(name)[0] for name in outputs))
     _check_supported(order, path)
@@ -61,6 +62,19 @@ def read(path: Any, *, shapes: Shapes | None = None, outputs: Sequence[str] | No
                 defaults[node.name] = default
     results = {name: _look_up(values, port(name)) for name in outputs}
     return Graph(inputs, results, name=Path(path).stem, defaults=defaults)
+
+
+def _unread(nodes: Mapping[str, SourceNode]) -> list[str]:
+    """The nodes that nothing reads, but for the markers that a condition leaves after its Switch."""
+    used = {name for node in nodes.values() for name, _ in node.inputs}
+    switches = {name for name, node in nodes.items() if node.kind == "Switch"}
+    markers = {name for name, node in nodes.items() if any(source in switches for source, _ in node.inputs)}
+    found = [
+        name for name, node in nodes.items() if name not in used and name not in markers and node.kind not in NO_RESULTS
+    ]
+    if not found:
+        raise Error("the graph has no node that could be a result")
+    return found
 
 
 def _look_up(values: Mapping[Port, Value], at: Port) -> Value:

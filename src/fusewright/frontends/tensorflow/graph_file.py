@@ -46,7 +46,7 @@ class SourceNode:
     name: str
     kind: str
     inputs: list[Port]
-    """Without control inputs: a frozen graph has no effects to order."""
+    controls: list[str]
     fields: Any
 
     def attribute(self, name: str, default: Any = REQUIRED) -> Any:
@@ -83,6 +83,11 @@ def _array(tensor: Any) -> Array:
     return np.pad(listed, (0, math.prod(shape) - listed.size), "edge").reshape(shape)  # The last element repeats.
 
 
+def _source_node(node: Any) -> SourceNode:
+    inputs = [port(item) for item in node.input if not item.startswith("^")]
+    return SourceNode(node.name, node.op, inputs, [item[1:] for item in node.input if item.startswith("^")], node.attr)
+
+
 def parse(path: Path) -> tuple[dict[str, SourceNode], int]:
     """The nodes by name, and the version of the program that wrote them."""
     proto = optional_module("tensorboard.compat.proto.graph_pb2", "tensorflow").GraphDef()
@@ -97,10 +102,7 @@ def parse(path: Path) -> tuple[dict[str, SourceNode], int]:
         raise Error(f"cannot read {path}: {problem.strerror}") from None
     except (message.DecodeError, text_format.ParseError, UnicodeDecodeError, RecursionError) as problem:
         raise Error(f"{path} is damaged, or is not a frozen TensorFlow graph: {str(problem)[:200]}") from None
-    nodes = {
-        node.name: SourceNode(node.name, node.op, [port(item) for item in node.input if item[:1] != "^"], node.attr)
-        for node in proto.node
-    }
+    nodes = {node.name: _source_node(node) for node in proto.node}
     if not nodes or len(nodes) < len(proto.node):
         reason = "two nodes share a name" if nodes else "it has no nodes"
         raise Error(f"{path} is not a frozen TensorFlow graph: {reason}")

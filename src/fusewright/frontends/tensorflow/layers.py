@@ -10,7 +10,13 @@ from fusewright.errors import GraphError, UnsupportedError
 from fusewright.frontends.tensorflow.conversion import converts
 from fusewright.frontends.tensorflow.graph_file import SourceNode
 from fusewright.frontends.tensorflow_common.contents import permuted, sizes
-from fusewright.frontends.tensorflow_common.windows import channels_first, channels_last, placement, transposed_conv
+from fusewright.frontends.tensorflow_common.windows import (
+    channels_first,
+    channels_last,
+    group_count,
+    placement,
+    transposed_conv,
+)
 from fusewright.ir import Shape, Value
 
 
@@ -62,9 +68,8 @@ def _conv(node: SourceNode, x: Value, weights: Value) -> Value:
     filters = _filters(weights)
 
     def convolve(image: Value) -> Value:
-        groups = image.shape[1] // filters.shape[1]
         placed = _placement(node, image, filters.shape[2:])
-        return ops.conv(image, filters, groups=groups if isinstance(groups, int) else 1, **placed)
+        return ops.conv(image, filters, groups=group_count(image, filters), **placed)
 
     return _on_image(node, x, convolve)
 

@@ -25,7 +25,7 @@ def _sampling(node: SourceNode) -> tuple[bool, bool]:
     return node.attribute("align_corners", False), node.attribute("half_pixel_centers", False)
 
 
-def _masks(node: SourceNode) -> dict[str, int]:
+def _masks(node: SourceNode) -> dict[str, Any]:
     masks = {name: node.attribute(f"{name}_mask", 0) for name in ("begin", "end", "ellipsis", "new_axis")}
     return {**masks, "shrink": node.attribute("shrink_axis_mask", 0)}
 

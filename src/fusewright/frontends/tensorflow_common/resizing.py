@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,8 @@ def _ratio(old: int, new: int, align_corners: bool) -> np.float32:
 
 
 def _pick(x: Value, places: Array, axis: int) -> Value:
-    return ops.gather(x, places.clip(0, int(x.shape[axis]) - 1).astype(np.int32), axis=axis)
+    last: Any = x.shape[axis] - 1
+    return ops.gather(x, places.clip(0, last).astype(np.int32), axis=axis)
 
 
 def nearest(x: Value, size: Value, align_corners: bool, half_pixel: bool) -> Value:

@@ -32,6 +32,12 @@ def placement(
     return {"strides": tuple(strides), "dilations": tuple(dilations), "low": tuple(low), "high": tuple(high)}
 
 
+def group_count(image: Value, filters: Value) -> int:
+    """Neither format states it. An unknown number of channels is taken to be that of the filters."""
+    groups = image.shape[1] // filters.shape[1]
+    return groups if isinstance(groups, int) else 1
+
+
 def transposed_conv(
     x: Value,
     weights: Value,

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.errors import UnsupportedError
-from fusewright.frontends.tensorflow_common.contents import contents, permuted, sizes
-from fusewright.frontends.tensorflow_common.windows import channels_first, channels_last, placement, transposed_conv
+from fusewright.frontends.tensorflow_common.contents import permuted, sizes
+from fusewright.frontends.tensorflow_common.windows import (
+    channels_first,
+    channels_last,
+    group_count,
+    placement,
+    transposed_conv,
+)
 from fusewright.frontends.tflite.conversion import converts
 from fusewright.frontends.tflite.model import Operator, Tensor
 from fusewright.frontends.tflite.scaling import activated, real_value, rescaled, steps_of, stored
@@ -80,7 +84,7 @@ def _conv(operator: Operator, x: Tensor, weights: Tensor, bias: Tensor | None = 
         weights.value if x.quantised else real_value(weights), *((3, 0, 1, 2) if depthwise else (0, 3, 1, 2))
     )
     placed = placement(image.shape[2:], filters.shape[2:], *_geometry(operator))
-    placed["groups"] = int(image.shape[1] // filters.shape[1])
+    placed["groups"] = group_count(image, filters)
     if not x.quantised:
         return channels_last(activated(operator, ops.conv(image, filters, bias and bias.value, **placed)))
     if _needs_64_bits(image, weights, 3 if depthwise else 0):

@@ -56,7 +56,7 @@ def measure_errors(graph: Graph, candidates: Sequence[Candidate], feeds: Feeds) 
 
 
 def describe_layers(plan: Plan, errors: Mapping[Value, float]) -> list[Layer]:
-    layers = []
+    layers: list[Layer] = []
     for node in plan.graph.nodes:
         computes = not moves_elements(node) and node.op not in (ops.concatenate, ops.dequantize)
         if not activations(node) or not computes or plan.continues(node, plan.integer):
