@@ -12,7 +12,7 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Dimension, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum
-from fusewright.kernels.dot import Depth, Product, choose_tile
+from fusewright.kernels.dot import Depth, Product, Tile, choose_tile, lanes_in
 from fusewright.kernels.language import (
     Buffer,
     Expression,
@@ -31,12 +31,14 @@ from fusewright.kernels.language import (
     ramp_in,
     scratch,
     select,
+    shuffle,
     vectors,
     when,
 )
 from fusewright.kernels.mathematics import exp_of_normal
 from fusewright.kernels.reductions import column_groups, reduce_row
 from fusewright.kernels.splitting import each, share, split, tasks_wanted
+from fusewright.kernels.transposing import each_in_use, each_position, transposed
 from fusewright.kernels.work import Work, kernel, typical
 
 KEY_BLOCK = 96
@@ -87,82 +89,144 @@ def _reciprocal(total: Expression, keys: Dimension, zero_masked_rows: bool) -> E
     return select(total.equals(0.0) & (zero_masked_rows or lift(keys).equals(0)), 0.0, 1.0 / total)
 
 
-def _in_panels(work: Work, *, scale: float, causal: Any, zero_masked_rows: bool, fill: float) -> None:
-    (query, key, value, mask), machine, (batch, queries, heads, width) = work.inputs, work.machine, work.shape
-    shared_heads, keys, depth = key.shape[1:]
-    tile = choose_tile(machine, query.dtype, typical(queries, 2 * machine.lanes), width)
-    lanes, across, threads = tile.lanes, tile.width, machine.threads
-    cycles = _flops(work.node) // (3 * lanes)
-    panel_parts = split(ceil_divide(queries, across), 1, tasks_wanted(machine, cycles, batch * heads))
-    key_rows, value_rows = scratch(np.float32, keys * depth, threads), scratch(np.float32, keys * width, threads)
-    panel, sums = (
-        scratch(np.float32, depth * across, threads),
-        scratch(np.float32, (width + tile.rows) * across, threads),
-    )
-    for (image, _), (head, _), (first_panel, panels) in share(machine, cycles, each(batch), each(heads), panel_parts):
+class Panels:
+    """A task's panels of queries, with the running softmax and the weighted sums of each."""
+
+    def __init__(self, work: Work, tile: Tile, most: Dimension) -> None:
+        self.work, self.tile, self.options = work, tile, work.node.attributes
+        self.query, self.key, self.value, self.mask = work.inputs
+        self.queries, self.depth, self.width = work.shape[1], self.key.shape[3], work.shape[3]
+        self.rows = self.depth + 2 + self.width + tile.rows
+        sizes = (
+            most * self.rows * tile.width,
+            KEY_BLOCK * self.depth,
+            KEY_BLOCK * self.width,
+            (KEY_BLOCK + tile.rows + 1) * tile.width,
+        )
+        self.state, self.keys, self.values, self.weights = (
+            scratch(np.float32, size, work.machine.threads) for size in sizes
+        )
+
+    def parts(self, slot: Dimension) -> list[Buffer]:
+        """A panel's scaled queries, greatest scores, total weights and sums, each with a query to a lane."""
+        return [
+            self.state + (slot * self.rows + row) * self.tile.width
+            for row in (0, self.depth, self.depth + 1, self.depth + 2)
+        ]
+
+    def begin(self, image: Dimension, head: Dimension, slot: Dimension, first: Dimension) -> None:
+        (scaled, greatest, totals, _), lanes, across = self.parts(slot), self.tile.lanes, self.tile.width
+        for vector in loop(self.tile.vectors):
+            rows = [
+                let(minimum(first + vector * lanes + lane, self.queries - 1), self.queries) for lane in range(lanes)
+            ]
+            for column in vectors(self.depth, lanes):
+                block = transposed([self.query[image, head, row, column] * self.options["scale"] for row in rows])
+                for step, line in each_in_use(column, block):
+                    scaled.store(step * across + vector * lanes, line)
+        for target, size, start in ((greatest, 1, -np.inf), (totals, 1 + self.width, 0.0)):
+            for offset in vectors(size * across, lanes):
+                target[offset] = start
+
+    def load(self, image: Dimension, head: Dimension, start: Dimension, size: Dimension) -> None:
+        """Brings a block of keys and values together, as their rows may lie far apart."""
+        heads, shared_heads, keys = self.work.shape[2], *self.key.shape[1:3]
         shared = head if shared_heads == heads else let(head // (heads // shared_heads), shared_heads)
-        for row in loop(keys):
-            for source, target in ((key, key_rows), (value, value_rows)):
-                for column in vectors(source.shape[3], lanes):
-                    target[row * source.shape[3] + column] = source[image, shared, row, column]
-        weights, factors = local(np.float32, (KEY_BLOCK + tile.rows) * across), local(np.float32, across)
-        for step in loop(panels):
-            first = let(first_panel + step) * across
-            count = across if queries % across == 0 else let(minimum(across, queries - first), across + 1)
-            for row in loop(across):
-                for column in vectors(depth, lanes):
-                    panel[column * across + row] = (
-                        query[image, head, let(minimum(first + row, queries - 1), queries), column] * scale
-                    )
-            greatest, totals = local(np.float32, across), local(np.float32, across)
-            for target, size, start in ((greatest, 1, -np.inf), (totals, 1, 0.0), (sums, width, 0.0)):
-                for offset in vectors(size * across, lanes):
-                    target[offset] = start
-            seen = keys if causal is None else let(maximum(minimum(keys, first + count + causal), 0), keys + 1)
-            for block in loop(ceil_divide(seen, KEY_BLOCK)):
-                start = block * KEY_BLOCK
-                size = (
-                    seen if below(seen, KEY_BLOCK + 1) is True else let(minimum(KEY_BLOCK, seen - start), KEY_BLOCK + 1)
-                )
-                scores = Product(tile, size, lambda row, start=start: key_rows + (start + row) * depth, Depth(depth))  # type: ignore[misc]
-                for number in loop(scores.tiles):
-                    scores.into(weights + number * tile.rows * across, panel, number)
-                for vector in loop(tile.vectors):
-                    place = ramp(vector * lanes, lanes)
-                    asked = _queries(first + vector * lanes, lanes, queries, queries % across == 0)
-                    highest = Variable(greatest[place])
-                    for row in loop(size):
-                        score, at = weights[row * across + place], let(start + row, keys)
-                        if mask:
-                            score = _masked(score, mask[image, head, at, asked], fill)
-                        if causal is not None:
-                            score = select(index(asked) + causal < at, -np.inf, score)
-                        if mask or causal is not None:
-                            weights[row * across + place] = score
-                        highest.value = at_least(highest.value, score)
-                    shift = _finite(highest.value)
-                    factors[place] = factor = exp_of_normal(greatest[place] - shift)
-                    total = Variable(0.0, np.float32, lanes)
-                    for row in loop(size):
-                        weights[row * across + place] = weight = exp_of_normal(weights[row * across + place] - shift)
-                        total.value += weight
-                    greatest[place], totals[place] = highest.value, multiply_add(totals[place], factor, total.value)
+        for row in loop(size):
+            for source, target in ((self.key, self.keys), (self.value, self.values)):
+                for column in vectors(source.shape[3], self.tile.lanes):
+                    target[row * source.shape[3] + column] = source[image, shared, let(start + row, keys), column]
 
-                def rescaled(row: Buffer, vector: int, factors: Buffer = factors) -> Expression:
-                    return row.load(vector * lanes, lanes) * factors.load(vector * lanes, lanes)
-
-                values = Product(
-                    tile, width, lambda row, start=start: value_rows + start * width + row, Depth(size, step=width)
-                )  # type: ignore[misc]
-                for number in loop(values.tiles):
-                    values.into(sums + number * tile.rows * across, weights, number, initial=rescaled)
-            for row in loop(count):
-                factor = _reciprocal(totals[row], keys, zero_masked_rows)
-                for column in vectors(width, lanes):
-                    work.write(
-                        flatten((image, let(first + row, queries), head, column), work.shape),
-                        sums[column * across + row] * factor,
+    def absorb(
+        self, image: Dimension, head: Dimension, slot: Dimension, first: Dimension, start: Dimension, size: Dimension
+    ) -> None:
+        """Adds the loaded block to a panel."""
+        (scaled, greatest, totals, sums), tile, across = self.parts(slot), self.tile, self.tile.width
+        weights, factors, causal = self.weights + across, self.weights, self.options["causal"]
+        scores = Product(tile, size, lambda row: self.keys + row * self.depth, Depth(self.depth))
+        for number in loop(scores.tiles):
+            scores.into(weights + number * tile.rows * across, scaled, number)
+        places = [ramp(vector * tile.lanes, tile.lanes) for vector in range(tile.vectors)]
+        asked = [
+            _queries(first + vector * tile.lanes, tile.lanes, self.queries, self.queries % across == 0)
+            for vector in range(tile.vectors)
+        ]
+        highest = [Variable(greatest[place]) for place in places]
+        for row in loop(size):
+            at = let(start + row, self.key.shape[2])
+            for place, query, high in zip(places, asked, highest, strict=True):
+                score = weights[row * across + place]
+                if self.mask:
+                    score = _masked(score, self.mask[image, head, at, query], self.options["fill"])
+                if causal is not None:
+                    score = select(
+                        index(query).to(np.int32) < lift(maximum(at - causal, 0), np.dtype(np.int32)), -np.inf, score
                     )
+                if self.mask or causal is not None:
+                    weights[row * across + place] = score
+                high.value = at_least(high.value, score)
+        for place, high in zip(places, highest, strict=True):
+            factors[place] = exp_of_normal(greatest[place] - _finite(high.value))
+            greatest[place] = high.value
+        # Whole rows at once, so that the long chains of `exp` overlap.
+        whole = tile.across()
+        shift, added = _finite(greatest[whole]), [Variable(0.0, np.float32, tile.lanes) for _ in places]
+        for row in loop(size):
+            weights[row * across + whole] = weight = exp_of_normal(weights[row * across + whole] - shift)
+            for vector, total in enumerate(added):
+                total.value += shuffle(weight, range(vector * tile.lanes, (vector + 1) * tile.lanes))
+        for place, total in zip(places, added, strict=True):
+            totals[place] = multiply_add(totals[place], factors[place], total.value)
+        values = Product(tile, self.width, lambda row: self.values + row, Depth(size, step=self.width))
+        for number in loop(values.tiles):
+            values.into(
+                sums + number * tile.rows * across,
+                weights,
+                number,
+                initial=lambda row, vector: row[places[vector]] * factors[places[vector]],
+            )
+
+    def end(self, image: Dimension, head: Dimension, slot: Dimension, first: Dimension) -> None:
+        (_, _, totals, sums), lanes, across = self.parts(slot), self.tile.lanes, self.tile.width
+        results = local(np.float32, lanes * lanes)
+        for vector in loop(self.tile.vectors):
+            factor = _reciprocal(
+                totals.load(vector * lanes, lanes), self.key.shape[2], self.options["zero_masked_rows"]
+            )
+            for column in vectors(self.width, lanes):
+                lines = [
+                    sums.load(step * across + vector * lanes, lanes) * factor for step in each_position(column, lanes)
+                ]
+                for lane, line in enumerate(transposed(lines)):
+                    results.store(lane * lanes, line)
+                for lane in loop(minimum(lanes, self.queries - first - vector * lanes)):
+                    at = (image, let(first + vector * lanes + lane, self.queries), head, column)
+                    self.work.write(flatten(at, self.work.shape), results.load(lane * lanes, lanes_in(column)))
+
+
+def _in_panels(work: Work, *, causal: Any, **options: Any) -> None:
+    machine, (batch, queries, heads, width), keys = work.machine, work.shape, work.inputs[1].shape[2]
+    tile = choose_tile(machine, np.dtype(np.float32), typical(queries, 2 * machine.lanes), width)
+    cycles, across = _flops(work.node) // (2 * tile.lanes) + 2 * work.node.output.size, tile.width
+    most = machine.level2_bytes // 2 // (8 * across * maximum(width, 1))
+    parts = split(ceil_divide(queries, across), 1, tasks_wanted(machine, cycles, batch * heads), most)
+    panels = Panels(work, tile, parts.largest)
+
+    def seen_by(end: Dimension) -> Dimension:
+        return keys if causal is None else let(maximum(minimum(keys, end * across + causal), 0), keys + 1)
+
+    for (image, _), (head, _), (first, count) in share(machine, cycles, each(batch), each(heads), parts):
+        for slot in loop(count):
+            panels.begin(image, head, slot, (first + slot) * across)
+        for block in loop(ceil_divide(seen_by(first + count), KEY_BLOCK)):
+            start = block * KEY_BLOCK
+            panels.load(image, head, start, minimum(KEY_BLOCK, keys - start))
+            for slot in loop(count):
+                size = let(minimum(KEY_BLOCK, seen_by(first + slot + 1) - start))
+                with when(below(0, size)):
+                    panels.absorb(image, head, slot, (first + slot) * across, start, size)
+        for slot in loop(count):
+            panels.end(image, head, slot, (first + slot) * across)
 
 
 def _queries(start: Dimension, lanes: int, queries: Dimension, whole: bool) -> Dimension:

@@ -63,17 +63,25 @@ class Tile:
     def width(self) -> int:
         return self.vectors * self.lanes
 
+    def across(self, start: Dimension = 0, limit: Dimension | None = None) -> Dimension:
+        """A ramp over a whole row of the tile. Vectors have a power of two lanes, so some may be unused."""
+        lanes = 1 << (self.width - 1).bit_length()
+        return ramp(start, lanes, self.width, limit, aligned=lanes == self.width)
 
-def choose_tile(machine: Machine, dtype: DType, columns: Dimension, rows: Dimension | None = None) -> Tile:
-    """The tile that wastes least on loads and on padding."""
-    lanes, spare = machine.lanes_of(dtype), pairing(dtype)
+
+def choose_tile(
+    machine: Machine, dtype: DType, columns: Dimension, rows: Dimension | None = None, sharers: int = 1
+) -> Tile:
+    """The tile that wastes least on loads and on padding, if `sharers` threads split the panels."""
+    # Products of pairs pass through registers of their own.
+    lanes, spare = machine.lanes_of(dtype), 1 if pairing(dtype) == 1 else 4
 
     def cost(tile: Tile) -> float:
         width, height = typical(columns, 960), typical(960 if rows is None else rows, 960)
         whole, rest = divmod(height, tile.rows)
         steps = [(whole, tile.rows), (rest > 0, rest)]
-        work = sum(count * (max(n * tile.vectors, n + tile.vectors) + 0.25 * (n + tile.vectors)) for count, n in steps)
-        return -(-width // tile.width) * work
+        work = sum(count * (n * tile.vectors + 0.3 * (n + tile.vectors)) for count, n in steps)
+        return -(-width // (tile.width * sharers)) * work
 
     widths = range(1, machine.registers // 8 + 2)
     return min((Tile(min((machine.registers - count - spare) // count, 8), count, lanes) for count in widths), key=cost)
@@ -212,36 +220,42 @@ class Product:
             * ceil_divide(typical(columns, 256), tile.width)
             * panels.dtype.itemsize
         )
-        results = local(dtype, tile.rows * tile.width)
+        results = local(dtype, (tile.rows + 1) * tile.width)
         # Weights that stay in the first cache let rows go outermost, which writes the result in order.
         rows_first = weight_bytes <= machine.level1_bytes * 3 // 4
         for outer, inner in loops((self.tiles, count) if rows_first else (count, self.tiles)):
             number, step = (outer, inner) if rows_first else (inner, outer)
             panel = let(first + step, ceil_divide(columns, tile.width))
-            self.into(results, panels + panel * panel_size, number, prefetch=weight_bytes > machine.level2_bytes // 4)
+            self.into(
+                results,
+                panels + panel * panel_size,
+                number,
+                prefetch=weight_bytes > machine.level2_bytes // 4 and self.tiles != 1,
+            )
             height = tile.rows if self.rows % tile.rows == 0 else minimum(tile.rows, self.rows - number * tile.rows)
             for row in loop(height):
                 for place, column in panel_columns(tile, panel, columns):
-                    finish(
-                        number * tile.rows + row, column, results.load(row * tile.width + place, lanes_in(column, tile))
-                    )
+                    finish(number * tile.rows + row, column, results.load(row * tile.width + place, lanes_in(column)))
 
 
-def lanes_in(column: Dimension, tile: Tile) -> int:
-    return tile.lanes if ramp_in(column) else 1
+def lanes_in(column: Dimension) -> int:
+    return used.lanes if (used := ramp_in(column)) else 1
 
 
 def panel_columns(
-    tile: Tile, panel: Dimension, columns: Dimension, unrolled: bool = True
+    tile: Tile, panel: Dimension, columns: Dimension, wide: bool = True
 ) -> Iterator[tuple[Dimension, Dimension]]:
-    """The vectors of a panel that hold real columns: each one's place in the panel, and its columns."""
+    """The vectors of a panel that hold real columns: each one's place in the panel, and its columns.
+
+    A `wide` one spans several registers. Their instructions then alternate, which hides the latency of long chains.
+    """
+    if wide and tile.lanes > 1 and columns % tile.width == 0:
+        yield 0, tile.across(panel * tile.width, columns)
+        return
     lanes, whole = tile.lanes, columns // tile.lanes
-    count = (
-        tile.vectors
-        if whole % tile.vectors == 0 and columns % lanes == 0
-        else minimum(tile.vectors, whole - panel * tile.vectors)
-    )
-    for vector in range(count) if isinstance(count, int) and unrolled else loop(count):
+    for vector in loop(
+        tile.vectors if columns % tile.width == 0 else minimum(tile.vectors, whole - panel * tile.vectors)
+    ):
         yield vector * lanes, ramp(panel * tile.width + vector * lanes, lanes, limit=columns)
     if (rest := columns % lanes) != 0:
         with when(all_of(below(0, rest), same(panel, whole // tile.vectors))):

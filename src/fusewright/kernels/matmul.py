@@ -62,7 +62,7 @@ def multiply_rows(work: Work, a: Source, panels: Buffer, panel_batch: Shape, col
     )
     room = scratch(a.dtype, row_parts.largest * depth, machine.threads) if staged else None
     for (matrix, _), (first_panel, count), (first, height) in share(
-        machine, cycles, each(batch), panel_parts, row_parts
+        machine, cycles, each(batch), panel_parts, row_parts, moved=4 * batch * rows * (depth + columns)
     ):
         at = unflatten(matrix, batch_shape)
         own = (

@@ -64,12 +64,12 @@ def run_steps(work: Work, *, cells: tuple[Cell, ...], tile: Tile) -> None:
             weights = panels.memory + flatten((direction, panel, gate, 0, 0), panels.shape)
             rows.into(products + gate * gate_size + number * tile.rows * tile.width, weights, number)
         for row in loop(batch):
-            for place, unit in panel_columns(tile, panel, width, unrolled=False):
+            for place, unit in panel_columns(tile, panel, width):
                 here, state = products + row * tile.width + place, flatten((direction, row, unit), states)
                 operands: list[list[Expression]] = [
                     [inputs[now, row, direction, gate, unit] for gate in range(gates)],
                     [
-                        here.load(gate * gate_size, lanes_in(unit, tile)) + bias[direction, gate, unit]
+                        here.load(gate * gate_size, lanes_in(unit)) + bias[direction, gate, unit]
                         for gate in range(gates)
                     ],
                     [buffer[state] for buffer in (half(step), *memories)],
@@ -84,7 +84,7 @@ def run_steps(work: Work, *, cells: tuple[Cell, ...], tile: Tile) -> None:
     # Each thread gets the same panels at every step. Going back and forth finds the latest still in its cache.
     parts = split(count, 1, tasks_wanted(machine, cycles, directions, 1))
     for step in loop(time):
-        for (direction, _), (first, size) in share(machine, cycles, each(directions), parts):
+        for (direction, _), (first, size) in share(machine, cycles, each(directions), parts, moved=4 * batch * width):
             backwards = direction if directions == 2 else int(cells[0].reverse)
             now = let(step + backwards * (time - 1 - 2 * step), maximum(time, 1))
             for turn in loop(size):

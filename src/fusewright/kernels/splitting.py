@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusewright.ir import Dimension
-from fusewright.ir.dimensions import ceil_divide, maximum, minimum
-from fusewright.kernels.language import let, parallel, unflatten
-from fusewright.kernels.language.control import WORTH_SHARING
+from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
+from fusewright.kernels.language import below, let, parallel, unflatten
 from fusewright.kernels.machine import Machine
+
+WAKING_CYCLES = 6000
+"""Below this much work, handing a part to another thread costs more than it saves."""
 
 TASK_CYCLES = 40_000
 """Tasks of about this length are cheap to hand out, and let an idle thread relieve a slow one."""
@@ -54,19 +56,23 @@ def split(size: Dimension, unit: int, wanted: Dimension, most: Dimension | None 
 
 def tasks_wanted(machine: Machine, cycles: Dimension, existing: Dimension = 1, each: int = 4) -> Dimension:
     """Into how many parts to cut each of the `existing` tasks, for up to `each` tasks a thread."""
-    if machine.threads == 1 or (isinstance(cycles, int) and cycles <= WORTH_SHARING):
+    if machine.threads == 1 or (isinstance(cycles, int) and cycles <= WAKING_CYCLES):
         return 1
     rounds = maximum(minimum(cycles // (TASK_CYCLES * machine.threads), each), 1)
     return let(ceil_divide(rounds * machine.threads, maximum(existing, 1)))
 
 
-def share(machine: Machine, cycles: Dimension, *splits: Split) -> Iterator[list[tuple[Dimension, Dimension]]]:
-    """A parallel loop over every combination of parts, which gives each as its start and length."""
-    counts = tuple(item.parts for item in splits)
-    total: Dimension = 1
-    for count in counts:
-        total *= count
-    for task in parallel(total, cycles, machine.threads):
+def share(
+    machine: Machine, cycles: Dimension, *splits: Split, moved: Dimension | None = None
+) -> Iterator[list[tuple[Dimension, Dimension]]]:
+    """A parallel loop over every combination of parts, which gives each as its start and length.
+
+    Sharing must also pay for the bytes `moved` between the cores' caches. Past a part of the cache they would
+    have left it anyway.
+    """
+    counts, most = tuple(item.parts for item in splits), machine.level2_bytes // 4
+    price = WAKING_CYCLES + (most if moved is None else minimum(moved, most)) // 2
+    for task in parallel(product(counts), machine.threads > 1 and below(price, cycles)):
         numbers = [let(number, count) for number, count in zip(unflatten(task, counts), counts, strict=True)]
         yield [item.part(number) for item, number in zip(splits, numbers, strict=True)]
 

@@ -137,7 +137,9 @@ class Patches:
         for channel in vectors(self.channels, lanes):
 
             def load(at: Shape, channel: Dimension = channel) -> Expression:
-                return source[sum(place * stride for place, stride in zip(at, strides, strict=True)) + channel]
+                offset = sum(place * stride for place, stride in zip(at, strides, strict=True)) + channel
+                source.prefetch(offset + self.transforms[-1].outputs * self.channels)  # For the next patch.
+                return source[offset]
 
             def store(at: Shape, value: Expression, channel: Dimension = channel) -> None:
                 self.data[flatten(at, spans) * self.data_stride + slot * self.channels + channel] = value
@@ -163,8 +165,8 @@ class Patches:
                 item.outputs if size % item.outputs == 0 else let(minimum(item.outputs, size - start))
                 for item, start, size in pairs
             )
-            for place, column in panel_columns(tile, panel, shape[-1], unrolled=False):
-                here, lanes = self.results + slot * tile.width + place, lanes_in(column, tile)
+            for place, column in panel_columns(tile, panel, shape[-1], wide=False):
+                here, lanes = self.results + slot * tile.width + place, lanes_in(column)
 
                 def load(at: Shape, here: Buffer = here, lanes: int = lanes) -> Expression:
                     return here.load(flatten(at, self.spans) * self.result_stride, lanes)

@@ -42,16 +42,33 @@ def pad_last_axis_to_even(x: Value) -> Value:
 
 
 def lower_matmul(machine: Machine, node: Node, a: Value, b: Value) -> Value:
-    dtype = arithmetic_dtype(a.dtype)
-    return ops.as_dtype(_product(machine, ops.as_dtype(a, dtype), ops.as_dtype(b, dtype), node), a.dtype)
+    dtype, (a, b) = arithmetic_dtype(a.dtype), _without_reordering(a, b)
+    return ops.as_dtype(
+        _product(machine, ops.as_dtype(a, dtype), ops.as_dtype(b, dtype), node, node.inputs[1].constant is not None),
+        a.dtype,
+    )
+
+
+def _without_reordering(a: Value, b: Value) -> tuple[Value, Value]:
+    """Where `a` flattens a transposed tensor, reorders the rows of constant weights instead."""
+    if b.constant is None or not a.rank == b.rank == 2 or not a.node or a.op is not ops.reshape:
+        return a, b
+    whole = a.node.inputs[0]
+    if whole.op is not ops.transpose or whole.node.attributes["permutation"][0] or whole.shape[0] != a.shape[0]:
+        return a, b
+    if product(whole.shape[1:]) != b.shape[0]:
+        return a, b
+    order = [axis - 1 for axis in np.argsort(whole.node.attributes["permutation"])[1:].tolist()]
+    rows = ops.transpose(ops.reshape(b, shape=(*whole.shape[1:], b.shape[1])), permutation=(*order, len(order)))
+    return ops.reshape(whole.node.inputs[0], shape=a.shape), ops.reshape(rows, shape=b.shape)
 
 
 def lower_integer_matmul(machine: Machine, node: Node, a: Value, b: Value, a_zero: Any, b_zero: Any) -> Value:
     return _product(machine, centred(a, a_zero), centred(b, b_zero), node, b.constant is not None)
 
 
-def _product(machine: Machine, a: Value, b: Value, node: Node, fixed: bool = False) -> Value:
-    shape, fixed = node.output.shape, fixed or b.constant is not None
+def _product(machine: Machine, a: Value, b: Value, node: Node, fixed: bool) -> Value:
+    shape = node.output.shape
     batch = shape[: len(shape) - (a.rank > 1) - (b.rank > 1)]
     a, b = a if a.rank > 1 else ops.unsqueeze(a, 0), b if b.rank > 1 else ops.unsqueeze(b, 1)
     b = ops.assume_shape(b, shape=(*b.shape[:-2], a.shape[-1], b.shape[-1])) if a.shape[-1] != b.shape[-2] else b
@@ -102,7 +119,7 @@ def lower_recurrent(
         halves = ops.reshape(bias, shape=(directions, 2, *shape[1:]))
         input_bias, hidden_bias = (ops.squeeze(ops.slice_axis(halves, 1, half, half + 1), 1) for half in (0, 1))
         inputs = inputs + input_bias
-    tile = choose_tile(machine, x.dtype, width, batch)
+    tile = choose_tile(machine, x.dtype, width, batch, -(-machine.threads // int(directions)))
     panels = pack(ops.move_axis(ops.reshape(hidden_weights, shape=(*shape, width)), 2, 3), tile.width)
     first = [state or ops.full(states, 0, x.dtype) for state in (first_hidden, first_memory)]
     return time_loop(

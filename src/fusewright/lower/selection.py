@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,14 @@ RESTATEMENTS: dict[Op, Callable[..., Any]] = {
 }
 
 
+PRODUCT_LOWERINGS: dict[Op, Callable[..., Any]] = {
+    ops.matmul: products.lower_matmul,
+    ops.integer_matmul: products.lower_integer_matmul,
+    ops.attention: products.lower_attention,
+    ops.recurrent: products.lower_recurrent,
+}
+
+
 def _stays_whole(node: Node) -> bool:
     op = node.op
     if op is ops.attention:
@@ -39,29 +47,21 @@ def _has_row_kernel(node: Node) -> bool:
     return bool(axes) and axes == tuple(range(rank - len(axes), rank)) and node.inputs[0].shape == node.output.shape
 
 
+def _apply(graph: Graph, table: Mapping[Op, Callable[..., Any]], *context: Any) -> Graph:
+    return rebuild(graph, lambda node, inputs: table[node.op](*context, node, *inputs) if node.op in table else None)
+
+
 def select_kernels(graph: Graph, machine: Machine, skip: frozenset[str]) -> Graph:
-    lowerings: dict[Op, Callable[..., Any]] = {
-        ops.matmul: products.lower_matmul,
-        ops.integer_matmul: products.lower_integer_matmul,
-        ops.attention: products.lower_attention,
-        ops.recurrent: products.lower_recurrent,
+    window_lowerings: dict[Op, Callable[..., Any]] = {
         ops.conv: partial(windows.lower_conv, winograd="lower.winograd" not in skip),
         ops.integer_conv: windows.lower_integer_conv,
         ops.max_pool: windows.lower_pool,
         ops.sum_pool: windows.lower_pool,
     }
-    graph = expand_composites(graph, _stays_whole)
-    graph = rebuild(
-        graph,
-        lambda node, inputs: RESTATEMENTS[node.op](node, *inputs) if node.op in RESTATEMENTS else None,
-    )
-    graph = fold_constants(graph, always=(ops.pad,))
-    graph = rebuild(
-        graph, lambda node, inputs: lowerings[node.op](machine, node, *inputs) if node.op in lowerings else None
-    )
-    graph = fold_constants(graph, always=(ops.pad, transform_filters))
-    if "lower.layouts" not in skip:
-        graph = sink_transposes(graph)
-    return fold_constants(
-        expand_composites(graph, lambda node: node.op.elementwise or (node.op in ROW_OPS and _has_row_kernel(node)))
-    )
+    graph = fold_constants(_apply(expand_composites(graph, _stays_whole), RESTATEMENTS), always=(ops.pad,))
+    # Windows go first, since a dense layer can absorb the change of layout after them.
+    for table in (window_lowerings, PRODUCT_LOWERINGS):
+        graph = fold_constants(_apply(graph, table, machine), always=(ops.pad, transform_filters))
+        graph = graph if "lower.layouts" in skip else sink_transposes(graph)
+    graph = expand_composites(graph, lambda node: node.op.elementwise or (node.op in ROW_OPS and _has_row_kernel(node)))
+    return fold_constants(graph)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,12 @@ from fusewright.lower.products import arithmetic_dtype, centred, pad_last_axis_t
 from fusewright.ops.movement import replaced
 from fusewright.ops.windows import pool_placement
 
-LARGEST_SPANS = {1: 8, 2: 6}
-"""By the number of axes, the longest Winograd patch whose relative error stays well under 1e-5."""
+ERROR_GROWTH = {3: 0.5, 4: 0.55, 5: 0.8, 6: 0.9, 7: 1.4, 8: 1.8}
+"""The relative error of a 2-D Winograd layer of 64 channels is about 1e-6 times this factor for each axis's span.
+
+It grows with the square root of the channels.
+"""
+LARGEST_ERROR = 5e-6
 
 MEMORY_BYTES_PER_CYCLE = 6
 """What one core can stream. Weights come from memory, since a whole model's seldom fit the cache."""
@@ -91,9 +96,10 @@ def _choose_transforms(machine: Machine, shape: Shape, channels: int, placement:
     """The Winograd transforms that take the fewest cycles, or None if the direct form does."""
     window, lanes = placement.window, machine.lanes
     if (
-        len(window) not in LARGEST_SPANS
+        len(window) > 2
         or max(*placement.strides, *placement.dilations) > 1
         or product(window) == 1
+        or channels < 2 * lanes
         or lanes == 1
     ):
         return None
@@ -108,14 +114,15 @@ def _choose_transforms(machine: Machine, shape: Shape, channels: int, placement:
         return max(arithmetic, streaming) + 0.25 * min(arithmetic, streaming)
 
     best, least = None, 0.9 * cycles(batch * product(space), product(window))
-    spans = [[span for span in POINTS if taps <= span <= LARGEST_SPANS[len(window)]] for taps in map(int, window)]
+    spans = [[span for span in POINTS if taps <= span] for taps in map(int, window)]
     for choice in itertools.product(*spans):
         transforms = tuple(
             Transform(span - int(taps) + 1, int(taps)) for span, taps in zip(choice, window, strict=True)
         )
         patches = batch * product(ceil_divide(size, item.outputs) for size, item in zip(space, transforms, strict=True))
         cost = cycles(patches, product(choice)) + patches * product(choice) * len(window) * (2 * inward + 1.5 * outward)
-        if cost < least:
+        error = 1e-6 * math.prod(ERROR_GROWTH[span] for span in choice) * math.sqrt(channels / 64)
+        if cost < least and error <= LARGEST_ERROR:
             best, least = transforms, cost
     return best
 

@@ -12,9 +12,6 @@ from fusewright.kernels.language.code import BOOL, INDEX, VOID, Block, Effect, F
 from fusewright.kernels.language.indices import below, first_lane, let, ramp
 from fusewright.kernels.language.values import Expression, emit, lift
 
-WORTH_SHARING = 6000
-"""Roughly the cycles of work below which waking other threads costs more than it saves."""
-
 THREAD = Symbol("thread", high=2**16)
 """Inside `parallel`, the number of the thread."""
 
@@ -76,10 +73,9 @@ def vectors(count: Dimension, lanes: int, start: Dimension = 0, limit: Dimension
             yield ramp(start + whole * lanes, lanes, let(rest, lanes), limit)
 
 
-def parallel(count: Dimension, cycles: Dimension, threads: int) -> Iterator[Dimension]:
-    """A loop whose iterations are independent. Threads share them if all together take enough `cycles`."""
-    worthwhile = threads > 1 and not at_most(count, 1) and below(WORTH_SHARING, cycles)
-    if worthwhile is False:
+def parallel(count: Dimension, worthwhile: Any) -> Iterator[Dimension]:
+    """A loop whose iterations are independent. Threads share them if that is `worthwhile`, a bool or an expression."""
+    if worthwhile is False or at_most(count, 1):
         yield from loop(count)
         return
     state = builder()
