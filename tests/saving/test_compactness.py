@@ -65,7 +65,7 @@ def test_a_product_that_is_read_twice_is_computed_once():
 def test_sizes_are_computed_once():
     rows = ops.reshape(X, shape=[-1, 12])
     restored = [ops.reshape(op(rows), shape=[BATCH, LENGTH, 3, 4]) for op in (ops.exp, ops.tanh)]
-    assert sorted(op_types(restored)) == sorted("Shape Gather Concat Exp Tanh Reshape Reshape Reshape".split())
+    assert sorted(op_types(restored)) == ["Concat", "Exp", "Gather", *["Reshape"] * 3, "Shape", "Tanh"]
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 12), (2, 0, 12)])

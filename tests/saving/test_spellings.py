@@ -71,7 +71,8 @@ case("dense", lambda x: [x @ normal(4, 2) + normal(2), x @ normal(2, 4).T], norm
 case("addend widens", lambda x: x @ normal(4, 1) + normal(5), normal(3, 4), fixed=[1])
 case("reshapes", lambda x: [ops.reshape(x, shape=s) for s in ([-1], [x.shape[0], -1], [x.shape[2], -1, 1])], X)
 case("squeezes", lambda x: ops.squeeze(ops.exp(ops.unsqueeze(x, 0)), 0), X)
-case("empty reshape", lambda x: ops.reshape(x, shape=[3, 0, 2]), normal(0, 5), since=8, fixed=[0])
+case("empty reshape", lambda x: ops.reshape(x, shape=[3, 0, 2]), normal(0, 5), fixed=[0])
+case("empty broadcast", lambda x: ops.broadcast_to(x, shape=[x.shape[0], 0]), normal(3, 1))
 case("broadcast", lambda x: ops.broadcast_to(ops.unsqueeze(x, 1), shape=[2, x.shape[0], 3, *x.shape[1:]]), X)
 case("concatenate", lambda x: ops.concatenate(x, ops.transpose(x, permutation=(0, 1, 2)) * 2, axis=1), X)
 case("slices", lambda x: [ops.slice_axis(x, 2, 1, x.shape[2] - 1), ops.slice_axis(x, 1, 1, x.shape[1], 2)], X)
@@ -112,6 +113,10 @@ case(
     IMAGE,
     np.where(np.arange(14).reshape(2, 1, 1, 7) > 3, -np.inf, 0).astype(np.float32),
 )
+for fill in (-np.inf, -3.0):
+    options = {"scale": 0.5, "fill": fill, "zero_masked_rows": True}
+    case(f"mask filled by {fill}", lambda x, m, o=options: ops.attention(x, x, x, m, **o), IMAGE, normal(7, 1) > 0)
+case("relu after a pool", lambda x: ops.relu(ops.max_pool(ops.conv(x, FILTERS, groups=2), **POOL)), IMAGE, fixed=[1])
 case("conv", lambda x: ops.conv(x, FILTERS, BIAS, groups=2, low=(1, 0), high=2, dilations=(1, 2)), IMAGE, fixed=[1])
 case("same conv", lambda x: ops.conv(x, FILTERS, groups=2, **same_padding(x, (3, 2), 2)), IMAGE, fixed=[1])
 case("conv padded by a size", lambda x: ops.conv(x, FILTERS, groups=2, low=x.shape[0]), IMAGE, fixed=[1])

@@ -18,7 +18,6 @@ NAMES = {
     ops.elu: "Elu",
     ops.hard_sigmoid: "HardSigmoid",
     ops.hard_swish: "HardSwish",
-    ops.silu: "Swish",
     ops.softplus: "Softplus",
 }
 

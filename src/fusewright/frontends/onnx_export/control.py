@@ -85,7 +85,7 @@ def _(writer: Writer, node: Node) -> Any:
         if isinstance(type, OptionalType):
             return writer.emit("Optional", failure(type.element))
         if isinstance(type, SequenceType):
-            return writer.emit("SequenceConstruct", failure(type.element or TensorType(type.dtype, ())))
+            return writer.emit("SequenceConstruct", failure(type.element or TensorType(type.dtype or np.float32, ())))
         assert isinstance(type, TensorType)
         wire = writer.emit("Gather", zeros((1,) * (len(type.shape) + 1), type.dtype), np.array(1, np.int64))
         assert wire.step is not None

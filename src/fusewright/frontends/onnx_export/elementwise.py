@@ -31,7 +31,7 @@ NAMES = {
 
 def is_scalar(value: Value | None, number: Any = None) -> bool:
     """Whether the value is a constant of one element, and that is `number` if one is given."""
-    array = value and value.constant
+    array = None if value is None else value.constant
     return array is not None and array.size == 1 and (number is None or array.item() == number)
 
 
@@ -72,7 +72,7 @@ def dense_layer(writer: Writer, node: Node) -> Any:
     for total, addend in (operands, operands[::-1]):
         matmul = writer.absorbable(total, ops.matmul)
         if matmul and total.type == node.output.type and all(item.rank == 2 for item in matmul.inputs):
-            return emit_gemm(writer, *matmul.inputs, addend)
+            return emit_gemm(writer, matmul.inputs[0], matmul.inputs[1], addend)
     return None
 
 

@@ -78,8 +78,8 @@ def _expect_same_meaning(proto: onnx.NodeProto, old: int, new: int) -> None:
     same = names[0] == names[1] and all(item.name in after.attributes for item in proto.attribute)
     for name in {*before.attributes} & {*after.attributes} - {item.name for item in proto.attribute}:
         same = same and before.attributes[name].default_value == after.attributes[name].default_value
-    added = [after.attributes[name] for name in {*after.attributes} - {*before.attributes}]
-    same = same and all(item.name != "coordinate_transformation_mode" for item in added)  # Its default is a new rule.
+    # This attribute came with a default that is not the rule before it.
+    same = same and "coordinate_transformation_mode" not in {*before.attributes} ^ {*after.attributes}
     expect(same, f"{proto.op_type} as opset {old} has it")
 
 

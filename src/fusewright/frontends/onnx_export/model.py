@@ -68,9 +68,13 @@ def _in_first_opset(graph: Graph, opsets: Iterable[int]) -> tuple[onnx.ModelProt
 def _in_opset(graph: Graph, opset: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
     writer = Writer(opset)
     writer.body.name = graph.name or "graph"
-    inputs = {value.name: writer.parameter(value.type) for value in graph.inputs}
+    places = {name: place for place, name in enumerate(graph.metadata.get("onnx", {}).get("input_order", ()))}
+    ordered = sorted(graph.inputs, key=lambda value: places.get(value.name, len(places)))
+    inputs = {value.name: writer.parameter(value.type) for value in ordered}
     fixed = {wire: name for name, wire in inputs.items()}
-    for name, wire in zip(graph.outputs, writer.write(graph, list(inputs.values())), strict=True):
+    for name, wire in zip(
+        graph.outputs, writer.write(graph, [inputs[value.name] for value in graph.inputs]), strict=True
+    ):
         if not name or "" in inputs:
             raise GraphError("the graph cannot be saved: ONNX needs a name for each input and output")
         if name in inputs and inputs[name] is not wire:
@@ -98,8 +102,9 @@ def _describe(proto: onnx.ModelProto, graph: Graph, source: Mapping[str, Any]) -
     if source.get("graph_doc_string"):
         proto.graph.doc_string = source["graph_doc_string"]
     onnx.helper.set_model_props(proto, source.get("metadata_props", {}))
-    for port, value in zip(proto.graph.input, graph.inputs, strict=True):
-        _name_dimensions(port, value.type, ())
+    types = {value.name: value.type for value in graph.inputs}
+    for port in proto.graph.input:
+        _name_dimensions(port, types[port.name], ())
     declared = source.get("output_shapes", {}) if graph.input_symbols or graph.sizes else {}
     for port, value in zip(proto.graph.output, graph.outputs.values(), strict=True):
         _name_dimensions(port, value.type, declared.get(port.name) or ())

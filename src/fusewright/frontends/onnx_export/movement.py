@@ -24,6 +24,14 @@ def zeros(shape: Any, dtype: DType) -> Array:
     return np.full(shape, "", dtype) if dtype == STRING else np.zeros(shape, dtype)
 
 
+def _empty(writer: Writer, like: Value) -> Any:
+    """A tensor without elements. Reshape and Expand both give a size of 0 another meaning."""
+    seed = zeros([int(size != 0) for size in like.shape], like.dtype)
+    if not writer.sizes.vary(like.shape):
+        return zeros(like.shape, like.dtype)
+    return writer.emit("Expand", seed, writer.vector(like.shape))
+
+
 @spells(ops.dimensions)
 def _(writer: Writer, node: Node) -> Any:
     values, shape = node.attributes["values"], node.attributes["shape"]
@@ -77,8 +85,8 @@ def _(writer: Writer, node: Node) -> Any:
         return x
     if x.constant is not None and not node.symbols and (x.size <= LARGEST_COPIED or len(writer.readers(x)) < 2):
         return x.constant.reshape(shape)
-    if 0 in shape:
-        return ops.broadcast_to(zeros([int(size != 0) for size in shape], x.dtype), shape=shape)
+    if 0 in (x.size, node.output.size):
+        return _empty(writer, node.output)
     return _emit_reshape(writer, x, shape)
 
 
@@ -141,12 +149,14 @@ def _(writer: Writer, node: Node) -> Any:
     (x,), shape = node.inputs, node.output.shape
     if x.shape == shape:
         return x
+    if 0 in shape:
+        return _empty(writer, node.output)
     old = (1,) * (len(shape) - x.rank) + x.shape
     if old == shape:
         return ops.reshape(x, shape=shape)
     pairs = list(zip(old, shape, strict=True))
     if writer.opset >= 8:
-        return writer.emit("Expand", x, writer.vector([1 if had == size != 0 else size for had, size in pairs]))
+        return writer.emit("Expand", x, writer.vector([1 if had == size else size for had, size in pairs]))
     repeats = [1 if had == size else size // maximum(had, 1) for had, size in pairs]
     return writer.emit("Tile", ops.reshape(x, shape=old), writer.vector(repeats))
 

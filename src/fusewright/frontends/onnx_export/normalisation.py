@@ -39,6 +39,10 @@ def _fitted(parameter: Value | None, neutral: int, x: Value, shape: Shape, trail
     return ops.reshape(parameter, shape=shape) if fits else None
 
 
+def _norm_inputs(node: Node) -> tuple[Value, Value | None, Value | None]:
+    return node.inputs[0], node.inputs[1], node.inputs[2] if node.op is ops.layer_norm else None
+
+
 def _affine(result: Value, scale: Value | None, bias: Value | None) -> Value:
     result = result if scale is None else result * scale
     return result if bias is None else result + bias
@@ -57,7 +61,7 @@ def instance_norm(writer: Writer, node: Node) -> Any:
 
 @spells(ops.layer_norm, ops.rms_norm)
 def _(writer: Writer, node: Node) -> Any:
-    (x, scale, bias), axes = (*node.inputs, None)[:3], node.attributes["axes"]
+    (x, scale, bias), axes = _norm_inputs(node), node.attributes["axes"]
     if not axes or axes != tuple(range(axes[0], x.rank)) or x.dtype == np.float64:
         return None  # ONNX's norms would compute the statistics in float32.
     shape = x.shape[axes[0] :]
@@ -71,7 +75,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 @spells(ops.layer_norm, ops.rms_norm)
 def _(writer: Writer, node: Node) -> Any:
-    (x, scale, bias), axes = (*node.inputs, None)[:3], node.attributes["axes"]
+    (x, scale, bias), axes = _norm_inputs(node), node.attributes["axes"]
     if x.dtype.itemsize < 4 or not axes:
         return None  # The squares would overflow.
 

@@ -29,7 +29,7 @@ def _for_all_axes(entries: Value, places: Sequence[int], others: Sequence[float]
 
 
 def _scales(node: Node) -> Value | None:
-    """One scale for every axis, if the node has scales or whole ones give its sizes. They need no size to be computed."""
+    """One scale for every axis, if the node has scales or whole ones give its sizes."""
     (x, scales, _), axes, sizes = node.inputs, node.attributes["axes"], node.attributes["sizes"]
     if scales is None and node.attributes["keep_aspect_ratio_policy"] == "stretch":
         factors = [size // x.shape[axis] for axis, size in zip(axes, sizes, strict=True)]

@@ -69,7 +69,7 @@ def parameters_of(op_type: str, opset: int) -> tuple[frozenset[str], list[str]]:
 def result_dtypes(
     op_type: str, opset: int, dtypes: Sequence[DType | None], count: int, given: DType | None
 ) -> list[DType | None]:
-    """The dtypes of `count` outputs, if the op takes inputs of these. `given` is the first's, where inputs leave it open."""
+    """The dtypes of `count` outputs, if the op takes inputs of these. `given` is the first's, if they leave it open."""
     schema = schema_of(op_type, opset)
     if not schema.min_input <= len(dtypes) <= schema.max_input or count > schema.max_output:
         raise Unspellable(f"{op_type} cannot have {len(dtypes)} inputs and {count} outputs")

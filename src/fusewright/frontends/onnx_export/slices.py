@@ -25,7 +25,7 @@ def split_containing(writer: Writer, node: Node) -> tuple[int, tuple[Dimension, 
     """If the slice and its siblings cover an axis: that axis, the lengths of the parts, and this one's place."""
     source = node.inputs[0]
     if (split_containing, source) not in writer.notes:
-        writer.notes[split_containing, source] = parts = {}
+        parts = writer.notes.setdefault((split_containing, source), {})
         following: dict[int, dict[Dimension, Dimension]] = {}
         for reader in writer.readers(source):
             if reader.op is ops.slice and len(axes := sliced_axes(reader)) == 1:

@@ -41,7 +41,7 @@ class Body:
 
 @dataclass(eq=False)
 class Step:
-    """One ONNX node. `captured` holds what subgraphs that are already protos read from outside, by their names there."""
+    """One ONNX node. `captured` holds what an opaque node's subgraphs read from outside, by their names there."""
 
     op_type: str
     inputs: Sequence[Wire | None]

@@ -57,7 +57,7 @@ def _(writer: Writer, node: Node) -> Any:
     attributes["group"] = node.attributes["groups"]
     extra = tuple(maximum(-size, 0) for size in high)
     cuts = tuple(maximum(size, 0) for size in low + high)
-    if _fixed(low + high) and min(low) >= 0 and all(np.less(extra, node.attributes["strides"])):
+    if _fixed(low + high) and min(low) >= 0 and not any(map(at_most, node.attributes["strides"], extra)):
         attributes |= {"pads": cuts, "output_padding": extra if any(extra) else None}
         return writer.emit("ConvTranspose", x, weights, bias, **attributes)
     shape = node.output.shape

@@ -121,6 +121,7 @@ class Writer:
 
     def value(self, wire: Wire, shape: Sequence[Dimension]) -> Value:
         """A value that stands for the wire, to go on from with `fusewright.ops`."""
+        assert wire.dtype is not None
         value = Value(TensorType(wire.dtype, shape))
         self._wires[value] = wire
         return value
