@@ -123,6 +123,8 @@ CASES = [
     case(ops.attention, (1, 1, 3, 2), (1, 1, 3, 2), (1, 1, 3, 2), scale=1.0, causal=-1, zero_masked_rows=True),
     *(case(ops.conv, (2, 4, 7, 6), (6, 2, 3, 2), (6,), groups=2, **placement) for placement in PLACEMENTS),
     case(ops.conv, (2, 4, 7, 6), (4, 1, 3, 3), shapes=[*IMAGE, (4, 1, 3, 3)], groups=4, strides=2, low=1, high=1),
+    case(ops.conv, (2, 4, 7, 6), (2, 4, 3, 2), shapes=[*IMAGE, (2, 4, 3, 2)], strides=(1, 2), low=1),
+    case(ops.conv, (0, 2, 5), (4, 2, 3)),
     case(ops.conv, (2, 3, 5), (4, 3, 1)),
     case(ops.conv, (1, 2, 4, 3, 4), (2, 2, 2, 2, 2), strides=2),
     *(case(ops.conv_transpose, (2, 4, 7, 6), (4, 3, 3, 2), (6,), groups=2, **placement) for placement in PLACEMENTS),

@@ -21,6 +21,7 @@ from fusewright.ops.movement import (
     slice,
     slice_axis,
     transpose,
+    unsqueeze,
 )
 from fusewright.ops.reductions import cumulative, product_of_others, reduce_sum
 from fusewright.ops.sources import as_size, iota
@@ -141,6 +142,10 @@ def _(node: Node, gradient: Value) -> list[Value | None]:
 
 def scatter_sum(updates: Value, indices: Value, axis: int, length: Dimension) -> Value:
     """The transpose of `gather` from an axis of this length: each slice is the sum of the updates that name it."""
+    if not indices.rank:  # A choice fuses with its neighbours, which a scatter does not.
+        updates = unsqueeze(updates, axis)
+        chosen = equal(iota(size=length), checked_index(indices, size=length))
+        return where(along_axis(chosen, axis, updates.rank), updates, 0)
     end = axis + indices.rank
     if axis:
         updates = transpose(updates, permutation=(*range(axis, end), *range(axis), *range(end, updates.rank)))

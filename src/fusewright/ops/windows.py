@@ -134,7 +134,21 @@ def _to_input(gradient: Value, weights: Value, space: Shape, *, groups: int, **p
 
 
 def _to_weights(x: Value, gradient: Value, shape: Shape, *, groups: int, **placement: Any) -> Value:
-    """One matrix product for each group, over every window of the batch. Channels stay innermost throughout."""
+    """A convolution of `x` by `gradient`, in which the batch and the channels swap roles."""
+    (batch, _, *space), (_, depth, *window) = x.shape, shape
+    if product(window) == 1 or depth == 1 < groups:
+        return _to_weights_by_patches(x, gradient, shape, groups=groups, **placement)
+    x = transpose(reshape(x, shape=(batch, groups, depth, *space)), permutation=(2, 1, 0, *range(3, x.rank + 1)))
+    x = reshape(x, shape=(depth, groups * batch, *space))
+    placement |= {"strides": placement["dilations"], "dilations": placement["strides"]}
+    result = move_axis(conv(x, move_axis(gradient, 0, 1), groups=groups, **placement), 0, 1)
+    for axis, taps in enumerate(window, 2):  # Elements past the last window make room for further taps.
+        result = result if result.shape[axis] == taps else slice_axis(result, axis, 0, taps)
+    return result
+
+
+def _to_weights_by_patches(x: Value, gradient: Value, shape: Shape, *, groups: int, **placement: Any) -> Value:
+    """One matrix product for each group. Pointwise and depthwise filters take this, as their patches are cheap."""
     (filters, depth, *window), (batch, _, *counts) = shape, gradient.shape
     patches, rows = unfold(x, tuple(counts), 0, window=tuple(window), **placement), batch * product(counts)
     patches = reshape(patches, shape=(batch, groups, depth, *patches.shape[2:]))
