@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+import torch
+from machines import MACHINES, kinds
+from support import assert_close, normal, run
+
+import fusewright as fw
+from fusewright import ops
+from fusewright.lower import lower
+from fusewright.lower.generation import structure
+
+
+def convolved(x, weights):
+    return getattr(torch, f"conv{x.ndim - 2}d")(torch.from_numpy(x), torch.from_numpy(weights)).numpy()
+
+
+def test_flatten_and_slice_after_a_convolution(target):
+    data, weights, x = normal(2, 16, 16, 16), normal(64, 16, 3, 3), ops.input("x", (2, 16, 16, 16))
+    rows = ops.slice_axis(ops.reshape(ops.conv(x, weights), shape=(2, -1)), 0, 0, 1)
+    (result,) = run(fw.Graph([x], rows), {"x": data}, target)
+    assert_close(result, convolved(data, weights).reshape(2, 12544)[:1])
+
+
+@pytest.mark.parametrize("channels", [3, 8, 17, 45, 64])
+def test_reshapes_keep_the_logical_order(channels):
+    data, weights, x = normal(1, 4, 5, 8), normal(channels, 4, 2, 3), ops.input("x", (1, 4, 5, 8))
+    shapes = [
+        (-1,),
+        (channels, 24),
+        (channels, 4, 6),
+        (1, 2 * channels, 2, 6),
+        (1, channels, 1, 4, 6),
+        (4, channels, 6),
+    ]
+    results = run(
+        fw.Graph([x], [ops.relu(ops.reshape(ops.conv(x, weights), shape=shape)) for shape in shapes]), {"x": data}
+    )
+    for result, shape in zip(results, shapes, strict=True):
+        assert result.flags.c_contiguous
+        assert_close(result, np.maximum(convolved(data, weights), 0).reshape(shape))
+
+
+def test_a_convolution_feeds_a_dense_layer_and_another_convolution(target):
+    data, first, second, dense = normal(2, 3, 7, 6), normal(5, 3, 3, 3), normal(4, 5, 2, 2), normal(100, 9)
+    x = ops.input("x", ("batch", 3, 7, 6))
+    shared, middle = ops.conv(x, first), convolved(data, first)
+    results = run(
+        fw.Graph([x], [ops.reshape(shared, shape=(-1, 100)) @ dense, ops.conv(shared, second)]), {"x": data}, target
+    )
+    assert_close(results[0], middle.reshape(2, 100) @ dense)
+    assert_close(results[1], convolved(middle, second))
+
+
+def test_a_network_changes_its_layout_once_each_way():
+    x = ops.input("x", ("batch", 3, "height", "width"))
+    first = ops.relu(ops.conv(x, normal(16, 3, 3, 3)))
+    gate = ops.sigmoid(ops.conv(ops.reduce_mean(first, axes=(2, 3), keepdims=True), normal(16, 16, 1, 1)))
+    joined = ops.concatenate(first * gate, ops.max_pool(first, window=3, low=1, high=1), axis=1)
+    last = ops.softmax(ops.conv(ops.slice_axis(joined, 1, 4, 28), normal(5, 24, 1, 1)), axis=1)
+    steps = lower(fw.optimize(fw.Graph([x], last)), MACHINES["avx2"]).steps
+    assert [number for number, step in enumerate(steps) for node in step.nodes if node.op is ops.transpose] == [
+        0,
+        len(steps) - 1,
+    ]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("bias", [(), (1,), (3,), (2, 1), (2, 3)])
+def test_a_dense_layer_is_one_kernel(bias, transposed):
+    x = ops.input("x", (4, 2) if transposed else (2, 4))
+    product = (ops.move_axis(x, 0, 1) if transposed else x) @ ops.move_axis(ops.constant(normal(3, 4)), 0, 1)
+    assert kinds(fw.Graph([x], ops.relu(product * 2 + normal(*bias) * 3))) == ["panel_matmul"]
+
+
+def test_only_equal_kernels_share_their_code():
+    def key(function, *shapes, dtype=np.float32):
+        inputs = [ops.input(f"x{number}", shape, dtype) for number, shape in enumerate(shapes)]
+        (step,) = lower(fw.Graph(inputs, function(*inputs)), MACHINES["avx2"]).steps
+        return structure(step)
+
+    def join(*parts):
+        return ops.concatenate(*(ops.reshape(part, shape=(-1,)) for part in parts), axis=0)
+
+    keys = [
+        key(join, (2, 3), (4,)),
+        key(join, (2,), (3, 4)),
+        key(join, (2, 3), (4,), dtype=np.int32),
+        key(lambda x: x + 0.0, (3, 3)),
+        key(lambda x: x + -0.0, (3, 3)),
+        key(lambda x: ops.move_axis(x, 0, 1) + 0.0, (3, 3)),
+        key(lambda x: x + x, (3, 3)),
+    ]
+    assert len(set(keys)) == len(keys) and key(join, (2, 3), (4,)) == keys[0]
+
+
+def test_the_arena_is_reused():
+    y = x = ops.input("x", (64, 64))
+    for seed in range(12):
+        y = ops.tanh(y @ normal(64, 64, seed=seed)) @ normal(64, 64) + y
+    blocks = lower(fw.Graph([x], y), MACHINES["avx2"]).arena({})
+    assert max(block.offset + block.bytes for block in blocks) == 2 * 64 * 64 * 4
