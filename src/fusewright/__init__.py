@@ -11,10 +11,12 @@ from fusewright.targets.model import Model
 
 if TYPE_CHECKING:
     from fusewright import rewrite, tools
-    from fusewright.rewrite import find, need, rule
+    from fusewright.rewrite import find
+    from fusewright.rewrite.rule import need, rule
     from fusewright.rules import explain
     from fusewright.transforms.extract import extract
-    from fusewright.transforms.gradients import grad, weights, weights_as_inputs
+    from fusewright.transforms.gradients import weights, weights_as_inputs
+    from fusewright.transforms.gradients.grad import grad
     from fusewright.transforms.quantize import quantize
 
 __version__ = "0.1.0"

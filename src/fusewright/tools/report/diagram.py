@@ -163,6 +163,10 @@ def family(node: Node) -> str:
         return "control"
     if node.op.elementwise:
         return "elementwise"
-    if any(word in node.op.name for word in ("matmul", "conv", "attention", "recurrent")):
+    if is_product(node.op.name):
         return "product"
     return "reduction" if operations(node, {}) else "movement"
+
+
+def is_product(name: str) -> bool:
+    return any(word in name for word in ("matmul", "conv", "attention", "recurrent"))

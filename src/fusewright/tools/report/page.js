@@ -122,8 +122,8 @@ function drawPane({ name, boxes, arrows }) {
   const bar = make("div", { class: "bar" }, make("h2", {}, name), make("span", {}, String(count)));
   const pane = make("section", { class: "pane" }, bar, canvas);
   if (!arrows) {
-    canvas.append(drawTable({ name, heading: "Too large to draw", columns: ["op", "source nodes", "result"], figures: [],
-      rows: boxes.map((box) => ({ ...box, cells: [box.title, box.origins.join(", "), box.caption] })) }));
+    canvas.append(drawTable({ heading: "Too large to draw", columns: ["op", "source nodes", "result"], figures: [],
+      rows: boxes.map((box) => ({ ...box, cells: [box.title, box.origins.join(", "), box.caption] })) }, name));
     return pane;
   }
   const entries = boxes.map((box) => register(drawBox(box), box, name));
@@ -167,11 +167,11 @@ function navigable(canvas, svg, bar) {
   });
 }
 
-function drawTable({ name, heading, columns, figures, rows }) {
+function drawTable({ heading, columns, figures, rows }, group) {
   const cell = (tag) => (text, column) => make(tag, figures.includes(columns[column]) ? { class: "figure" } : {}, text);
   const lines = rows.map(({ cells, origins, title }) => {
     const item = { title, caption: "", origins, details: columns.map((column, index) => [column, cells[index]]) };
-    return register(make("tr", {}, cells.map(cell("td"))), item, heading ?? name).element;
+    return register(make("tr", {}, cells.map(cell("td"))), item, group).element;
   });
   const table = make("table", {}, make("thead", {}, make("tr", {}, columns.map(cell("th")))), make("tbody", {}, lines));
   return make("div", {}, heading ? make("h2", {}, heading) : "", lines.length ? table : make("p", {}, "None."));
@@ -202,7 +202,8 @@ byId("notes").append(...data.notes.map((note) => make("p", {}, note)));
 byId("details").append("Click anything to see its details, and what stands for it at the other stages.");
 addView("Graphs", make("div", { class: "diagrams" }, data.diagrams.map(drawPane)));
 for (const [name, tables] of Map.groupBy(data.tables, (table) => table.name)) {
-  addView(name, make("div", { class: "sheet" }, tables.map(drawTable)));
+  const drawn = tables.map((table) => drawTable(table, tables.length > 1 ? table.heading : `${name} table`));
+  addView(name, make("div", { class: "sheet" }, drawn));
 }
 if (data.arena) addView("Arena", make("div", { class: "sheet" }, drawArena(data.arena)));
 showView(0);

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from fusewright.ir import Symbol
 from fusewright.tools import units
-from fusewright.tools.costs import evaluated, operations, type_text
-from fusewright.tools.report.diagram import Box, Diagram, described, family
+from fusewright.tools.costs import evaluated, type_text
+from fusewright.tools.report.diagram import Box, Diagram, described, is_product
 from fusewright.tools.summary import op_name
 from fusewright.tools.tables import Line, Table
 
@@ -20,8 +20,10 @@ if TYPE_CHECKING:
 Sizes = Mapping[Symbol, int]
 
 
-def _family(step: Step, sizes: Sizes) -> str:
-    return family(max(step.nodes, key=lambda node: operations(node, sizes)))
+def _family(step: Step) -> str:
+    if step.anchor is None:
+        return "elementwise" if any(node.op.elementwise for node in step.nodes) else "movement"
+    return "control" if step.bodies else "product" if is_product(step.kind) else "reduction"
 
 
 def _facts(step: Step, sizes: Sizes) -> dict[str, str]:
@@ -41,7 +43,7 @@ def kernel_diagram(program: Program, sizes: Sizes) -> Diagram:
         box = Box(
             f"{index}: {step.kind}",
             type_text(step.outputs[0], sizes),
-            _family(step, sizes),
+            _family(step),
             list(step.origins),
             details,
         )
@@ -74,7 +76,7 @@ def arena_picture(program: Program, sizes: Sizes) -> dict[str, Any]:
             ("lives", f"from kernel {block.first} to kernel {block.last}"),
         ]
         title = f"{units.size(block.bytes)} at {block.offset:,}"
-        box = Box(title, "", _family(maker, sizes), list(maker.origins), details)
+        box = Box(title, "", _family(maker), list(maker.origins), details)
         blocks.append(asdict(box) | {name: getattr(block, name) for name in ("offset", "bytes", "first", "last")})
     total = max((block["offset"] + block["bytes"] for block in blocks), default=0)
     decade = 10 ** int(math.log10(max(total, 10) / 2))
