@@ -57,6 +57,13 @@ def test_a_counted_loop(steps):
     check_gradients(*graph_of(scan, operands, [("T", "B", 3), ("B", 3), (3, 3)]), order=2)
 
 
+def test_states_whose_shapes_prove_steady_only_at_run_time():
+    graph, feed = graph_of(scan, arrays((4, 2, 3), (2, 3), (3, 3)), [(None, None, 3), (None, 3), (3, 3)])
+    check_gradients(graph, feed, order=2)
+    with pytest.raises(fw.Error, match="must equal"):
+        run(fw.grad(graph), {**feed, "b": feed["b"][:1]}, "interpreter")
+
+
 def test_loops_compile(target):
     operands = [array.astype(np.float32) for array in arrays((4, 2, 3), (2, 3), (3, 3))]
     graph, feed = graph_of(scan, operands, [("T", "B", 3), ("B", 3), (3, 3)])

@@ -137,6 +137,7 @@ def test_activations(ours, theirs):
         (partial(ops.cumulative, axis=1), lambda x: x.cumsum(1)),
         (partial(ops.cumulative, axis=-1, combiner="multiply"), lambda x: x.cumprod(2)),
         (lambda x: ops.gather(x, [[0, -1], [2, 2]], axis=1), lambda x: x[:, torch.tensor([[0, -1], [2, 2]])]),
+        (lambda x: ops.gather(x, -1), lambda x: x[-1]),
         (lambda x: ops.gather_elements(x, [[[3], [0]]], axis=2), lambda x: x.gather(2, torch.tensor([[[3], [0]]]))),
         (lambda x: ops.softmax(x * 100, axis=1), lambda x: (x * 100).softmax(1)),
         (lambda x: ops.log_softmax(x * 100), lambda x: (x * 100).log_softmax(2)),

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from fusewright import ops
-from fusewright.errors import UnsupportedError
+from fusewright.errors import GraphError, UnsupportedError
 from fusewright.ir import Graph, Node, TensorType, Value, inline, subgraphs
 from fusewright.ir.attributes import symbols_in
 from fusewright.ir.node import serials
@@ -18,6 +18,11 @@ from fusewright.transforms.gradients.paths import Paths, is_real
 
 def _zeros(like: Value) -> Value:
     return ops.full(like.shape, 0, like.dtype)
+
+
+def _shaped_like(value: Value, other: Value) -> Value:
+    """Sizes that cannot be proved equal are compared at run time."""
+    return value if value.shape == other.shape else ops.assume_shape(value, shape=other.shape)
 
 
 def _check_repeatable(node: Node) -> None:
@@ -51,8 +56,8 @@ def loop_gradients(node: Node, gradients: Sequence[Any], varying: list[Value]) -
     _check_repeatable(node)
     body, carried = node.attributes["body"], node.attributes["carried"]
     first, captured = node.inputs[2 : 2 + carried], node.inputs[2 + carried :]
-    if body.metadata.get("own_symbols") or not all(isinstance(state.type, TensorType) for state in first):
-        raise UnsupportedError(f"{node.label} has no gradient: its states are not tensors of fixed shapes")
+    if not all(isinstance(state.type, TensorType) for state in first):
+        raise UnsupportedError(f"{node.label} has no gradient: its states are not all tensors")
     moving = _varying_states(body, first, captured, varying)
     tables = _tables(body, captured, varying)
     summed = [value for value in varying if value in captured and value not in tables]
@@ -83,7 +88,7 @@ def loop_gradients(node: Node, gradients: Sequence[Any], varying: list[Value]) -
             ),
         ]
 
-    last = [gradients[position] or _zeros(first[position]) for position in moving]
+    last = [_shaped_like(gradients[position] or _zeros(first[position]), first[position]) for position in moving]
     results = iter(ops.while_loop(step, [*last, *map(_zeros, summed)], count))
     parts = [(value, next(results)) for value in (*(first[position] for position in moving), *summed)]
     for lookup in lookups:
@@ -101,7 +106,11 @@ def _record(node: Node) -> list[Value]:
     body, carried = node.attributes["body"], node.attributes["carried"]
 
     def step(iteration: Value, *states: Value) -> list[Value]:
-        return [*inline(body, [iteration, *states, *operands[carried:]])[: 1 + carried], iteration, *states]
+        again, *results = inline(body, [iteration, *states, *operands[carried:]])
+        try:
+            return [again, *map(_shaped_like, results, states), iteration, *states]
+        except GraphError:
+            raise UnsupportedError(f"{node.label} has no gradient: its states change their shapes") from None
 
     # As a size, the limit fixes the length of the record before the loop starts.
     if limit.op is ops.dimensions:
