@@ -126,7 +126,9 @@ class Contents:
         try:
             if all(map(_is_plain, operands)):
                 return run_node(node, [value and self._settled(value) for value in node.inputs])
-            return [_symbolically(node, *operands)] if all(map(_is_small, node.operands)) else None  # type: ignore[arg-type]
+            if len(node.outputs) == 1 and all(map(_is_small, node.operands)):
+                return [_symbolically(node, *operands)]  # type: ignore[arg-type]
+            return None
         except InputError:  # The failure belongs to the run, which may never reach this node.
             return None
 

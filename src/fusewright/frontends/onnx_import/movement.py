@@ -56,7 +56,7 @@ def reshape(node: OnnxNode, x: Value, shape: Value | None = None) -> Value:
 def _filled_at_run_time(x: Value, entries: list[Any]) -> list[Any]:
     """Any of the entries that depend on data may be the -1."""
     scalars = [scalar(entry) for entry in entries]
-    rest = scalar(x.size) / -product(scalars)  # type: ignore[arg-type,operator]
+    rest = scalar(x.size) / ops.maximum(-product(scalars), 1)  # type: ignore[arg-type,operator]
     return [
         Element(ops.where(ops.equal(value, -1), rest, value), 0) if isinstance(entry, Element) else entry
         for entry, value in zip(entries, scalars, strict=True)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from onnx import GraphProto, NodeProto, TypeProto
+from onnx.shape_inference import InferenceError
 
 from fusewright import ops
 from fusewright.errors import Error, GraphError
@@ -23,7 +24,7 @@ from fusewright.frontends.onnx_import.tensors import Tensors
 from fusewright.ir import Requirement, Value, is_float, originating_from
 from fusewright.ir.node import describe, serials
 
-MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError, InferenceError)
 """What Python raises when a converter meets operands or attributes that the op does not allow."""
 
 

@@ -70,8 +70,9 @@ def _span(node: OnnxNode, length: Dimension, start: Any, end: Any, step: Any) ->
     step = max(-LARGEST_SIZE, min(step, LARGEST_SIZE))
     start, end = (node.scope.contents.size(bound, signed=True) for bound in (start, end))
     if step > 0:
-        start, end = (_clamped(bound, length, 0, length) for bound in (start, end))
-        return start, ceil_divide(maximum(end - start, 0), step), step
+        # A length is never negative, though its polynomial may not show that.
+        start, end = (0 if bound == 0 else _clamped(bound, length, 0, length) for bound in (start, end))
+        return start, ceil_divide(end if start == 0 else maximum(end - start, 0), step), step
     start, end = _clamped(start, length, 0, length - 1), _clamped(end, length, -1, length - 1)
     return start, ceil_divide(maximum(start - end, 0), -step), step
 
@@ -81,7 +82,7 @@ def _from_inputs(size: Dimension) -> bool:
 
 
 def _clamped(index: Dimension, length: Dimension, low: Dimension, high: Dimension) -> Dimension:
-    if at_most(LARGEST_SIZE, index):
+    if at_most(LARGEST_SIZE, index) or index == length:
         return high
     if at_most(index, -LARGEST_SIZE):
         return minimum(low, high)
