@@ -148,7 +148,7 @@ CASES = [
     case(lambda x, y: einsum("bii,bij->j", x, y), (2, 3, 3), (2, 3, 4)),
     case(determinant, (2, 3, 3)),
     *(case(fourier_transform, (2, length), (2, length)) for length in (6, 128)),
-    case(lambda x: top_k(x, 2)[0], (3, 5)),
+    case(lambda x: top_k(x, count=2)[0], (3, 5)),
 ]
 
 

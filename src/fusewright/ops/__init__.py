@@ -113,7 +113,7 @@ from fusewright.ops.reductions import (
     reduce_sum,
 )
 from fusewright.ops.resize import resize
-from fusewright.ops.sampling import sample
+from fusewright.ops.sampling import grid_sample, sample
 from fusewright.ops.selection import flattened, non_max_suppression, stack, top_k, unique
 from fusewright.ops.sources import as_size, as_value, constant, constant_op, dimensions, input, iota
 from fusewright.ops.windows import average_pool, conv, conv_transpose, max_pool, sum_pool
