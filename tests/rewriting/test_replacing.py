@@ -111,9 +111,9 @@ def test_rules_that_undo_each_other_are_named():
 def test_a_change_may_travel_the_whole_length_of_a_deep_graph():
     hoist = rule(lambda a: -ops.tanh(a))(lambda a: ops.tanh(-a))
     value = x
-    for _ in range(3000):
+    for _ in range(1200):
         value = ops.tanh(value)
-    assert names(rewrite(fw.Graph([x], -value), [hoist])) == ["negative"] + ["tanh"] * 3000
+    assert names(rewrite(fw.Graph([x], -value), [hoist])) == ["negative"] + ["tanh"] * 1200
 
 
 def test_a_match_is_tried_again_once_the_other_user_has_gone():

@@ -18,6 +18,9 @@ from fusewright.rewrite.workspace import Workspace
 SPARE_GENERATIONS = 100
 """Rules may rewrite their own results this often, and once more for each node, since a change may travel that far."""
 
+MOST_INHERITED = 1024
+"""The most origins that one node passes on. Without a limit, merging a long chain would take quadratic time."""
+
 
 class Lineage(NamedTuple):
     """How many replacements in a row led to a node, and the last few rules among them."""
@@ -112,7 +115,7 @@ class Driver:
         involved = dict.fromkeys([*reversed(match.nodes), *(old.node for old in changes if old.node)])
         origins = node.origins
         if len(involved) > 1:
-            origins = tuple(dict.fromkeys(name for inner in involved for name in inner.origins))
+            origins = tuple(dict.fromkeys(name for inner in involved for name in inner.origins[-MOST_INHERITED:]))
         added = workspace.replace(changes, origins)
         self._lineages.update(dict.fromkeys(added, Lineage(generation + 1, (*rules[-7:], rule.name))))
         self.fired.append((rule, node.label))

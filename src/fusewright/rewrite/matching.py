@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Any
 from fusewright.ir import Graph, Node, Op, Value, subgraphs
 from fusewright.rewrite.calls import Call
 from fusewright.rewrite.equivalence import equivalent_ops
+from fusewright.rewrite.parameters import CallByName
 from fusewright.rewrite.patterns import Pattern, Variable
 from fusewright.rewrite.search import RuleError, Search, Uses, Ways
 from fusewright.rewrite.workspace import Workspace
@@ -132,11 +132,11 @@ class PatternQuery(Query):
     """The pattern that a function returns when it is called on a variable for each parameter."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        parameters = inspect.signature(function).parameters
-        self.variables = {name: Variable(name, item.default is None) for name, item in parameters.items()}
+        call = CallByName(function)
+        self.variables = {name: Variable(name, default is None) for name, _, default in call.parameters}
         self.names = list(self.variables)
         try:
-            result = call_by_name(function, parameters, self.variables)
+            result = call(self.variables)
         except (TypeError, AttributeError) as problem:
             raise RuleError(f"a pattern can only apply ops to its parameters: {problem}") from problem
         self.outputs: list[Pattern] = list(result) if isinstance(result, (tuple, list)) else [result]
@@ -207,22 +207,6 @@ def _op_count(outputs: Sequence[Pattern]) -> int:
             seen.add(pattern)
             pending += pattern.parts if isinstance(pattern, Call) else pattern.parts[:1]
     return sum(isinstance(pattern, Call) for pattern in seen)
-
-
-def call_by_name(function: Callable[..., Any], parameters: Mapping[str, Any], known: Mapping[str, Any]) -> Any:
-    """Call `function` with the entry of `known` for each parameter, unpacked for `*name` and `**name`."""
-    positional: list[Any] = []
-    named: dict[str, Any] = {}
-    for name, parameter in parameters.items():
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            positional.extend(known[name])
-        elif parameter.kind is parameter.VAR_KEYWORD:
-            named.update(known[name] or {})
-        elif parameter.kind is parameter.KEYWORD_ONLY:
-            named[name] = known.get(name, parameter.default)
-        else:
-            positional.append(known.get(name, parameter.default))
-    return function(*positional, **named)
 
 
 def as_query(pattern: Any) -> Query:

@@ -10,7 +10,8 @@ import numpy as np
 
 from fusewright.errors import GraphError
 from fusewright.ir import Node, Requirement, TensorType, Value
-from fusewright.rewrite.matching import Match, as_query, call_by_name
+from fusewright.rewrite.matching import Match, as_query
+from fusewright.rewrite.parameters import CallByName
 from fusewright.rewrite.search import RuleError
 
 
@@ -33,21 +34,21 @@ class Rule:
     def __init__(self, pattern: Any, replacement: Callable[..., Any], name: str, shared: bool = False) -> None:
         self.name, self.replacement, self.shared = name, replacement, shared
         self.description = " ".join((inspect.getdoc(replacement) or "").split("\n\n")[0].split())
-        self.parameters = inspect.signature(replacement).parameters
+        self._call = CallByName(replacement)
         try:
             self.query = as_query(pattern)
         except RuleError as problem:
             raise RuleError(f"the rule {name!r}: {problem}") from problem
-        for parameter in self.parameters.values():
-            if parameter.name not in (*self.query.names, "match") and parameter.default is parameter.empty:
-                raise RuleError(f"the rule {name!r} takes {parameter.name!r}, which its pattern does not bind")
+        for parameter, _, default in self._call.parameters:
+            if parameter not in (*self.query.names, "match") and default is inspect.Parameter.empty:
+                raise RuleError(f"the rule {name!r} takes {parameter!r}, which its pattern does not bind")
 
     def propose(self, match: Match) -> dict[Value, Value]:
         """What should stand for each value that this match replaces, if anything. Raises `Declined` with a reason."""
         if not match.steps:
             self._check_users(match, match.outputs)
         try:
-            result = call_by_name(self.replacement, self.parameters, {"match": match, **match.bindings})
+            result = self._call({"match": match, **match.bindings})
         except GraphError as problem:
             # Nodes whose conditions no sizes can meet must fail when they run, which in a branch may be never.
             need(not any(node.requirements for node in match.nodes), f"the replacement is ill-typed: {problem}")

@@ -80,13 +80,15 @@ def refill(fill: Value, match: Match) -> Value:
 def simplify_concatenation(parts: Sequence[Value], axis: int, match: Match) -> Value | None:
     """Leaves out empty parts, takes in nested concatenations, and broadcasts a value that is only repeated."""
     shape = match.output.shape
-    if any(replaced(part.shape, axis) != replaced(shape, axis) for part in parts):
-        return None
-    flat: list[Value] = []
-    for part in parts:
-        inner = part.node
-        if inner and inner.op is ops.concatenate and inner.attributes["axis"] == axis and match.only_user(part):
-            flat += inner.inputs
+    if _is_nested(match.output, match):
+        return None  # Left to the outermost, so that a long chain is not rebuilt at each link.
+    flat, pending = [], list(reversed(parts))
+    while pending:
+        part = pending.pop()
+        if part.node and _is_nested(part, match):
+            pending += reversed(part.node.inputs)
+        elif replaced(part.shape, axis) != replaced(shape, axis):
+            return None
         elif part.shape[axis] != 0:
             flat.append(part)
     if len(flat) <= 1:
@@ -94,6 +96,14 @@ def simplify_concatenation(parts: Sequence[Value], axis: int, match: Match) -> V
     if len(set(flat)) == 1 and flat[0].shape[axis] == 1:
         return ops.broadcast_to(flat[0], shape=shape)
     return None if flat == list(parts) else ops.concatenate(*flat, axis=axis)
+
+
+def _is_nested(value: Value, match: Match) -> bool:
+    """Whether `value` is a concatenation that is only a part of another along the same axis."""
+    user = match.only_user(value) if value.op is ops.concatenate else None
+    if not (user and value.node and user.op is ops.concatenate and user.attributes == value.node.attributes):
+        return False
+    return user.inputs.count(value) == 1
 
 
 @rule(lambda *parts, axis, cut: ops.slice(ops.concatenate(*parts, axis=axis), **cut), shared=True)
