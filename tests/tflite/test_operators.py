@@ -12,7 +12,9 @@ ALL, NO_INT16 = ("float32", "int8", "int16"), ("float32", "int8")
 
 
 def case(name, build, dtypes=ALL, **options):
-    CASES.extend(pytest.param(partial(build, **options), dtype, id=f"{name}-{dtype}") for dtype in dtypes)
+    """Compiling takes most of the time, so the CPU target gets int8, or else the case's last dtype."""
+    runs = [*((dtype, "interpreter") for dtype in dtypes), ("int8" if "int8" in dtypes else dtypes[-1], "cpu")]
+    CASES.extend(pytest.param(partial(build, **options), *each, id="-".join((name, *each))) for each in runs)
 
 
 def conv(b, size, channels=3, groups=1, bias=True, bias_dtype=None, **options):
@@ -214,7 +216,7 @@ case("lstm-clipped", lstm, time_major=True, cell_scale=2.0**-14, clip=0.7)
 case("lstm-coarse", lstm, ["int8"], cell_scale=2.0**-11)
 
 
-@pytest.mark.parametrize(("build", "dtype"), CASES)
+@pytest.mark.parametrize(("build", "dtype", "target"), CASES)
 def test_operator_equals_tflite_micro(build, dtype, target, tmp_path):
     builder = Builder(dtype)
     build(builder)

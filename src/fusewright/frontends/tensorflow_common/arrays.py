@@ -77,6 +77,8 @@ def split(x: Value, axis: Value, lengths: Sequence[Dimension] | int) -> list[Val
     """Parts of these `lengths`, of which one may be -1, or this many equal parts."""
     (position,) = integers(axis, "the axis")
     total = x.shape[normal_axis(position, x.rank)]
+    if isinstance(lengths, int) and isinstance(total, int) and lengths > total > 0:
+        raise GraphError(f"an axis of length {total} cannot be split into {lengths} parts")
     listed = [total // lengths] * lengths if isinstance(lengths, int) else lengths
     parts = [total - sum(listed) - 1 if length == -1 else length for length in listed]
     require(sum(parts), "equal", total, "the total length of the parts")
