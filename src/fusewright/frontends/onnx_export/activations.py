@@ -56,7 +56,7 @@ def _(writer: Writer, node: Node) -> Any:
     if writer.opset >= 11:
         return writer.emit("Clip", x, *(ops.reshape(end, shape=()) for end in ends))
     low, high = map(as_attribute, ends)
-    return None if low is None or high is None else writer.emit("Clip", x, min=low, max=high)
+    return None if low is None or high is None or low > high else writer.emit("Clip", x, min=low, max=high)
 
 
 @spells(ops.leaky_relu)

@@ -76,6 +76,17 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.shift_left, ops.shift_right)
+def by_arithmetic(writer: Writer, node: Node) -> Any:
+    x, count = node.inputs
+    if count.constant is None or x.dtype.kind not in "iu":
+        return None
+    if not ((count.constant >= 0) & (count.constant < 8 * x.dtype.itemsize - 1)).all():
+        return None
+    power = np.asarray(1 << count.constant.astype(np.int64)).astype(x.dtype)
+    return x * power if node.op is ops.shift_left else (x - ops.modulo(x, power)) / power
+
+
+@spells(ops.shift_left, ops.shift_right)
 def signed_shift(writer: Writer, node: Node) -> Any:
     x, count = node.inputs
     expect(x.dtype.kind == "i" and writer.opset >= 11, f"BitShift for {x.dtype.name}")

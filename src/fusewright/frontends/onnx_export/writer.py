@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusewright import ops
+from fusewright.frontends.onnx_export.definitions import expanded
 from fusewright.frontends.onnx_export.schemas import parameters_of, result_dtypes
 from fusewright.frontends.onnx_export.sizes import Sizes
 from fusewright.frontends.onnx_export.steps import Body, Step, Unspellable, Wire
@@ -229,7 +230,7 @@ def _attempts(node: Node) -> Iterator[tuple[Spelling, Node]]:
         for spelling in spellings:
             yield spelling, variant
     if node.op.definition is not None:
-        yield (lambda writer, node: node.op.expand(node)), node
+        yield (lambda writer, node: expanded(node)), node
 
 
 def _is_built_in_composite(op: Op) -> bool:
