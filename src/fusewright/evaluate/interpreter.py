@@ -67,7 +67,7 @@ def run_node(node: Node, arguments: Sequence[Any], sizes: Sizes | None = None) -
     """The node's outputs for these input arrays, by its op's meaning or else by its definition."""
     sizes = sizes or {}
     if node.op.meaning is None:
-        return run_graph(_definition(node), [array for array in arguments if array is not None], sizes)
+        return run_graph(_runnable_definition(node), [array for array in arguments if array is not None], sizes)
     attributes = node.attributes
     if node.symbols:
         attributes = {name: substitute_in(item, sizes) for name, item in attributes.items()}
@@ -98,13 +98,19 @@ def _run_body(body: Graph, sizes: Sizes, *arguments: Any) -> list[Any]:
     return run_graph(body, arguments, sizes)
 
 
-def _definition(node: Node) -> Graph:
+def definition_of(node: Node) -> Graph:
+    """The node's definition as a graph, whose inputs stand for the node's operands."""
+
     def expand(*parameters: Value) -> Sequence[Value]:
         present = iter(parameters)
         return node.op.expand(node, [value and next(present) for value in node.inputs])
 
+    return trace([expand], [value.type for value in node.operands])[0][0]
+
+
+def _runnable_definition(node: Node) -> Graph:
     if node.op.definition is None:
         raise InputError(f"{node.label} has neither a meaning nor a definition, so it cannot run")
     if node not in _definitions:
-        _definitions[node] = widen_half_floats(trace([expand], [value.type for value in node.operands])[0][0])
+        _definitions[node] = widen_half_floats(definition_of(node))
     return _definitions[node]
