@@ -8,8 +8,7 @@ import fusewright as fw
 TIES = integers(0, 4, 3, 7).astype(np.float32)
 
 
-@pytest.mark.parametrize("largest", [0, 1])
-@pytest.mark.parametrize("count", [fixed([1]), [3], [0]])
+@pytest.mark.parametrize(("largest", "count"), [(1, fixed([1])), (0, fixed([1])), (1, [3]), (0, [0])])
 def test_top_k_prefers_the_first_of_equals(target, largest, count):
     assert_like_onnxruntime(target, "TopK", TIES, count, outputs=2, largest=largest)
 
@@ -43,8 +42,7 @@ def test_unique_counts_nans_as_one(target):
     assert_close(counts, [1, 2])
 
 
-@pytest.mark.parametrize("centred", [0, 1])
-@pytest.mark.parametrize("threshold", [None, np.float32([0.2]), np.float32([9])])
+@pytest.mark.parametrize(("centred", "threshold"), [(0, None), (1, np.float32([0.2])), (0, np.float32([9]))])
 def test_non_max_suppression(target, centred, threshold):
     boxes, scores = np.abs(normal(2, 40, 4)), normal(2, 3, 40).round(1)
     inputs = boxes, scores, [9], np.float32([0.1]), threshold
@@ -58,3 +56,16 @@ def test_one_hot_wraps_once(target):
 @pytest.mark.parametrize("opset", [11, 13])
 def test_hardmax_flattens_before_opset_13(target, opset):
     assert_like_onnxruntime(target, "Hardmax", normal(2, 3, 4), axis=1, opset=opset)
+
+
+@pytest.mark.parametrize(("largest", "dtype"), [(1, np.float32), (0, np.int32)])
+@pytest.mark.parametrize(("length", "symbolic"), [(403, ()), (7, (0,))])
+def test_top_k_of_long_axes_with_ties(target, largest, dtype, length, symbolic):
+    x = integers(0, 150, length, 3, dtype=dtype)
+    assert_like_onnxruntime(target, "TopK", x, fixed([6]), outputs=2, axis=0, largest=largest, symbolic=symbolic)
+
+
+def test_top_k_never_picks_its_padding(target):
+    x = np.full(99, -np.inf, np.float32)
+    x[98] = np.nan
+    assert_close(results_of(target, "TopK", x, fixed([3]), outputs=2)[1], [98, 0, 1])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.errors import GraphError
-from fusewright.ir import Dimension, Value
+from fusewright.ir import Dimension, Value, composite
 from fusewright.ir.dimensions import product
 from fusewright.ops.activations import clip
 from fusewright.ops.elementwise import (
@@ -28,7 +28,7 @@ from fusewright.ops.elementwise import (
     where,
 )
 from fusewright.ops.indexing import checked_index, gather, gather_elements
-from fusewright.ops.movement import broadcast_to, move_axis, reshape, unsqueeze
+from fusewright.ops.movement import assume_shape, broadcast_to, move_axis, reshape, unsqueeze
 from fusewright.ops.reductions import reduce_max, reduce_sum
 from fusewright.ops.resize import REACH, interpolation_weight
 from fusewright.ops.sources import as_size, as_value, iota
@@ -36,6 +36,20 @@ from fusewright.ops.sources import as_size, as_value, iota
 PADDINGS = ("zeros", "border", "reflection")
 Tap = tuple[Value, Any, Value]
 """Along one axis: an index that is in range, its weight, and whether it counts."""
+
+
+@composite
+def grid_sample(
+    x: Value, grid: Value, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: bool = False
+) -> Value:
+    """ONNX's GridSample. The last axis of `grid` holds coordinates from -1 to 1, that of the innermost axis first."""
+    space = x.shape[2:]
+    grid = assume_shape(grid, shape=(x.shape[0], *grid.shape[1 : x.rank - 1], len(space)))
+    places = []
+    for axis, length in enumerate(space):
+        unit = gather(grid, np.int64(len(space) - 1 - axis), axis=-1) + 1
+        places.append(unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2)
+    return sample(x, places, mode, padding_mode, align_corners)
 
 
 def sample(x: Value, places: Sequence[Value], mode: str, padding: str = "zeros", align_corners: bool = False) -> Value:

@@ -6,14 +6,27 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright.ir import Dimension, Shape, Value, is_float
+from fusewright.ir import Dimension, Shape, Value, composite, is_float
 from fusewright.ir import dimensions as size_algebra
 from fusewright.ops.control import while_loop
 from fusewright.ops.elementwise import as_dtype, equal, is_nan, maximum, minimum, remainder, where
 from fusewright.ops.indexing import argsort, gather, gather_elements, scatter, true_positions
-from fusewright.ops.movement import concatenate, full, move_axis, normal_axis, reshape, slice_axis, unsqueeze
-from fusewright.ops.reductions import argmax, argmin, cumulative, reduce_max, reduce_min, reduce_sum
+from fusewright.ops.movement import (
+    concatenate,
+    full,
+    move_axis,
+    normal_axis,
+    pad,
+    reshape,
+    respell_axis,
+    slice_axis,
+    unsqueeze,
+)
+from fusewright.ops.reductions import argmax, argmin, cumulative, identity_element, reduce_max, reduce_min, reduce_sum
 from fusewright.ops.sources import as_size, as_value, iota
+
+CHUNK = 16
+"""How many neighbours `top_k` judges by the best of them."""
 
 
 def flattened(x: Value) -> Value:
@@ -30,13 +43,36 @@ def unravel(positions: Value, shape: Shape) -> list[Value]:
     return [remainder(positions / size_algebra.product(shape[axis + 1 :]), size) for axis, size in enumerate(shape)]
 
 
-def top_k(x: Value, count: Dimension, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
+@composite
+def top_k(x: Value, *, count: Dimension, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
     """The `count` largest or smallest elements along `axis` in order, and their indices. Of equals the first wins."""
-    if count == 1 and (largest or not is_float(x.dtype)):  # argmin would take a NaN, which sorts last.
+    length = x.shape[axis]
+    reducible = largest or not is_float(x.dtype)  # A minimum would take a NaN, which sorts last.
+    if reducible and count == 1:
         indices = (argmax if largest else argmin)(x, axis=axis, keepdims=True)
+    elif reducible and not size_algebra.at_most(length, 2 * CHUNK * count):
+        indices = move_axis(_best_of_best_chunks(move_axis(x, axis, -1), count, largest), -1, axis)
     else:
-        indices = slice_axis(argsort(x, axis=axis, descending=largest), axis, 0, count)
+        indices = argsort(x, axis=axis, descending=largest)
+    indices = slice_axis(indices, axis, 0, count)
     return gather_elements(x, indices, axis=axis), indices
+
+
+top_k.normaliser = respell_axis
+
+
+def _best_of_best_chunks(x: Value, count: Dimension, largest: bool) -> Value:
+    """The best `count` elements of a row lie in the `count` chunks whose own best are best, so only those are sorted."""
+    *rows, length = x.shape
+    chunks, none = size_algebra.ceil_divide(length, CHUNK), (0,) * x.rank
+    worst = np.array(identity_element("maximum" if largest else "minimum", x.dtype), x.dtype)
+    padded = pad(x, worst, low=none, high=(*none[1:], chunks * CHUNK - length))
+    bests = (reduce_max if largest else reduce_min)(reshape(padded, shape=(*rows, chunks, CHUNK)), axes=-1)
+    chosen = slice_axis(argsort(bests, descending=largest), -1, 0, size_algebra.minimum(count, chunks))
+    chosen = gather_elements(chosen, argsort(chosen), axis=-1)
+    places = reshape(unsqueeze(chosen, -1) * CHUNK + iota(size=CHUNK), shape=(*rows, chosen.shape[-1] * CHUNK))
+    order = argsort(gather_elements(padded, places, axis=-1), descending=largest)
+    return gather_elements(places, slice_axis(order, -1, 0, size_algebra.minimum(count, length)), axis=-1)
 
 
 def unique(x: Value, axis: int = 0, ascending: bool = True) -> tuple[Value, Value, Value, Value]:
@@ -90,7 +126,12 @@ def non_max_suppression(
     eligible = full(scores.shape, True) if threshold is None else scores > threshold
     counts = reduce_sum(as_dtype(eligible, np.int64), axes=2, keepdims=True)
     width = as_size(maximum(reduce_max(counts), 0))
-    order = slice_axis(argsort(where(eligible, scores, -np.inf), descending=True), 2, 0, width)
+    # Few boxes pass the threshold, so those of each class are packed to the left before they are sorted.
+    candidates, waiting = true_positions(flattened(eligible)), iota(size=width) < counts
+    starts = reshape(cumulative(flattened(counts), axis=0), shape=counts.shape) - counts
+    places = gather(candidates, where(waiting, starts + iota(size=width), 0))
+    ranks = argsort(where(waiting, gather(flattened(scores), places), -np.inf), descending=True)
+    order = remainder(gather_elements(places, ranks, axis=2), boxes)
     picks = order + reshape(iota(size=batch) * boxes, shape=(batch, 1, 1))
     top, left, bottom, right = (gather(flattened(corner), picks) for corner in corners)
     areas = (bottom - top) * (right - left)
@@ -110,7 +151,6 @@ def non_max_suppression(
         remaining = waiting & ~(chosen | covered)
         return reduce_max(remaining), remaining, kept | (chosen & waiting)
 
-    waiting = iota(size=width) < counts
     _, kept = while_loop(step, [waiting, full(waiting.shape, False)], limit, reduce_max(waiting))
     positions = true_positions(flattened(kept))
     return stack([*unravel(positions, (batch, classes, width))[:2], gather(flattened(order), positions)], 1)

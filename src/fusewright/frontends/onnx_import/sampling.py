@@ -12,7 +12,7 @@ from fusewright.frontends.onnx_import.registry import converts
 from fusewright.frontends.onnx_import.windows import placement
 from fusewright.ir import Value
 from fusewright.ir.dimensions import product
-from fusewright.ops.sampling import align_regions, max_pool_regions, sample
+from fusewright.ops.sampling import align_regions, grid_sample, max_pool_regions, sample
 from fusewright.ops.windows import window_counts
 
 
@@ -22,16 +22,10 @@ def _component(x: Value, position: int, axis: int = -1) -> Value:
 
 @converts("GridSample")
 @converts("GridSample", domain="com.microsoft")
-@in_full_precision
 def _(node: OnnxNode, x: Value, grid: Value) -> Value:
     mode = node.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix("bi")
-    align_corners, space = bool(node.attribute("align_corners", 0)), x.shape[2:]
-    grid = ops.assume_shape(grid, shape=(x.shape[0], *grid.shape[1 : x.rank - 1], len(space)))
-    places = []
-    for axis, length in enumerate(space):
-        unit = _component(grid, len(space) - 1 - axis) + 1
-        places.append(unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2)
-    return sample(x, places, mode, node.attribute("padding_mode", "zeros"), align_corners)
+    padding, align_corners = node.attribute("padding_mode", "zeros"), bool(node.attribute("align_corners", 0))
+    return grid_sample(x, grid, mode=mode, padding_mode=padding, align_corners=align_corners)
 
 
 @converts("AffineGrid")

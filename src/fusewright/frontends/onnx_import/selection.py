@@ -20,7 +20,7 @@ from fusewright.ops.selection import flattened, stack
 @converts("TopK")
 def _(node: OnnxNode, x: Value, count: Value | None = None) -> Sequence[Value]:
     size = node.attribute("k") if count is None else node.size(count)
-    return selection.top_k(x, size, node.attribute("axis", -1), bool(node.attribute("largest", 1)))
+    return selection.top_k(x, count=size, axis=node.attribute("axis", -1), largest=bool(node.attribute("largest", 1)))
 
 
 @converts("Hardmax")
