@@ -59,12 +59,17 @@ def test_external_data_is_mapped(tmp_path):
     assert not any(node.output.constant.flags.owndata for node in graph.nodes if node.output.name in "wv")
 
 
-def test_links_as_in_the_hugging_face_cache(tmp_path):
+@pytest.mark.parametrize("shared", [False, True])
+def test_links_as_in_the_hugging_face_cache(shared, tmp_path):
     snapshot = save_external(tmp_path / "snapshots" / "main" / "model.onnx").parent
     (tmp_path / "blobs").mkdir()
     for number, link in enumerate(list(snapshot.iterdir())):
         link.rename(tmp_path / "blobs" / str(number))
         link.symlink_to(f"../../blobs/{number}")
+        if shared:  # A blob may itself be a link, into a store that repositories share.
+            (tmp_path / f"store_{number}").mkdir()
+            blob = link.resolve()
+            blob.symlink_to(blob.rename(tmp_path / f"store_{number}" / "blob"))
     assert_right(snapshot / "model.onnx")
 
 

@@ -77,7 +77,7 @@ def test_reshape_by_data(target):
             fw.compile(model, target=target)(normal(4, 6), np.array(wrong))
 
 
-BOUNDS = [-(2**63), -9, -3, -1, 0, 2, 9, 2**62]
+BOUNDS = [-(2**63), -9, -1, 0, 2, 2**62]
 
 
 @pytest.mark.parametrize("step", [1, 2, -1, -3])

@@ -122,12 +122,11 @@ class Tensors:
         if self.path is None:
             raise Error(f"its data is in the external file {location!r}, so the model must be loaded by its path")
         try:
-            path = (self.path.parent / location).resolve()
-            exists = path.is_file()
+            path = self.path.parent / location
+            inside, exists = _lies_beside(path, self.path), path.is_file()
         except (OSError, RuntimeError, TypeError, ValueError) as problem:
             raise Error(f"its external data {location!r} cannot be read: {problem}") from None
-        # In a cache such as Hugging Face's, the model and its data are links into one other folder.
-        if not any(map(path.is_relative_to, (self.path.parent.resolve(), self.path.resolve().parent))):
+        if not inside:
             raise Error(f"its external data {location!r} lies outside the model's folder")
         if not exists:
             raise Error(f"its external data {location!r} is missing from {self.path.parent}")
@@ -136,6 +135,15 @@ class Tensors:
     @property
     def external_files(self) -> list[Path]:
         return list(self._mapped)
+
+
+def _lies_beside(data: Path, model: Path) -> bool:
+    """In a cache such as Hugging Face's, the model and its data are links into one other folder, and may go on."""
+    if data.resolve().is_relative_to(model.parent.resolve()):
+        return True
+    if not (data.is_symlink() and model.is_symlink()):
+        return False
+    return len({(link.parent / link.readlink()).parent.resolve() for link in (data, model)}) == 1
 
 
 def _decoded(proto: onnx.TensorProto, type: TensorType, raw: Array | None) -> Array:
