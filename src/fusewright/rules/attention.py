@@ -105,7 +105,7 @@ def _repeated_heads(query: Any, key: Any, value: Any, repeated: Any, settings: A
     return ops.attention(query, key, value, mask, **settings)
 
 
-@rule(_repeated_heads)
+@rule(_repeated_heads, shared=True)
 def share_key_heads(query: Value, key: Value, value: Value, mask: Any, settings: Any, match: Match) -> Value:
     """Lets attention share the heads of keys and values that were repeated for it."""
     need(len(match["repeated"]) == 5, "what is repeated is not the heads")
