@@ -62,7 +62,7 @@ top_k.normaliser = respell_axis
 
 
 def _best_of_best_chunks(x: Value, count: Dimension, largest: bool) -> Value:
-    """The best `count` elements of a row lie in the `count` chunks whose own best are best, so only those are sorted."""
+    """The best `count` elements of a row lie in the `count` chunks with the best leaders. Only those are sorted."""
     *rows, length = x.shape
     chunks, none = size_algebra.ceil_divide(length, CHUNK), (0,) * x.rank
     worst = np.array(identity_element("maximum" if largest else "minimum", x.dtype), x.dtype)

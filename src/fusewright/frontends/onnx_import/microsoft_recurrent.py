@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +75,7 @@ def _(node: OnnxNode, x: Value, *others: Value | None) -> Sequence[Value]:
     zeros = ops.full((batch, node.attribute("hidden_size")), 0, np.float32)
     results = []
     for direction, reverse in enumerate(backwards):
-        own = [item and ops.gather(item, np.int64(direction)) for item in (*others[:3], *others[4:])]
+        own: Any = [item and ops.gather(item, np.int64(direction)) for item in (*others[:3], *others[4:])]
         input_weights, hidden_weights, bias, hidden, memory, peepholes, *steps = own
         inputs = _product_with(input_weights, *steps[:2])(x)
         inputs = inputs if bias is None else inputs + ops.add(*_equal_parts(bias, 2))
