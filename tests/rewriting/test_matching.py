@@ -216,3 +216,10 @@ def test_a_query_matches_at_one_value():
 def test_ill_formed_patterns(pattern, message):
     with pytest.raises(fw.Error, match=message):
         found(pattern, ops.exp(x))
+
+
+def test_equal_small_constants_count_as_one_value():
+    assert found(lambda a, c: a * c + c, x * 2 + 2)
+    assert not found(lambda a, c: a * c + c, x * 2 + 3)
+    (match,) = found(repeated(lambda v, c: c / v, carried="v", same="c"), 3 / (2 / (2 / (2 / x))))
+    assert len(match.steps) == 3

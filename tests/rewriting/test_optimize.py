@@ -127,3 +127,9 @@ def test_rules_from_an_installed_package(tmp_path, monkeypatch):
     assert all_rules()[0].description == "Keeps the precision of small numbers."
     assert fw.optimize(graph).nodes[-1].op is ops.log1p
     assert fw.optimize(graph, skip="use_log1p").nodes[-1].op is ops.log
+
+
+def test_a_test_is_not_run_on_what_failed_the_one_before():
+    positive = rule(lambda a, b: a - constant(b).where(lambda b: b.constant.min() > 0), name="positive")(lambda a: a)
+    (miss,) = fw.explain(fw.Graph([x, y], x - y), rules=[positive]).about("positive").near_misses
+    assert "not a constant" in miss.reason

@@ -58,7 +58,7 @@ class Call(Pattern):
             return
         search.bound[self.first] = node
         search.nodes.append(node)
-        for _ in self._match_attributes(seen, search, node) if seen.attributes else [None]:
+        for _ in self._match_attributes(seen, search, node) if seen.attributes or self.other_attributes else [None]:
             yield from self._match_inputs(seen.inputs, search, node)
             for order in self.op.operand_orders:
                 if len(order) == len(seen.inputs):

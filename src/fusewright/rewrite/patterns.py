@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -80,12 +81,14 @@ class Variable(Pattern):
         if self not in search.bound:
             return search.bind(self, found)
         before = search.bound[self]
-        if before is found or attribute_key(before) == attribute_key(found):
+        if before is found or _identity(before) == _identity(found):
             return iter([None])
         return search.forgive(lambda: f"{self.name} would be both {describe(before)} and {describe(found)}", user)
 
     def candidates(self, search: Search, fan_out: float) -> list[Value] | None:
-        return [found] if isinstance(found := search.bound.get(self), Value) else None
+        found = search.bound.get(self)
+        # An equal constant has other users, so a constant is the last place to start from.
+        return [found] if isinstance(found, Value) and (found.constant is None or fan_out == math.inf) else None
 
     def __iter__(self) -> Iterator[Spread]:
         yield Spread(self)
@@ -95,6 +98,11 @@ class Variable(Pattern):
 
     def __getitem__(self, key: str) -> Variable:
         return self
+
+
+def _identity(found: Any) -> Hashable:
+    """Small constants with the same content are the same thing."""
+    return attribute_key(found.constant if isinstance(found, Value) and found.constant is not None else found)
 
 
 class Wildcard(Variable):
@@ -141,8 +149,10 @@ class Guard(Pattern):
         self.parts, self.test, self.reason = [pattern], test, reason
 
     def match(self, found: Any, search: Search, user: Node | None) -> Ways:
+        fault = search.fault
         for _ in self.parts[0].match(found, search, user):
-            if found is None or search.wrong_op or self.test(found):
+            # A test may rely on what the pattern inside it asks for, so it is not run once that has been forgiven.
+            if found is None or search.fault is not fault or self.test(found):
                 yield
             elif search.lenient:
                 yield from search.forgive(lambda: f"{describe(found)} is not {self.reason}", user)
