@@ -10,12 +10,13 @@ import onnx
 
 from fusewright import ops
 from fusewright.errors import UnsupportedError
+from fusewright.evaluate import definition_of
 from fusewright.frontends.onnx_export.schemas import element_type, schema_of
 from fusewright.frontends.onnx_export.steps import Step, Wire
 from fusewright.frontends.onnx_export.writer import Writer, dtype_of, expect, spells
 from fusewright.frontends.onnx_import.structure import every_node
 from fusewright.frontends.onnx_import.whole import WHOLE
-from fusewright.ir import Graph, Node, TensorType, Value, trace
+from fusewright.ir import Node, TensorType, Value
 from fusewright.ir.attributes import attribute_key, symbols_in
 from fusewright.ir.dimensions import as_symbol
 
@@ -95,7 +96,7 @@ def as_function(writer: Writer, node: Node) -> Any:
     if key not in writer.functions:
         inner = Writer(writer.opset)
         inner.functions, inner.body.name = writer.functions, node.op.name
-        definition = _definition(node)
+        definition = definition_of(node)
         arguments = [inner.parameter(value.type, "input") for value in definition.inputs]
         for symbol in passed:
             inner.sizes.sources[symbol] = inner.value(inner.parameter(TensorType(np.int64, ()), "size"), ())
@@ -103,14 +104,6 @@ def as_function(writer: Writer, node: Node) -> Any:
     inputs = _wires(writer, [*node.operands, *(writer.sizes.value(symbol.dimension) for symbol in passed)])
     dtypes = [dtype_of(value.type) for value in node.outputs]
     return writer.step(node.op.name, inputs, {}, dtypes, domain=USER_DOMAIN, function=writer.functions[key]).outputs
-
-
-def _definition(node: Node) -> Graph:
-    def expand(*parameters: Value) -> Sequence[Value]:
-        present = iter(parameters)
-        return node.op.expand(node, [value and next(present) for value in node.inputs])
-
-    return trace([expand], [value.type for value in node.operands])[0][0]
 
 
 @spells(None)
