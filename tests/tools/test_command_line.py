@@ -122,6 +122,12 @@ def test_a_users_error_is_one_message_and_changes_no_file(fusewright, line, mess
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
+def test_a_failure_on_random_inputs_says_so(fusewright):
+    saved(parsed("g (float[7, 5] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }"), "m.onnx")
+    status, _, err = fusewright(f"{RUN} m.onnx")
+    assert status == 2 and "Reshape_y" in err and "inputs were random" in err
+
+
 @pytest.mark.parametrize("command", ["show --nodes", RUN, "compare --target interpreter", "extract -o part.onnx"])
 def test_names_are_printed_as_they_are(fusewright, command):
     x = fw.ops.input("x", [2])

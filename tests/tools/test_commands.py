@@ -102,7 +102,30 @@ def test_profile_covers_the_source_nodes_and_writes_a_trace(fusewright):
     assert len(fusewright("profile cnn.onnx --repeats 1 --top 2").out.splitlines()) == 5
 
 
+@pytest.mark.parametrize(("batch", "shape", "count"), [("batch", (6,), 1), (1, (6,), 6), (2, (3, 2), 3)])
+def test_quantize_takes_samples_along_either_axis(fusewright, batch, shape, count):
+    np.save("samples.npy", normal(*shape, 3, 8, 8))
+    line = f"quantize cnn.onnx -i samples.npy --shape image={batch},3,8,8 -o int8.onnx --json"
+    report = json.loads(fusewright(line).out)
+    assert report["samples"] == count and any(layer["quantised"] for layer in report["layers"])
+    assert "DequantizeLinear" in {node.op_type for node in onnx.load("int8.onnx").graph.node}
+    feed = {"image": normal(*shape, 3, 8, 8).reshape(6, 3, 8, 8)[: 2 if batch == 2 else 1]}
+    assert_close(run_onnxruntime("int8.onnx", feed)[0], run_onnxruntime(cnn(), feed)[0], tolerance=0.03)
+
+
+def test_quantize_warns_of_random_samples(fusewright):
+    out = fusewright("quantize cnn.onnx").out
+    assert "Conv_c1" in out and "random inputs" in out
+
+
 def test_ops(fusewright):
     support = json.loads(fusewright("ops --json").out)
     assert (support["Conv"]["cpu"], support["StringNormalizer"]["cpu"]) == ("compiled", "on the host")
     assert "ConvTranspose" in fusewright("ops conv").out
+
+
+def test_the_documented_example_runs(fusewright):
+    page = (Path(__file__).parents[2] / "docs/inspecting.md").read_text(encoding="utf-8")
+    saved(cnn(), "model.onnx")
+    exec(page.split("```python")[1].split("```")[0], names := {})
+    assert names["result"].agrees and list(names["head"].outputs) == ["logits"]

@@ -50,6 +50,12 @@ def test_names_that_two_models_use_for_different_things_raise_no_alarm():
     assert compare(first, second).agrees
 
 
+def test_an_output_may_be_another_name_for_a_value_in_either_model():
+    direct = parsed("g (float[9] x) => (float[9] y) { y = Neg(x) }")
+    renamed = parsed("g (float[9] x) => (float[9] y) { a = Neg(x) \n y = Identity(a) }")
+    assert compare(direct, renamed).agrees and compare(renamed, direct).agrees
+
+
 def test_one_wrong_node_is_picked_out_of_its_kernel(target):
     assert compare(cnn(), target=target, rules=[wrong_tanh]).finding.nodes == ["Tanh_t2"]
     assert compare(cnn(), target=target, rules=[wrong_tanh], skip=["wrong_tanh"]).agrees

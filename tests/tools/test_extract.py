@@ -32,6 +32,17 @@ def test_sizes_that_were_formulas_become_the_parts_own():
     assert_close(run(part, {"pooled": pooled}, "interpreter")[0], pooled.reshape(1, 2, 15))
 
 
+def test_sizes_after_further_strides_follow_from_the_cut():
+    x = ops.input("x", [1, 1, "width"])
+    half = ops.max_pool(x, window=3, strides=2, low=1, high=1)
+    half.name = "half"
+    quarter = ops.max_pool(half, window=2, strides=2)
+    part = extract(fw.Graph([x], ops.reshape(quarter, shape=(quarter.shape[2],))), ["half"])
+    assert run(part, {"half": np.float32([[[1, 2, 4, 3, 9]]])}, "interpreter")[0].tolist() == [2, 4]
+    with pytest.raises(fw.Error, match="width"):  # Two widths give each half, so the width itself is lost.
+        extract(fw.Graph([x], ops.broadcast_to(ops.reduce_sum(half), shape=x.shape)), ["half"])
+
+
 def test_a_size_that_depended_on_data_is_read_from_the_new_input():
     x = ops.input("x", [6])
     positions = ops.true_positions(x > 0)

@@ -40,6 +40,16 @@ def test_sizes_that_must_agree_do():
     assert feed["past"].size + feed["new"].size == feed["total"].size
 
 
+def test_integers_that_become_one_hot_take_every_class():
+    x = ops.input("x", [200, 1], np.int64)
+    assert set(sample_inputs(fw.Graph([x], ops.equal(x, np.arange(5, 9))))["x"].ravel()) == {5, 6, 7, 8}
+
+
+def test_a_state_gets_the_batch_of_the_input_that_it_meets():
+    x, state = ops.input("x", [None, 4]), ops.input("state", [2, None, 4])
+    assert sample_inputs(fw.Graph([x, state], x + state))["state"].shape == (2, 1, 4)
+
+
 def test_settings_roots_and_defaults():
     rate, x, bias = ops.input("rate", [], np.int64), ops.input("x", [99]), ops.input("bias", [1])
     (y,) = ops.if_else(ops.equal(rate, 16000), lambda: [ops.sqrt(x)], lambda: [x])

@@ -39,6 +39,13 @@ def test_a_recurrent_layer_counts_every_step():
     assert products <= summarise(parsed(text, w=normal(1, 64, 8), r=normal(1, 64, 16))).operations < 1.2 * products
 
 
+def test_a_branch_lists_both_bodies_and_costs_the_dearer():
+    x, flag = ops.input("x", [1, 4]), ops.input("flag", [], np.bool_)
+    summary = summarise(fw.Graph([x, flag], ops.if_else(flag, lambda: [x @ normal(4, 4)], lambda: [-x])))
+    assert [(row.depth, row.ops) for row in summary.nodes] == [(0, ["branch"]), (1, ["matmul"]), (1, ["negative"])]
+    assert (summary.operations, summary.parameters) == (32, 16)
+
+
 def test_unsupported_ops_are_marked():
     assert [row.runs for row in summarise(with_unknown_op()).nodes] == ["compiled", "unsupported", "unknown"]
 

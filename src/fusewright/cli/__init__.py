@@ -13,7 +13,7 @@ import typer
 import fusewright
 from fusewright.cli import commands
 from fusewright.cli.terminal import USER_ERROR, complain
-from fusewright.errors import Error
+from fusewright.errors import Error, InputError
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,4 +46,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="fusewright")
     except (Error, OSError, MemoryError) as problem:
         complain(problem)
+        if isinstance(problem, InputError) and not any(word.startswith(("-i", "--input")) for word in arguments):
+            print("The inputs were random. Give real ones with -i, or their shapes with --shape.", file=sys.stderr)
         sys.exit(USER_ERROR)

@@ -9,7 +9,9 @@ from fusewright.errors import Error
 from fusewright.frontends.selection import check_outputs
 from fusewright.ir import Dimension, Graph, Node, Polynomial, Symbol, TensorType, Value, symbol, topological_order
 from fusewright.ir.attributes import symbols_in
-from fusewright.ir.dimensions import Atom, as_symbol, substitute
+from fusewright.ir.dimensions import Call, as_symbol, substitute, terms_of
+
+LARGEST_STRIDE = 1024
 
 
 def extract(graph: Graph, inputs: Iterable[str] = (), outputs: Iterable[str] = ()) -> Graph:
@@ -97,30 +99,45 @@ def _nodes_between(graph: Graph, starts: Mapping[Value, str], ends: Sequence[Val
 
 
 class _Sizes:
-    """An input's size must be a plain symbol. This gives one to each that is a formula, and rewrites formulas by it."""
+    """An input's size must be a plain symbol. This gives one to each formula, and restates other formulas by it."""
 
     def __init__(self, inputs: Sequence[Value]) -> None:
         self.whole: dict[Dimension, Dimension] = {}
-        self.atoms: dict[Atom, Dimension] = {}
+        self.solutions: dict[Symbol, list[Dimension]] = {}
         sizes = [size for value in inputs if isinstance(value.type, TensorType) for size in value.shape]
         plain = set(map(as_symbol, sizes))
         for size in sizes:
             if isinstance(size, Polynomial) and not as_symbol(size) and size not in self.whole:
                 self.whole[size] = fresh = symbol(f"cut_size_{len(self.whole)}")
-                for (atom, *others), factor in (term for term in size.terms.items() if term[0]):
-                    if factor == 1 and not others and atom not in plain and atom not in self.atoms:
-                        self.atoms[atom] = fresh - self._solved(size - atom.dimension)
+                formula = self._restated(size)
+                for unknown in symbols_in(formula):
+                    if unknown in size.symbols - plain and (solutions := _solve(formula, unknown, fresh)):
+                        self.solutions[unknown] = solutions
                         break
 
-    def _solved(self, size: Any) -> Dimension:
-        if not isinstance(size, Polynomial):
-            return size
-        values: dict[Symbol, Dimension] = {item: self.atoms.get(item, item.dimension) for item in size.symbols}
-        return substitute(size, values, memo=dict(self.atoms))
+    def _restated(self, size: Dimension) -> Dimension:
+        """A symbol can go from a formula that comes out the same for each of its solutions."""
+        for unknown, solutions in self.solutions.items():
+            results = {substitute(size, {unknown: solution}) for solution in solutions}
+            size = results.pop() if len(results) == 1 else size
+        return size
 
     def respell(self, item: Any) -> Any:
         if isinstance(item, tuple):
             return tuple(map(self.respell, item))
         if isinstance(item, TensorType):
             return TensorType(item.dtype, self.respell(item.shape))
-        return self.whole.get(item) or self._solved(item) if isinstance(item, Polynomial) else item
+        return self.whole.get(item) or self._restated(item) if isinstance(item, Polynomial) else item
+
+
+def _solve(formula: Dimension, unknown: Symbol, result: Dimension) -> list[Dimension]:
+    """Every value of `unknown` for which `formula` gives `result`, if it is `(unknown + a) // stride + b`."""
+    for monomial in terms_of(formula):
+        if len(monomial) == 1:
+            atom = monomial[0]
+            divides = isinstance(atom, Call) and atom.function == "floor_divide"
+            inner, stride = atom.arguments if isinstance(atom, Call) and divides else (atom.dimension, 1)
+            before, after = inner - unknown.dimension, formula - atom.dimension
+            if unknown not in symbols_in((before, after)) and stride in range(1, LARGEST_STRIDE + 1):
+                return [(result - after) * stride + remainder - before for remainder in range(stride)]
+    return []

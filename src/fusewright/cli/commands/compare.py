@@ -64,7 +64,7 @@ def compare(
 def _print_comparison(result: Comparison) -> None:
     print_rows(["output", "error"], [[name, f"{error:.2g}"] for name, error in result.output_errors.items()], ["error"])
     if (finding := result.finding) is None:
-        return say(f"\nNo real difference, in the whole model or in any of its {result.regions} parts.", "green")
+        return say(f"\nNo real difference. Regions checked on their own: {result.regions}.", "green")
     headline = "The first NaN" if finding.kind == "nan" else "The first real difference"
     say(f"\n{headline} is in {units.listed([*map(repr, finding.nodes)], 12)} ({units.listed(finding.ops, 12)}).", "red")
     error = "" if finding.error is None else f" is off by {finding.error:.2g}"

@@ -13,7 +13,7 @@ from fusewright import api
 from fusewright.errors import Error
 from fusewright.evaluate import prepare_inputs
 from fusewright.evaluate.samples import sample_inputs
-from fusewright.ir import Graph, Value
+from fusewright.ir import Array, Graph, TensorType, Value
 from fusewright.ir.attributes import substitute_in
 from fusewright.tools.agreement import TOLERANCE, relative_error
 from fusewright.tools.comparison.findings import Comparison
@@ -66,7 +66,7 @@ def compare(
     ours = {
         name: value
         for name, value in ours.items()
-        if name in recorded and (value.dtype, substitute_in(value.shape, sizes)) == _type_of(recorded[name])
+        if name in shared and name in recorded and substitute_in(value.type, sizes) == _type_of(recorded[name])
     }
     got = run(graph, feed)
     errors = {name: relative_error(got[name], recorded[pairs[name]]) for name in pairs}
@@ -90,8 +90,8 @@ def compare(
     return Comparison(errors, len(ends), finding)
 
 
-def _type_of(array: Any) -> tuple[Any, ...]:
-    return array.dtype, array.shape
+def _type_of(array: Array) -> TensorType:
+    return TensorType(array.dtype, array.shape)
 
 
 def _paired_outputs(graph: Graph, reference: Graph) -> dict[str, str]:
