@@ -77,6 +77,12 @@ def test_reshape_by_data(target):
             fw.compile(model, target=target)(normal(4, 6), np.array(wrong))
 
 
+def test_reshape_to_a_rank_that_depends_on_data(target):
+    model = parse("(float[6] x, int64[R] t) => (y) { r = Reshape(x, t) \n y = Neg(r) }")
+    feeds = [{"x": normal(6), "t": np.array(t)} for t in ([2, -1], [0, 1, 1])]
+    assert_like_onnxruntime(model, *feeds, target=target, strict=False)
+
+
 BOUNDS = [-(2**63), -9, -1, 0, 2, 2**62]
 
 

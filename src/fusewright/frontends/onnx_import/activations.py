@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from fusewright.frontends.onnx_import.node import Fork, OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import TensorType, Value
 
-PLAIN = {
+PLAIN: dict[str, Callable[[Value], Value]] = {
     "HardSwish": ops.hard_swish,
     "Mish": lambda x: x * ops.tanh(ops.softplus(x)),
     "Relu": ops.relu,
@@ -27,7 +28,7 @@ PLAIN = {
 
 @converts(*PLAIN)
 def plain(node: OnnxNode, x: Value) -> Value:
-    return PLAIN[node.op_type](x)  # type: ignore[operator]
+    return PLAIN[node.op_type](x)
 
 
 @converts("Clip")

@@ -35,9 +35,7 @@ def cast(node: OnnxNode, x: Value, like: Value | None = None) -> Value:
         largest = float(ml_dtypes.finfo(dtype).max)
         x = ops.clip(x if x.dtype == np.float64 else ops.as_dtype(x, np.float32), -largest, largest)
     if is_float(x.dtype) and dtype.name in ("int4", "uint4", "int2", "uint2"):
-        # The standard leaves numbers out of range undefined, and its reference gives 0 for these dtypes.
-        limits, x = ml_dtypes.iinfo(dtype), ops.cast(x, dtype=np.int32)
-        x = ops.where((x < limits.min) | (x > limits.max), 0, x)
+        x = ops.cast(x, dtype=np.int32)  # Out of range is undefined. These wrap, as ml_dtypes 0.6 does.
     return ops.cast(x, dtype=dtype)
 
 

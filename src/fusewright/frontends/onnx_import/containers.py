@@ -120,7 +120,8 @@ def sequence_length(node: OnnxNode, sequence: Value) -> Any:
 def sequence_insert(node: OnnxNode, sequence: Value, item: Value, position: Value | None = None) -> Any:
     if (elements := _at_import(node, _inserted, sequence, position, item)) is not None:
         return _sequence(elements, _dtype(sequence))
-    held = [] if isinstance(sequence.type, EmptySequenceType) else [sequence.type.element]  # type: ignore[union-attr]
+    assert isinstance(sequence.type, SequenceType)
+    held = [] if isinstance(sequence.type, EmptySequenceType) else [sequence.type.element]
     return run_on_host(node, types=[_holding([*held, item.type], item.dtype)], run=_inserted)
 
 
@@ -177,10 +178,10 @@ def split_to_sequence(node: OnnxNode, x: Value, split: Value | None = None) -> A
 def sequence_map(node: OnnxNode, first: Value, *others: Value) -> Any:
     if not (elements := _elements(first)):
         return expand_schema_function(node)
-    columns = [_elements(x) if isinstance(x.type, SequenceType) else [x] * len(elements) for x in others]
+    columns: list[Any] = [_elements(x) if isinstance(x.type, SequenceType) else [x] * len(elements) for x in others]
     if None in columns:
         return expand_schema_function(node)
-    rows = [node.scope.call(node.attribute("body"), row) for row in zip(elements, *columns, strict=True)]  # type: ignore[arg-type]
+    rows = [node.scope.call(node.attribute("body"), row) for row in zip(elements, *columns, strict=True)]
     return [_sequence(column, column[0].dtype) for column in zip(*rows, strict=True)]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -39,14 +39,18 @@ class Element:
     index: int
 
 
+def _count(value: Value) -> int:
+    return cast(int, value.size)
+
+
 def _is_small(value: Value) -> bool:
     if not isinstance(value.type, TensorType) or value.dtype == STRING:
         return False
-    return all(isinstance(size, int) for size in value.shape) and value.size <= LARGEST_TRACKED  # type: ignore[operator]
+    return all(isinstance(size, int) for size in value.shape) and _count(value) <= LARGEST_TRACKED
 
 
-def _objects(items: Any, shape: Any) -> Array:
-    return np.array(list(items), object).reshape(shape)
+def _array(items: Any, shape: Any, dtype: Any = object) -> Array:
+    return np.array(list(items), dtype).reshape(shape)
 
 
 def _is_plain(content: Array | None) -> bool:
@@ -117,17 +121,17 @@ class Contents:
 
     def _evaluate(self, node: Node) -> list[Any] | None:
         if node.op is ops.dimensions:
-            return [_objects(node.attributes["values"], node.output.shape)]
+            return [_array(node.attributes["values"], node.output.shape)]
         if node.symbols or not node.op.pure or "types" in node.attributes or not all(map(_is_small, node.outputs)):
             return None
-        operands = [self._settled(value) for value in node.operands]
+        operands: list[Any] = [self._settled(value) for value in node.operands]
         if any(operand is None for operand in operands):
             return None
         try:
             if all(map(_is_plain, operands)):
                 return run_node(node, [value and self._settled(value) for value in node.inputs])
             if len(node.outputs) == 1 and all(map(_is_small, node.operands)):
-                return [_symbolically(node, *operands)]  # type: ignore[arg-type]
+                return [_symbolically(node, *operands)]
             return None
         except InputError:  # The failure belongs to the run, which may never reach this node.
             return None
@@ -143,9 +147,7 @@ def _symbolically(node: Node, *operands: Array) -> Array | None:
     if op is ops.cast and (node.inputs[0].dtype, node.output.dtype) == (np.int32, np.int64):
         return operands[0]
     if op in REDUCTIONS and node.output.size == 1 and node.output.dtype == np.int64:
-        return _objects(
-            [_applied(lambda *items: REDUCTIONS[op](items), operands[0].ravel().tolist())], node.output.shape
-        )
+        return _array([_applied(lambda *items: REDUCTIONS[op](items), operands[0].ravel().tolist())], node.output.shape)
     return _each_element(node, operands) if op.elementwise and len(operands) == len(node.inputs) else None
 
 
@@ -154,11 +156,11 @@ def _each_element(node: Node, operands: Sequence[Array]) -> Array:
     columns = [array.ravel() for array in np.broadcast_arrays(*(operand.astype(object) for operand in operands))]
     function, rows = on_sizes(node), list(zip(*columns, strict=True))
     plain = np.array([all(map(_is_number, row)) for row in rows], np.bool_)
-    results = _objects((None if known else _applied(function, row) for known, row in zip(plain, rows, strict=True)), -1)
+    results = _array((None if known else _applied(function, row) for known, row in zip(plain, rows, strict=True)), -1)
     if plain.any() and node.op.meaning:
         arrays = [column[plain].astype(value.dtype) for column, value in zip(columns, node.inputs, strict=True)]
         results[plain] = run_node(node, arrays)[0]
-    return results.reshape(node.output.shape)  # type: ignore[arg-type]
+    return _array(results, node.output.shape)
 
 
 def _applied(function: Callable[..., Any] | None, items: Sequence[Any]) -> Dimension | None:
@@ -175,12 +177,12 @@ def _completed(value: Value, content: Array | None) -> Array | None:
     """The content with an `Element` in each gap, or as a plain array if it holds nothing but numbers."""
     if _is_plain(content):
         return content
-    if not _is_small(value) or (is_float(value.dtype) and value.size > LARGEST_RANK):  # type: ignore[operator]
+    if not _is_small(value) or (is_float(value.dtype) and _count(value) > LARGEST_RANK):
         return None
-    items = [None] * value.size if content is None else content.ravel().tolist()  # type: ignore[operator]
+    items = [None] * _count(value) if content is None else content.ravel().tolist()
     if all(map(_is_number, items)):
-        return np.array(items, value.dtype).reshape(value.shape)  # type: ignore[arg-type]
-    return _objects((Element(value, index) if item is None else item for index, item in enumerate(items)), value.shape)
+        return _array(items, value.shape, value.dtype)
+    return _array((Element(value, index) if item is None else item for index, item in enumerate(items)), value.shape)
 
 
 def scalar(item: Dimension | Element) -> Value:

@@ -132,8 +132,8 @@ def _parted(side: Side, positions: list[int]) -> list[Value]:
     """A result whose rank never settles leaves the branch as its elements and, after all results, its shape."""
     results = side()
     for position in positions:
-        value = results[position]
-        results[position], shape = value.node.inputs if _is_joined(value) else (flat(value), vector(value.shape))  # type: ignore[union-attr]
+        value: Any = results[position]
+        results[position], shape = value.node.inputs if _is_joined(value) else (flat(value), vector(value.shape))
         results.append(shape)
     return results
 

@@ -16,7 +16,7 @@ from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import STRING, Array, DType, TensorType, Value
 
 DOMAIN = "ai.onnx.ml"
-MAP_DTYPES = {"TO_FLOAT": np.dtype(np.float32), "TO_INT64": np.dtype(np.int64), "TO_STRING": STRING}
+MAP_DTYPES: dict[str, DType] = {"TO_FLOAT": np.dtype(np.float32), "TO_INT64": np.dtype(np.int64), "TO_STRING": STRING}
 
 
 @converts("ZipMap", domain=DOMAIN)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from fusewright import ops
 from fusewright.errors import GraphError
 from fusewright.frontends.onnx_import.axes import as_input, flags, known_axes, vector, without_axes
 from fusewright.frontends.onnx_import.contents import Element, scalar
+from fusewright.frontends.onnx_import.host import run_on_host
 from fusewright.frontends.onnx_import.node import Fork, OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.frontends.onnx_import.size_arithmetic import is_equal
@@ -30,9 +32,11 @@ def as_scalar(x: Value) -> Value:
 
 
 @converts("Reshape")
-def reshape(node: OnnxNode, x: Value, shape: Value | None = None) -> Value:
+def reshape(node: OnnxNode, x: Value, shape: Value | None = None) -> Any:
     listed = as_input(node, "shape", shape)
     assert listed is not None
+    if not isinstance(listed.size, int):  # Not even the rank of the result is known.
+        return run_on_host(node)
     entries: list[Any] = node.scope.contents.elements(listed)
     if not node.attribute("allowzero", 0):
         if 0 in entries[x.rank :]:
@@ -56,7 +60,7 @@ def reshape(node: OnnxNode, x: Value, shape: Value | None = None) -> Value:
 def _filled_at_run_time(x: Value, entries: list[Any]) -> list[Any]:
     """Any of the entries that depend on data may be the -1."""
     scalars = [scalar(entry) for entry in entries]
-    rest = scalar(x.size) / ops.maximum(-product(scalars), 1)  # type: ignore[arg-type,operator]
+    rest = scalar(x.size) / ops.maximum(-reduce(ops.multiply, scalars), 1)
     return [
         Element(ops.where(ops.equal(value, -1), rest, value), 0) if isinstance(entry, Element) else entry
         for entry, value in zip(entries, scalars, strict=True)

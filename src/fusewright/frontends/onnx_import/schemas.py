@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import onnx
 from onnx.defs import OpSchema
@@ -20,8 +21,8 @@ def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
         return None
 
 
-def has_function(schema: OpSchema | None) -> bool:
-    return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+def has_function(schema: Any) -> bool:
+    return schema.has_function or schema.has_context_dependent_function
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Signature:
 
 
 @lru_cache(maxsize=4096)
-def _signature(schema: OpSchema) -> Signature:
+def _signature(schema: Any) -> Signature:
     optional = OpSchema.FormalParameterOption.Optional
     formals = enumerate(schema.inputs[: schema.min_input])
     required = {position: formal.name for position, formal in formals if formal.option != optional}

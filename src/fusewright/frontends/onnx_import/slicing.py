@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -104,11 +105,7 @@ def pieces(x: Value, axis: int, lengths: Sequence[Dimension]) -> list[Value]:
     axis = normal_axis(axis, x.rank)
     if (total := sum(lengths)) != x.shape[axis]:
         x = ops.assume_shape(x, shape=replaced(x.shape, axis, total))
-    results, start = [], 0
-    for length in lengths:
-        results.append(ops.slice_axis(x, axis, start, start + length))
-        start += length  # type: ignore[assignment]
-    return results
+    return [ops.slice_axis(x, axis, *bounds) for bounds in pairwise(accumulate([0, *lengths]))]
 
 
 @converts("Split")

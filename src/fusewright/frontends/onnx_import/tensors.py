@@ -53,7 +53,7 @@ def type_proto(type: Type, named: bool = False) -> onnx.TypeProto:
         shape = [size if isinstance(size, int) else str(size) if named else None for size in type.shape]
         return onnx.helper.make_tensor_type_proto(ONNX_TYPES[type.dtype], shape)
     if isinstance(type, SequenceType):
-        shapeless = onnx.helper.make_tensor_type_proto(ONNX_TYPES.get(type.dtype, 0), None)  # type: ignore[arg-type]
+        shapeless = onnx.helper.make_tensor_type_proto(0 if type.dtype is None else ONNX_TYPES[type.dtype], None)
         return onnx.helper.make_sequence_type_proto(type_proto(type.element) if type.element else shapeless)
     if isinstance(type, OptionalType):
         return onnx.helper.make_optional_type_proto(type_proto(type.element))
@@ -147,14 +147,14 @@ def _lies_beside(data: Path, model: Path) -> bool:
 
 
 def _decoded(proto: onnx.TensorProto, type: TensorType, raw: Array | None) -> Array:
-    packed = type.dtype in PACKED
+    packed, needed = type.dtype in PACKED, math.prod(proto.dims) * type.dtype.itemsize
     if raw is not None and not packed and not type.dtype.hasobject:
         # External data without a length runs to the end of its file.
-        if len(raw) < type.bytes or (len(raw) > type.bytes and not proto.external_data):  # type: ignore[operator]
-            raise GraphError(f"{type} needs {type.bytes} bytes of data, but it has {len(raw)}")
+        if len(raw) < needed or (len(raw) > needed and not proto.external_data):
+            raise GraphError(f"{type} needs {needed} bytes of data, but it has {len(raw)}")
         if type.dtype == np.bool_:
-            return (raw[: type.bytes] != 0).reshape(proto.dims)  # type: ignore[misc]
-        return np.require(raw[: type.bytes].view(type.dtype).reshape(proto.dims), requirements="A")  # type: ignore[misc]
+            return (raw[:needed] != 0).reshape(proto.dims)
+        return np.require(raw[:needed].view(type.dtype).reshape(proto.dims), requirements="A")
     if raw is not None:
         proto = onnx.TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=raw.tobytes())
     try:
