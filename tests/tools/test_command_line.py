@@ -50,12 +50,11 @@ def test_arrays_without_names_take_the_inputs_that_are_left(fusewright):
 
 
 def test_awkward_names_and_dtypes_survive_the_files(fusewright):
-    saved(
-        parsed(
-            "g (bfloat16[2] x, string[1] s) => (float[2] file, string[1] t) { file = Cast <to = 1> (x) \n t = Identity(s) }"
-        ),
-        "m.onnx",
-    )
+    text = """g (bfloat16[2] x, string[1] s) => (float[2] file, string[1] t) {
+        file = Cast <to = 1> (x)
+        t = Identity(s)
+    }"""
+    saved(parsed(text), "m.onnx")
     np.savez("in.npz", x=np.array([1.5, np.inf], ml_dtypes.bfloat16), s=["é"])
     report = json.loads(fusewright(f"{RUN} m.onnx -i in.npz -o out.npz --json").out, parse_constant=pytest.fail)
     assert report["outputs"]["file"]["first"] == [1.5, "inf"]
