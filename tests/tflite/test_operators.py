@@ -190,6 +190,7 @@ case("CONCATENATION", join, kind="CONCATENATION", table="Concatenation", shape=(
 case("PACK", join, kind="PACK", table="Pack", shape=(2, 3, 2, 4))
 for kind in ("SPLIT", "SPLIT_V", "UNPACK"):
     case(kind, part, kind=kind)
+MASKS = {"shrinkAxisMask": 1, "beginMask": 8}
 MARGINS = [[0, 0], [1, 2], [3, 0], [0, 1]]
 for kind, parameters, shape, dtypes, table, options in [
     ("RESHAPE", [[-1, 16]], (24, 16), ALL, None, {}),
@@ -199,7 +200,7 @@ for kind, parameters, shape, dtypes, table, options in [
     ("MIRROR_PAD", [MARGINS], (2, 7, 9, 9), NO_INT16, "MirrorPad", {"mode": 0}),
     ("MIRROR_PAD", [MARGINS], (2, 7, 9, 9), ["int8"], "MirrorPad", {"mode": 1}),
     ("SLICE", [[0, 1, 2, 3], [1, -1, 2, 4]], (1, 3, 2, 4), ALL, None, {}),
-    ("STRIDED_SLICE", [[1, -1, 1, 5], [2, 0, 99, -2], [1, -2, 2, 1]], (2, 3, 6), ALL, "StridedSlice", {"shrinkAxisMask": 1, "beginMask": 8}),
+    ("STRIDED_SLICE", [[1, -1, 1, 5], [2, 0, 99, -2], [1, -2, 2, 1]], (2, 3, 6), ALL, "StridedSlice", MASKS),
     ("GATHER", [[3, 0, 3]], (2, 4, 3, 8), NO_INT16, "Gather", {"axis": 2}),
     ("DEPTH_TO_SPACE", [], (2, 8, 12, 2), NO_INT16, "DepthToSpace", {"blockSize": 2}),
     ("SPACE_TO_DEPTH", [], (2, 2, 3, 32), NO_INT16, "SpaceToDepth", {"blockSize": 2}),
