@@ -199,6 +199,7 @@ def test_strided_slice(tf, shape, begin, end, strides, masks, index):
         (lambda tf, x: tf.GatherV2(x, [3, 0], 1), lambda x: x[:, [3, 0]]),
         (lambda tf, x: tf.OneHot(tf.ArgMax(x, 2), 5, 1.0, 0.0), lambda x: np.eye(5, dtype="f")[x.argmax(2)]),
         (lambda tf, x: tf.BatchMatMulV2(x, x, adj_x=True), lambda x: x.swapaxes(1, 2) @ x),
+        (lambda tf, x: tf.Mul(x, tf.Range(1.0, 3.1, 0.5)), lambda x: x * np.float32([1, 1.5, 2, 2.5, 3])),
         (lambda tf, x: tf.Selu(x), lambda x: functional.selu(torch.tensor(x)).numpy()),
         (lambda tf, x: tf.FloorDiv(tf.Cast(tf.Mul(x, 9.0), DstT=INT32), 4), lambda x: (x * 9).astype("i4") // 4),
         (

@@ -86,6 +86,13 @@ def test_unnamed_tensors_get_distinct_names(tmp_path):
     assert fw.compile(b.save(tmp_path), target="interpreter")([1, 2], [3, 4]).tolist() == [4, 6]
 
 
+def test_an_enormous_resize_is_refused(tmp_path):
+    b = Builder("float32")
+    b.add("RESIZE_BILINEAR", [b.input(1, 2, 2, 1), b.integers([2**31 - 1, 2])], b.tensor([1, 2, 2, 1]))
+    with pytest.raises(fw.Error, match="new size"):
+        fw.load(b.save(tmp_path))
+
+
 def test_unsupported_operators_are_all_named(tmp_path):
     b = Builder("float32")
     b.add("SVDF", [b.add("RFFT2D", [b.input(2)], b.tensor([2]))], b.tensor([2]))

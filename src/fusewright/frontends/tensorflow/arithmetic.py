@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
@@ -82,8 +83,8 @@ def _extreme_position(node: SourceNode, x: Value, axis: Value) -> Value:
 @converts("Range")
 def _range(node: SourceNode, start: Value, limit: Value, delta: Value) -> Value:
     if not is_integer(start.dtype):
-        bounds = [known(item, "a range of floats").item() for item in (start, limit, delta)]
-        return ops.constant(np.arange(*bounds), start.dtype)
+        low, high, gap = (known(item, "a range of floats").item() for item in (start, limit, delta))
+        return ops.cast(ops.iota(size=math.ceil((high - low) / gap)), dtype=start.dtype) * delta + start
     (first,), (last,), (step,) = sizes(start), sizes(limit), integers(delta, "the step")
     count = maximum(ceil_divide(last - first if step > 0 else first - last, abs(step)), 0)
     return ops.as_dtype(ops.iota(size=count) * step + first, start.dtype)

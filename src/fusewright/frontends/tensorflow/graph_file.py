@@ -14,6 +14,7 @@ from fusewright.errors import Error, GraphError, UnsupportedError
 from fusewright.frontends.tensorflow_common.failures import optional_module
 from fusewright.ir import Array, DType, TensorType
 
+LARGEST_REPEAT = 2**26
 REQUIRED: Any = object()
 TYPES: dict[int, tuple[Any, str]] = {
     1: (np.float32, "float_val"),
@@ -80,6 +81,8 @@ def _array(tensor: Any) -> Array:
     listed = np.array(list(getattr(tensor, field)) or [0], np.uint16 if field == "half_val" else dtype).view(dtype)
     if listed.size == 1:
         return np.broadcast_to(listed.reshape(()), shape)
+    if math.prod(shape) - listed.size > LARGEST_REPEAT:
+        raise UnsupportedError(f"a constant may repeat its last element at most {LARGEST_REPEAT} times")
     return np.pad(listed, (0, math.prod(shape) - listed.size), "edge").reshape(shape)  # The last element repeats.
 
 

@@ -12,6 +12,7 @@ from fusewright.errors import UnsupportedError
 from fusewright.frontends.tensorflow_common.contents import integers
 from fusewright.ir import Array, Value, is_float
 
+LARGEST_SIDE = 2**20
 FRACTION_BITS = 10
 """The precision of the coordinates when an integer image is interpolated."""
 
@@ -20,6 +21,8 @@ def _axes(x: Value, size: Value) -> Iterator[tuple[int, int, int]]:
     for axis, new in zip((1, 2), integers(size, "the new size"), strict=True):
         if not isinstance(old := x.shape[axis], int):
             raise UnsupportedError("it needs an image of fixed height and width; pass shapes=")
+        if not 0 < new <= LARGEST_SIDE:
+            raise UnsupportedError(f"the new size must be from 1 to {LARGEST_SIDE}, not {new}")
         yield axis, old, new
 
 
