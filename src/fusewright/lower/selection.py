@@ -15,6 +15,7 @@ from fusewright.kernels.reductions import ROW_OPS
 from fusewright.kernels.winograd import transform_filters
 from fusewright.lower import products, windows
 from fusewright.lower.layouts import sink_transposes
+from fusewright.lower.quantised import lower_quantised
 from fusewright.lower.simplify import expand_composites, fold_constants
 
 RESTATEMENTS: dict[Op, Callable[..., Any]] = {
@@ -58,7 +59,9 @@ def select_kernels(graph: Graph, machine: Machine, skip: frozenset[str]) -> Grap
         ops.max_pool: windows.lower_pool,
         ops.sum_pool: windows.lower_pool,
     }
-    graph = fold_constants(_apply(expand_composites(graph, _stays_whole), RESTATEMENTS), always=(ops.pad,))
+    graph = fold_constants(
+        _apply(expand_composites(lower_quantised(graph, machine), _stays_whole), RESTATEMENTS), always=(ops.pad,)
+    )
     # Windows go first, since a dense layer can absorb the change of layout after them.
     for table in (window_lowerings, PRODUCT_LOWERINGS):
         graph = fold_constants(_apply(graph, table, machine), always=(ops.pad, transform_filters))
