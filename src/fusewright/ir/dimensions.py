@@ -304,6 +304,8 @@ def _divide_by_integer(numerator: Polynomial, divisor: int) -> Dimension:
         return whole
     for factor in sorted({math.gcd(coefficient, divisor) for coefficient in rest.terms.values()} - {1}, reverse=True):
         coarse, fine = _divide_terms(rest, factor)
+        carried = terms_of(fine).get((), 0) // factor
+        coarse, fine = coarse + carried, fine - carried * factor
         if bounds(fine)[0] >= 0 and bounds(fine)[1] < factor:
             return whole + floor_divide(coarse, divisor // factor)
     offset = rest.terms.get((), 0)

@@ -148,7 +148,7 @@ class Op:
             raise GraphError(f"its inputs are {', '.join(self.input_names) or 'none'}")
         if not given and not self.defaults:
             return given
-        attributes = {**self.defaults, **{name: _frozen(item) for name, item in given.items()}}
+        attributes = {**self.defaults, **{name: frozen(item) for name, item in given.items()}}
         for name, item in attributes.items():
             if name not in self.defaults:
                 raise GraphError(f"it has no attribute {name!r}")
@@ -164,9 +164,9 @@ UNCLAIMED = object()
 """The source of a size in a `types` attribute, until the node that decides it has been built."""
 
 
-def _frozen(attribute: Any) -> Any:
+def frozen(attribute: Any) -> Any:
     if type(attribute) in (list, tuple, range):
-        return tuple(map(_frozen, attribute))
+        return tuple(map(frozen, attribute))
     return attribute.item() if isinstance(attribute, np.generic) else attribute
 
 

@@ -75,7 +75,7 @@ def run_steps(work: Work, *, cells: tuple[Cell, ...], tile: Tile) -> None:
                     [buffer[state] for buffer in (half(step), *memories)],
                     [peepholes[direction, gate, unit] for gate in range(3 if peepholes else 0)],
                 ]
-                results = _advance_cell(cells[0], inputs.value, operands)
+                results = advance_cell(cells[0], inputs.value, operands)
                 for buffer, result in zip((half(step + 1), *memories), results, strict=True):
                     buffer[state] = result
                 sequence[flatten((now, row, direction, unit), (time, batch, directions, width))] = results[0]
@@ -93,7 +93,7 @@ def run_steps(work: Work, *, cells: tuple[Cell, ...], tile: Tile) -> None:
         last_hidden[offset] = half(time)[offset]
 
 
-def _advance_cell(cell: Cell, like: Value, groups: list[list[Expression]]) -> list[Expression]:
+def advance_cell(cell: Cell, like: Value, groups: list[list[Expression]]) -> list[Expression]:
     def regrouped(*values: Value) -> list[Value]:
         remaining = iter(values)
         return cell.advance(*([next(remaining) for _ in group] for group in groups))

@@ -143,7 +143,7 @@ def over_rows(work: Work, **attributes: Any) -> None:
     x, machine, shape = work.inputs[0], work.machine, work.shape
     first = min(attributes.get("axes", [attributes.get("axis")]))
     outer, inner = shape[:first], shape[first:]
-    result, reductions, exponentials = _definition(work)
+    result, reductions, exponentials = row_definition(work)
     # What is dear to compute and needed again stays in a row of scratch memory.
     kept = [*[x.value] * (x.strides() is None), *exponentials * (work.node.op is ops.softmax)]
     rooms = {value: scratch(x.dtype, product(inner), machine.threads) for value in kept}
@@ -188,7 +188,7 @@ def _exponential(fusion: Fusion, value: Value) -> Reader:
     return lambda at: function(fusion.read(operand, at))
 
 
-def _definition(work: Work) -> tuple[Value, list[Value], list[Value]]:
+def row_definition(work: Work) -> tuple[Value, list[Value], list[Value]]:
     """The node's result in primitives and elementwise ops, with the reductions and exponentials among them."""
     replacements: dict[Any, Any] = {}
 

@@ -42,7 +42,7 @@ def _lines(work: Work, axis: int, cost: int) -> Iterator[tuple[Dimension, Callab
         yield line, lambda position, at=at: replaced(at, axis, position)  # type: ignore[misc]
 
 
-def _before(a: Expression, b: Expression) -> Expression:
+def sorts_before(a: Expression, b: Expression) -> Expression:
     """Whether `a` sorts before `b`, with NaN last."""
     if a.dtype.kind == "b":
         return ~a & b
@@ -60,11 +60,11 @@ def find_extreme(work: Work, *, axis: int, keepdims: bool, last: bool) -> None:
             position = start - step if last else step
             new, old = x[along(position)], best.value
             better = (
-                _before(old, new)
+                sorts_before(old, new)
                 if work.node.op is ops.argmax
-                else _before(~old, ~new)
+                else sorts_before(~old, ~new)
                 if old.dtype.kind != "f"
-                else _before(-old, -new)
+                else sorts_before(-old, -new)
             )
             best.value, found.value = select(better, new, old), select(better, position, found.value)
         work.write(line, found.value)
@@ -100,7 +100,7 @@ def merge_sort(work: Work, *, axis: int, descending: bool) -> None:
                 for step in loop(end - start):
                     a, b = (keys[source + let(no_more_than(side.value, end - 1))] for side in (left, right))
                     takes_right = (left.value >= middle) | (right.value < end) & (
-                        _before(a, b) if descending else _before(b, a)
+                        sorts_before(a, b) if descending else sorts_before(b, a)
                     )
                     taken, target = (
                         source + let(select(takes_right, right.value, left.value)),

@@ -17,9 +17,10 @@ from fusewright.lower import products, windows
 from fusewright.lower.layouts import sink_transposes
 from fusewright.lower.quantised import lower_quantised
 from fusewright.lower.simplify import expand_composites, fold_constants
+from fusewright.lower.transposed_conv import conv_transpose_by_phases
 
 RESTATEMENTS: dict[Op, Callable[..., Any]] = {
-    ops.conv_transpose: windows.conv_transpose_by_phases,
+    ops.conv_transpose: conv_transpose_by_phases,
     ops.conv: windows.conv_without_idle_axes,
 }
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Node, Shape, Value
-from fusewright.ir.dimensions import ceil_divide, maximum, product
+from fusewright.ir.dimensions import ceil_divide, product
 from fusewright.kernels.convolution import direct_conv
 from fusewright.kernels.depthwise import depthwise
 from fusewright.kernels.dot import choose_tile, pack
@@ -139,57 +139,3 @@ def conv_without_idle_axes(node: Node, x: Value, weights: Value, bias: Value | N
     return ops.unsqueeze(
         ops.conv(ops.squeeze(x, axis), ops.squeeze(weights, axis), bias, **{**attributes, **changes}), axis
     )
-
-
-def conv_transpose_by_phases(node: Node, x: Value, weights: Value, bias: Value | None) -> Value:
-    """A transposed convolution as an ordinary one with a filter for each phase of the stride, then interleaved."""
-    attributes, axes, dtype = node.attributes, x.rank - 2, x.dtype
-    strides, groups, (channels, filters, *_) = attributes["strides"], attributes["groups"], weights.shape
-    for axis, gap in enumerate(attributes["dilations"], 2):
-        if gap > 1:
-            spread = _pad_end(ops.unsqueeze(weights, axis + 1), axis + 1, gap)
-            spread = ops.reshape(
-                spread, shape=(*weights.shape[:axis], weights.shape[axis] * gap, *weights.shape[axis + 1 :])
-            )
-            weights = ops.slice_axis(spread, axis, 0, (weights.shape[axis] - 1) * gap + 1)
-    taps = [ceil_divide(size, stride) for size, stride in zip(weights.shape[2:], strides, strict=True)]
-    for axis, (count, stride) in enumerate(zip(taps, strides, strict=True), 2):
-        weights = _pad_end(weights, axis, count * stride)
-    weights = ops.reshape(weights, shape=(groups, channels // groups, filters, *_interleave(taps, strides)))
-    order = (0, *range(4, weights.rank, 2), 2, 1, *range(3, weights.rank, 2))
-    weights = ops.reshape(
-        ops.transpose(weights, permutation=order),
-        shape=(groups * product(strides) * filters, channels // groups, *taps),
-    )
-    # A negative crop extends the result, so more phases are computed on that side.
-    before, after = (
-        [ceil_divide(maximum(-size, 0), stride) for size, stride in zip(attributes[side], strides, strict=True)]
-        for side in ("low", "high")
-    )
-    low, high = ([count - 1 + more for count, more in zip(taps, extra, strict=True)] for extra in (before, after))
-    bias = ops.full((groups * filters,), 0, dtype) if bias is None else bias
-    bias = ops.broadcast_to(ops.reshape(bias, shape=(groups, 1, filters)), shape=(groups, product(strides), filters))
-    phases = ops.conv(
-        x, ops.flip(weights, range(2, x.rank)), ops.reshape(bias, shape=(bias.size,)), low=low, high=high, groups=groups
-    )
-    batch, _, *space = phases.shape
-    phases = ops.reshape(ops.move_axis(phases, 1, -1), shape=(batch, *space, groups, *strides, filters))
-    order = (0, *_interleave(range(1, axes + 1), range(axes + 2, 2 * axes + 2)), axes + 1, 2 * axes + 2)
-    sizes = [size * stride for size, stride in zip(space, strides, strict=True)]
-    whole = ops.reshape(ops.transpose(phases, permutation=order), shape=(batch, *sizes, groups * filters))
-    starts = [crop + more * stride for crop, more, stride in zip(attributes["low"], before, strides, strict=True)]
-    shape = _channels_last(node.output.shape)
-    return ops.move_axis(
-        whole if whole.shape == shape and not any(starts) else ops.slice(whole, starts=(0, *starts, 0), sizes=shape),
-        -1,
-        1,
-    )
-
-
-def _interleave(first: Any, second: Any) -> list[Any]:
-    return [item for pair in zip(first, second, strict=True) for item in pair]
-
-
-def _pad_end(x: Value, axis: int, size: Any) -> Value:
-    high = [size - x.shape[axis] if position == axis else 0 for position in range(x.rank)]
-    return ops.pad(x, low=(0,) * x.rank, high=high) if size != x.shape[axis] else x

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusewright.errors import GraphError
 from fusewright.ir import Node, Op, Value
-from fusewright.ir.op import _frozen
+from fusewright.ir.op import frozen
 from fusewright.rewrite.equivalence import seen_as
 from fusewright.rewrite.patterns import OTHER_ATTRIBUTES, Literal, Pattern, Spread, Variable, as_pattern, match_all
 from fusewright.rewrite.search import RuleError, Search, Ways, describe
@@ -30,7 +30,7 @@ class Call(Pattern):
         self.other_attributes = attributes.pop(OTHER_ATTRIBUTES, None)
         self.open = {name: item for name, item in attributes.items() if isinstance(item, Pattern)}
         unmentioned = op.defaults if self.other_attributes is None else {}
-        self.fixed = {name: _frozen(item) for name, item in (unmentioned | attributes).items() if name not in self.open}
+        self.fixed = {name: frozen(item) for name, item in (unmentioned | attributes).items() if name not in self.open}
         for name, item in (self.open | self.fixed).items():
             if name not in op.defaults:
                 raise RuleError(f"{op.name} has no attribute {name!r}")
