@@ -7,8 +7,7 @@ from importlib.util import find_spec
 
 from fusewright.errors import Error, UnsupportedError
 from fusewright.ir import Graph
-from fusewright.targets.cuda.kernels.work import Gpu
-from fusewright.targets.cuda.lowering import lower, runs_on_host, spelled_out
+from fusewright.targets.cuda.lowering import runs_on_host, spelled_out
 from fusewright.targets.hybrid import build_around_host_nodes
 from fusewright.targets.model import Model, Options
 
@@ -23,9 +22,5 @@ def build(graph: Graph, options: Options) -> Model:
     from fusewright.targets.cuda.devices import find_device
     from fusewright.targets.cuda.model import CudaModel
 
-    device, gpu, graph = find_device(), Gpu(precision=options.precision), spelled_out(graph)
-
-    def compile_part(part: Graph) -> Model:
-        return CudaModel(part, lower(part, gpu, options.skip), gpu, device)
-
-    return build_around_host_nodes(graph, options, compile_part, partial(runs_on_host, graph))
+    find_device()  # Even a model that is all host nodes must say what is missing.
+    return build_around_host_nodes(spelled_out(graph), options, partial(CudaModel, options=options), runs_on_host)

@@ -29,6 +29,9 @@ OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 NAMES = {"tl": tl, "libdevice": libdevice, "dot": tl.dot}
 
+_exclusive = threading.Lock()
+"""A process can capture only one graph at a time, and interpret only one kernel."""
+
 
 def load_kernel(source: KernelSource) -> Any:
     return _jit(source.name, source.text, tuple(source.numbers), triton.knobs.runtime.interpret)
@@ -46,7 +49,9 @@ def _jit(name: str, text: str, numbers: tuple[str, ...], interpreted: bool) -> A
 
 def compile_kernel(source: KernelSource, capability: int = 90) -> Any:
     """Triton's `CompiledKernel`, with the binary in `asm["cubin"]`. This needs no GPU, and no TRITON_INTERPRET."""
-    pointers = {name: f"*{getattr(tl, dtype.name)}" for name, dtype in source.pointers.items()}
+    pointers = {
+        name: f"*{dtype.kind.replace('f', 'fp')}{8 * dtype.itemsize}" for name, dtype in source.pointers.items()
+    }
     aligned = {(position,): [["tt.divisibility", 16]] for position in range(len(pointers))}
     function = ASTSource(load_kernel(source), pointers | dict.fromkeys(source.numbers, "i32"), attrs=aligned)
     return triton.compile(function, GPUTarget("cuda", capability, 32), OPTIONS)
@@ -77,19 +82,17 @@ class Device:
     def capture(self, launch_all: Callable[[], None]) -> Callable[[], None]:
         """A function that replays the launches, whose kernels must have run before."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, torch.cuda.graph_pool_handle(), torch.cuda.Stream(), "thread_local"):
+        with _exclusive, torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
             launch_all()
         return graph.replay
 
 
 class Interpreter(Device):
-    """Host memory. Triton's interpreter patches global state while it runs, so calls take turns."""
-
-    _turn = threading.Lock()
+    """Host memory, under Triton's interpreter."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._turn, np.errstate(all="ignore"):
+        with _exclusive, np.errstate(all="ignore"):
             yield
 
     def capture(self, launch_all: Callable[[], None]) -> Callable[[], None]:

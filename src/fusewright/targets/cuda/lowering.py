@@ -7,7 +7,7 @@ from typing import Any
 
 from fusewright import ops
 from fusewright.evaluate import widen_half_floats
-from fusewright.ir import Graph, Node, Op, Value, rebuild
+from fusewright.ir import Array, Graph, Node, Op, Value, rebuild
 from fusewright.ir.dimensions import at_most, product
 from fusewright.kernels.depthwise import depthwise
 from fusewright.kernels.reductions import ROW_OPS
@@ -18,7 +18,8 @@ from fusewright.lower.layouts import sink_transposes
 from fusewright.lower.memory import plan
 from fusewright.lower.products import arithmetic_dtype
 from fusewright.lower.simplify import expand_composites, fold_constants
-from fusewright.lower.windows import conv_transpose_by_phases, lower_pool
+from fusewright.lower.transposed_conv import conv_transpose_by_phases
+from fusewright.lower.windows import lower_pool
 from fusewright.ops.recurrent import GATES, cells, checked_lengths
 from fusewright.targets.cuda.kernels import KERNELS, attention
 from fusewright.targets.cuda.kernels.recurrent import time_steps
@@ -38,18 +39,31 @@ def _stays_whole(node: Node) -> bool:
     return node.op.elementwise or node.op is ops.recurrent or needs_host(node)
 
 
-def spelled_out(graph: Graph) -> Graph:
-    """The graph without the composites that have no kernel, whose definitions may hold nodes for the host."""
-    return fold_constants(expand_composites(widen_half_floats(graph), _stays_whole))
-
-
-def runs_on_host(graph: Graph, node: Node) -> bool:
-    """A captured graph cannot branch, and its launches cannot depend on sizes that it has yet to compute."""
-    if node.op is ops.constant_op:
-        return False
+def runs_on_host(node: Node) -> bool:
+    """A captured graph can neither branch nor repeat as the data says."""
     if node.op is ops.argsort and at_most(LONGEST_SORT + 1, node.output.shape[node.attributes["axis"]]):
         return True
-    return node.op in (ops.branch, ops.loop, ops.fail) or any(map(graph.sizes_from, node.outputs)) or needs_host(node)
+    return node.op in (ops.branch, ops.loop, ops.fail) or needs_host(node)
+
+
+def _passed_on(*arrays: Array) -> tuple[Array, ...]:
+    return arrays
+
+
+def spelled_out(source: Graph) -> Graph:
+    """The graph in which all work for the host shows, as the definitions of composites may hold some.
+
+    A computed size passes through a host node, since the launches and the memory after it depend on it.
+    """
+    graph = fold_constants(expand_composites(widen_half_floats(source), _stays_whole))
+
+    def fetch_size(node: Node, inputs: list[Any]) -> Any:
+        if not graph.sizes_from(node.output) or node.op is ops.constant_op or runs_on_host(node):
+            return None
+        size = node.with_inputs(inputs).output
+        return ops.opaque(size, kind="a size that depends on data", types=(size.type,), run=_passed_on)
+
+    return rebuild(graph, fetch_size)
 
 
 def _matmul(gpu: Gpu, node: Node, a: Value, b: Value) -> Value:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (it teaches NumPy the names of the narrow floats)
 import numpy as np
 import torch
 
@@ -15,11 +14,12 @@ from fusewright.errors import InputError
 from fusewright.evaluate import prepare_inputs
 from fusewright.evaluate.sizes import bind_decided
 from fusewright.ir import Array, Graph, TensorType
-from fusewright.lower import Program
-from fusewright.targets.cuda.devices import Device, bytes_of, load_kernel
-from fusewright.targets.cuda.generation import Gpu, generate_all
+from fusewright.targets.cuda.devices import bytes_of, find_device, load_kernel
+from fusewright.targets.cuda.generation import generate_all
+from fusewright.targets.cuda.kernels.work import Gpu
+from fusewright.targets.cuda.lowering import lower
 from fusewright.targets.cuda.replay import LoadedStep, Replay, typed
-from fusewright.targets.model import Model, Signature
+from fusewright.targets.model import Model, Options, Signature
 
 KEPT_REPLAYS = 8
 
@@ -27,9 +27,11 @@ KEPT_REPLAYS = 8
 class CudaModel(Model):
     """`kernels` holds the Triton source of each distinct kernel. Calls on one model take turns."""
 
-    def __init__(self, source: Graph, program: Program, gpu: Gpu, device: Device) -> None:
+    def __init__(self, source: Graph, options: Options) -> None:
         super().__init__(Signature.of(source), self._run)
-        self.program, self._device, self._turn = program, device, threading.Lock()
+        device, gpu = find_device(), Gpu(precision=options.precision)
+        self.program = program = lower(source, gpu, options.skip)
+        self._recipe, self._device, self._turn = (source, options), device, threading.Lock()
         sources = generate_all(program, gpu)
         self.kernels = list(dict.fromkeys(sources.values()))
         steps = [
@@ -41,6 +43,9 @@ class CudaModel(Model):
         build = partial(Replay, program, steps, weights, device)
         self.replay_for = lru_cache(KEPT_REPLAYS)(lambda sizes: build(dict(sizes)))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CudaModel, self._recipe
+
     def _run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         graph, tensors = self.program.graph, self._device_tensors(feed)
         if tensors:
@@ -51,7 +56,8 @@ class CudaModel(Model):
             bind_decided(
                 graph, value, tensors.get(value.name, given[value]) if value in given else value.constant, sizes
             )
-        with self._turn, self._device.running():
+        # Memory made in a caller's inference mode could not be written outside it.
+        with self._turn, self._device.running(), torch.inference_mode(False):
             replay = self.replay_for(tuple(sizes.items()))
             for value, array in given.items():
                 if value.name in tensors:

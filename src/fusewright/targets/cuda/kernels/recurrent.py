@@ -11,7 +11,7 @@ from fusewright.ir import Dimension, TensorType, Value, primitive
 from fusewright.ir.dimensions import at_most, ceil_divide, maximum
 from fusewright.kernels.fusion import evaluate
 from fusewright.kernels.language import Expression, Variable, below, choose, flatten, lift, loop, same, select, when
-from fusewright.kernels.recurrent import _advance_cell
+from fusewright.kernels.recurrent import advance_cell
 from fusewright.ops.recurrent import Cell
 from fusewright.targets.cuda.kernels.products import SMALLEST_SIDE, Tile, multiply
 from fusewright.targets.cuda.kernels.work import Work, kernel
@@ -99,7 +99,7 @@ class Layer:
         old = [read(state, units) for state in range(len(self.first))]
         peepholes = [self.peepholes[self.direction, gate, units.at] for gate in range(3 if self.peepholes else 0)]
         operands = [[inputs(gate, units) for gate in range(self.gates)], products, old, peepholes]
-        new = self._by_direction(lambda cell: _advance_cell(cell, like, operands))
+        new = self._by_direction(lambda cell: advance_cell(cell, like, operands))
         running = (self.lengths[(self.rows.at,)] > now) & exists if self.lengths else exists
         with when(exists):
             offset = flatten((now, self.rows.at, self.direction * self.width + units.at), self.work.shape)
@@ -124,7 +124,8 @@ def run_layer(work: Work, *, cells: tuple[Cell, ...]) -> None:
 def _loop_in_registers(layer: Layer) -> None:
     """One program holds all the units, so it can run all the steps."""
     states = [Variable(layer.read_first(state, layer.units)) for state in range(len(layer.first))]
-    for step in loop(layer.time):
+    # A loop that is certain to run lets the weights be loaded before it.
+    for step in loop(maximum(layer.time, 1)):
         for state, new in zip(states, layer.advance(step, lambda state, units: states[state].value), strict=True):
             state.value = new
     layer.write_last([state.value for state in states])

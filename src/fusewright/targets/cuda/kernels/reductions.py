@@ -12,9 +12,9 @@ from fusewright import ops
 from fusewright.ir import Dimension, DType, Shape
 from fusewright.ir.dimensions import ceil_divide, product
 from fusewright.kernels.language import INDEX, Expression, Variable, flatten, lift, select, unflatten
-from fusewright.kernels.reductions import ROW_OPS, _definition
+from fusewright.kernels.reductions import ROW_OPS, row_definition
 from fusewright.kernels.scalars import SCALARS
-from fusewright.kernels.sequential import _before
+from fusewright.kernels.sequential import sorts_before
 from fusewright.kernels.work import typical
 from fusewright.ops.movement import replaced
 from fusewright.ops.reductions import COMBINERS, identity_element
@@ -82,7 +82,7 @@ def reduce(work: Work, *, axes: tuple[int, ...], keepdims: bool) -> None:
 def normalise(work: Work, **attributes: Any) -> None:
     """Follows the op's definition: a pass along the line for each reduction, then one to write."""
     lines, fusion = Lines(work, attributes["axes"] if "axes" in attributes else [attributes["axis"]]), work.fusion
-    result, reductions, _ = _definition(work)
+    result, reductions, _ = row_definition(work)
     for value in reductions:
         assert value.node is not None
         total = lines.reduce(COMBINERS[value.node.op], value.dtype, partial(fusion.read, value.node.inputs[0]))
@@ -126,7 +126,9 @@ def sort_by_counting(work: Work, *, axis: int, descending: bool) -> None:
     def goes_before(columns: Lanes) -> Expression:
         other = x[replaced(at, axis, columns.at)]
         first, second = (own, other) if descending else (other, own)
-        return select(lift(columns.at) < at[axis], ~_before(second, first), _before(first, second)).to(np.int32)
+        return select(lift(columns.at) < at[axis], ~sorts_before(second, first), sorts_before(first, second)).to(
+            np.int32
+        )
 
     place = guarded(lines.combine("add", np.dtype(np.int32), goes_before).to(INDEX), lines.rows.in_use, length)
     work.outputs[0][flatten(replaced(at, axis, place), x.shape)] = lift(at[axis])
