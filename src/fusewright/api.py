@@ -1,4 +1,4 @@
-"""The public functions: load, optimize, compile and save."""
+"""The public functions: load, optimize, compile, save and emit_c."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fusewright.errors import Error
 from fusewright.ir import Graph
 from fusewright.targets.model import Model, Options
+
+if TYPE_CHECKING:
+    from fusewright.targets.c import EmittedModel
 
 TARGETS = ("cpu", "interpreter", "cuda")
 Shapes = Mapping[str, Sequence[int | str | None]]
@@ -84,6 +87,36 @@ def compile(
     from fusewright.targets.cpu.cache import cached
 
     return cached(Path(source), (host(options.threads), shapes, optimize, sorted(map(str, skipped)), precision), build)
+
+
+def emit_c(
+    source: Any,
+    folder: str | os.PathLike[str] | None = None,
+    *,
+    name: str = "model",
+    cpu: str = "generic",
+    shapes: Shapes | None = None,
+    max_ram: int | None = None,
+    float_io: bool = False,
+    optimize: bool = True,
+    rules: Any = (),
+    skip: Iterable[str] = (),
+) -> EmittedModel:
+    """A graph, or whatever `load` takes, as C. With a `folder`, NAME.c and NAME.h are written there.
+
+    `cpu` is "generic" or "cortex-m4". An arena past `max_ram` bytes is an error. A quantised ONNX model takes and
+    gives its integers, unless `float_io` keeps the conversions at its ends.
+    """
+    from fusewright.targets.c import emit
+
+    if rules and not optimize:
+        raise Error("rules cannot run with optimize=False")
+    graph = load(source, shapes=shapes)
+    graph = _optimize(graph, rules=rules, skip=skip) if optimize else graph
+    emitted = emit(graph, name=name, cpu=cpu, max_ram=max_ram, float_io=float_io)
+    if folder is not None:
+        emitted.write(folder)
+    return emitted
 
 
 _optimize = optimize

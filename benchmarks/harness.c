@@ -1,0 +1,43 @@
+/* Runs a model on each arena in arenas.bin, and writes them to results.bin.
+ * On the emulated board it prints the instructions and the bytes of stack that each run took. */
+#include <stdio.h>
+
+#include "model.h"
+
+static __attribute__((aligned(16))) unsigned char arena[MODEL_ARENA_BYTES];
+
+#ifdef __thumb2__
+#define TIMER ((volatile uint32_t *)0x40000000)
+enum { CONTROL, VALUE, RELOAD };
+enum { INSTRUCTIONS_A_TICK = 40, WATCHED_WORDS = 16384, UNTOUCHED = 0x5AA5C33C };
+
+static __attribute__((noinline)) void run(void)
+{
+    volatile uint32_t *top, *word;
+    __asm__ volatile("mov %0, sp" : "=r"(top));
+    for (word = top - WATCHED_WORDS; word < top; word++) *word = UNTOUCHED;
+    TIMER[RELOAD] = TIMER[VALUE] = UINT32_MAX;
+    TIMER[CONTROL] = 1;
+    uint32_t start = TIMER[VALUE];
+    model_run(arena);
+    uint32_t ticks = start - TIMER[VALUE];
+    for (word = top - WATCHED_WORDS; word < top && *word == UNTOUCHED; word++) {}
+    printf("%lu %lu\n", (unsigned long)ticks * INSTRUCTIONS_A_TICK, (unsigned long)(top - word) * 4);
+}
+#else
+static void run(void)
+{
+    model_run(arena);
+}
+#endif
+
+int main(void)
+{
+    FILE *arenas = fopen("arenas.bin", "rb"), *results = fopen("results.bin", "wb");
+    if (!arenas || !results) return 1;
+    while (fread(arena, sizeof arena, 1, arenas) == 1) {
+        run();
+        fwrite(arena, sizeof arena, 1, results);
+    }
+    return fclose(arenas) | fclose(results);
+}

@@ -1,0 +1,1 @@
+"""Kernels for a core without vectors and with little RAM. Each call computes one row of a channels-last image."""
