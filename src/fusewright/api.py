@@ -6,7 +6,6 @@ import importlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fusewright.errors import Error
@@ -21,7 +20,7 @@ Shapes = Mapping[str, Sequence[int | str | None]]
 
 
 def load(source: Any, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None) -> Graph:
-    """Read a model from a path (.onnx, .tflite, .pb), an `onnx.ModelProto` or its bytes.
+    """Read a model from a path (.onnx, .tflite, .pb), an `onnx.ModelProto` or its bytes, or a `torch.export` program.
 
     `shapes` fixes or names the sizes of inputs, and `outputs` picks the values to return, by name.
     """
@@ -81,12 +80,12 @@ def compile(
         return importlib.import_module(f"fusewright.targets.{target}").build(graph, options)
 
     # A user's rule can depend on anything, so no key could tell when its result is stale.
-    if target != "cpu" or rules or not isinstance(source, (str, os.PathLike)) or not os.path.isfile(source):
+    if target != "cpu" or rules:
         return build()
     from fusewright.kernels.machine import host
     from fusewright.targets.cpu.cache import cached
 
-    return cached(Path(source), (host(options.threads), shapes, optimize, sorted(map(str, skipped)), precision), build)
+    return cached(source, (host(options.threads), shapes, optimize, sorted(map(str, skipped)), precision), build)
 
 
 def emit_c(

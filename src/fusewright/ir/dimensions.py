@@ -70,7 +70,7 @@ class Call(Atom):
         self.symbols = frozenset().union(*map(symbols_of, arguments))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Call, (self.function, self.arguments, self.low, self.high)
+        return _interned_call, (self.function, self.arguments, self.low, self.high)
 
     def __repr__(self) -> str:
         if self.function == "floor_divide":
@@ -258,12 +258,13 @@ def _lower_bounds(atom: Atom) -> tuple[Dimension, ...]:
     return atom.arguments if isinstance(atom, Call) and atom.function == "maximum" else ()
 
 
-def _call(function: str, arguments: tuple[Any, ...], low: int, high: int, commutative: bool = False) -> Dimension:
-    if low == high:
-        return low
-    key = (function, frozenset(arguments) if commutative else arguments)
-    atom = _interned.get(key) or _interned.setdefault(key, Call(function, arguments, low, high))
-    return atom.dimension
+def _interned_call(function: str, arguments: tuple[Any, ...], low: int, high: int) -> Call:
+    key = (function, arguments if function in ("floor_divide", "scaled") else frozenset(arguments))
+    return _interned.get(key) or _interned.setdefault(key, Call(function, arguments, low, high))
+
+
+def _call(function: str, arguments: tuple[Any, ...], low: int, high: int) -> Dimension:
+    return low if low == high else _interned_call(function, arguments, low, high).dimension
 
 
 def _divide_terms(numerator: Dimension, divisor: Dimension) -> tuple[Dimension, Dimension]:
@@ -324,14 +325,14 @@ def minimum(first: Dimension, second: Dimension) -> Dimension:
     if at_most(first, second) or at_most(second, first):
         return first if at_most(first, second) else second
     low, high = map(min, bounds(first), bounds(second))
-    return _call("minimum", (first, second), low, high, commutative=True)
+    return _call("minimum", (first, second), low, high)
 
 
 def maximum(first: Dimension, second: Dimension) -> Dimension:
     if at_most(first, second) or at_most(second, first):
         return second if at_most(first, second) else first
     low, high = map(max, bounds(first), bounds(second))
-    return _call("maximum", (first, second), low, high, commutative=True)
+    return _call("maximum", (first, second), low, high)
 
 
 def scaled(size: Dimension, scale: float) -> Dimension:
@@ -361,7 +362,7 @@ def broadcast(*sizes: Dimension) -> Dimension:
             return size
     if not distinct:
         return 1
-    return _call("broadcast", tuple(distinct), 0, max(bounds(size)[1] for size in distinct), commutative=True)
+    return _call("broadcast", tuple(distinct), 0, max(bounds(size)[1] for size in distinct))
 
 
 FUNCTIONS: dict[str, Callable[..., Dimension]] = {

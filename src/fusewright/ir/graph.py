@@ -123,6 +123,10 @@ class Graph:
         fields = ("inputs", "outputs", "name", "defaults", "metadata", "sizes", "requirements")
         return Graph(**{**{field: getattr(self, field) for field in fields}, **changes})
 
+    def __getstate__(self) -> dict[str, Any]:
+        """With the nodes first and in order, none leads pickle to one that it has not seen, so it never goes deep."""
+        return {"nodes": self.nodes, **vars(self)}
+
     def __str__(self) -> str:
         return format_graph(self)
 

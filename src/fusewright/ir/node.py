@@ -76,6 +76,11 @@ class Value(Operand):
         self.type, self.name, self.node, self.index = type, name, node, index
         self.serial = next(serials)
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """`trace` tells outer values by their age, so a serial from another process would mislead it."""
+        for name, item in {**state[1], "serial": next(serials)}.items():
+            setattr(self, name, item)
+
     @property
     def tensor(self) -> TensorType:
         if not isinstance(self.type, TensorType):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -29,7 +30,7 @@ class Op:
 
     def __init__(self, declaration: Callable[..., Any], name: str | None = None) -> None:
         self.name = name or declaration.__name__
-        self.__doc__ = declaration.__doc__
+        self.__doc__, self.__module__ = declaration.__doc__, declaration.__module__
         self.signature = inspect.signature(declaration)
         parameters = self.signature.parameters.values()
         self.input_names = [item.name for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD]
@@ -155,6 +156,10 @@ class Op:
             if item is inspect.Parameter.empty:
                 raise GraphError(f"the attribute {name!r} is missing")
         return {**attributes, **self.normaliser(*inputs, **attributes)} if self.normaliser else attributes
+
+    def __reduce__(self) -> str:
+        """Ops are compared by identity, so they pickle as their name in their module."""
+        return next((name for name, item in vars(sys.modules[self.__module__]).items() if item is self), self.name)
 
     def __repr__(self) -> str:
         return self.name

@@ -8,7 +8,7 @@ from typing import Any
 from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, product
 from fusewright.kernels.dot import Depth, Product, Tile, pairing, product_dtype
-from fusewright.kernels.language import Buffer, Expression, let, loop, unflatten
+from fusewright.kernels.language import Buffer, let, loop, unflatten
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.matmul import multiply_rows, product_cycles, split_product
 from fusewright.kernels.splitting import each, share
@@ -17,14 +17,18 @@ from fusewright.kernels.work import Work, Writer, kernel, typical
 
 
 @primitive
-def direct_conv(x: Value, panels: Value, *, shape: Shape, placement: Placement, tile: Tile) -> TensorType:
-    """`panels` packs [groups, window * channels of a group, filters of a group]."""
+def direct_conv(
+    x: Value, panels: Value, *, shape: Shape, placement: Placement, tile: Tile, fill: int = 0
+) -> TensorType:
+    """`panels` packs [groups, window * channels of a group, filters of a group]. The padding holds `fill`."""
     return TensorType(product_dtype(x.dtype), shape)
 
 
-def _bands(work: Work, most: Dimension, *, shape: Shape, placement: Placement, tile: Tile) -> Callable[..., None]:
+def _bands(
+    work: Work, most: Dimension, *, shape: Shape, placement: Placement, tile: Tile, fill: int
+) -> Callable[..., None]:
     x, panels = work.inputs
-    stage, groups = Stage(work.machine, x, placement, most), panels.shape[0]
+    stage, groups = Stage(work.machine, x, placement, most, fill=fill), panels.shape[0]
     channels, filters, across = x.shape[-1] // groups, shape[-1] // groups, product(shape[2:-1])
     gaps = tuple(stride * gap for stride, gap in zip(stage.strides, placement.dilations, strict=True))
     if groups == 1 and placement.dilations[-1] == 1:  # Neighbouring pixels continue one run of channels.
@@ -32,7 +36,7 @@ def _bands(work: Work, most: Dimension, *, shape: Shape, placement: Placement, t
     else:
         depth = Depth(channels, placement.window, gaps)
 
-    def band(image: Dimension, first: Dimension, count: Dimension, write: Writer, chosen: Any = None) -> None:
+    def band(image: Dimension, first: Dimension, count: Dimension, write: Writer | None, chosen: Any = None) -> None:
         corner = stage(image, first, count)
         for group in loop(groups):
 
@@ -40,14 +44,13 @@ def _bands(work: Work, most: Dimension, *, shape: Shape, placement: Placement, t
                 spans = zip(unflatten(pixel, (2, *shape[2:-1])), placement.strides, stage.strides, strict=True)
                 return corner + group * channels + sum(position * step * stride for position, step, stride in spans)
 
-            def finish(pixel: Dimension, column: Dimension, results: Expression, group: Dimension = group) -> None:
+            def offset(pixel: Dimension, group: Dimension = group) -> Dimension:
                 place = (image * shape[1] + first) * across + let(pixel, (shape[1] - first) * across)
-                write(place * shape[-1] + group * filters + column, results)
+                return place * shape[-1] + group * filters
 
             own = panels.memory + group * product(panels.shape[1:])
-            Product(tile, count * across, locate, depth).finish_each(
-                own, *(chosen or (0, panels.shape[1])), filters, finish, work.machine
-            )
+            products = Product(tile, count * across, locate, depth)
+            products.finish_each(work, own, chosen or (0, panels.shape[1]), filters, offset, write)
 
     return band
 
@@ -67,7 +70,7 @@ def _takes_bands(machine: Machine, node: Node, feeder: Node) -> bool:
     takes_bands=_takes_bands,
     flops=lambda node: 2 * node.output.size * node.inputs[1].shape[2] * pairing(node.inputs[1].dtype),
 )
-def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile) -> None:
+def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile, fill: int) -> None:
     (x, panels), machine = work.inputs, work.machine
     groups, batch, rows, across = panels.shape[0], shape[0], shape[1], product(shape[2:-1])
     if placement.is_pointwise and groups == 1 and not x.feeder:
@@ -81,6 +84,6 @@ def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile) -> N
     panel_parts, row_parts = split_product(
         machine, tile, cycles, batch, rows, unit, most, shape[-1] // groups, by_rows, True
     )
-    band = _bands(work, row_parts.largest, shape=shape, placement=placement, tile=tile)
+    band = _bands(work, row_parts.largest, shape=shape, placement=placement, tile=tile, fill=fill)
     for (image, _), chosen, (first, count) in share(machine, cycles, each(batch), panel_parts, row_parts):
-        band(image, first, count, work.write, chosen)
+        band(image, first, count, None, chosen)

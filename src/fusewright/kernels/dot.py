@@ -1,7 +1,7 @@
 """The register-tile product that matmul, convolution, Winograd, attention and recurrent layers share.
 
 The left operand is read where it lies, one element at a time. The right one is packed into panels of
-[depth, tile width]. int16 operands go in pairs along the depth, and give int32.
+[depth, tile width]. int16 operands go in pairs along the depth, uint8 by int8 in fours, and both give int32.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from fusewright.kernels.language import (
     all_of,
     below,
     dot_pairs,
+    dot_quads,
     flatten,
     let,
     lift,
@@ -36,7 +37,7 @@ from fusewright.kernels.language import (
     when,
 )
 from fusewright.kernels.machine import CACHE_LINE, Machine
-from fusewright.kernels.work import typical
+from fusewright.kernels.work import Work, Writer, typical
 
 CHAINS = 8
 """The independent multiply-adds that keep two units of latency four busy."""
@@ -44,11 +45,11 @@ CHAINS = 8
 
 def pairing(dtype: DType) -> int:
     """How many elements along the depth one multiply-add takes."""
-    return 2 if dtype == np.int16 else 1
+    return max(4 // dtype.itemsize, 1)
 
 
 def product_dtype(dtype: DType) -> DType:
-    return np.dtype(np.int32) if dtype == np.int16 else dtype
+    return np.dtype(np.int32) if pairing(dtype) > 1 else dtype
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def choose_tile(
 ) -> Tile:
     """The tile that wastes least on loads and on padding, if `sharers` threads split the panels."""
     # Products of pairs pass through registers of their own.
-    lanes, spare = machine.lanes_of(dtype), 1 if pairing(dtype) == 1 else 4
+    lanes, spare = machine.lanes_of(dtype), 4 if pairing(dtype) == 2 else 1
 
     def cost(tile: Tile) -> float:
         width, height = typical(columns, 960), typical(960 if rows is None else rows, 960)
@@ -168,7 +169,7 @@ class Product:
         totals = [{cell: Variable(0, dtype, lanes) for cell in cells} for _ in range(ways)]
         for row, vector in cells if initial else ():
             totals[0][row, vector].value = initial(target + row * tile.width, vector)
-        combine = dot_pairs if group > 1 else multiply_add
+        combine = {1: multiply_add, 2: dot_pairs, 4: dot_quads}[group]
 
         def advance(way: int, left: Dimension, right: Dimension) -> None:
             scalars: dict[int, Expression] = {}
@@ -205,37 +206,38 @@ class Product:
 
     def finish_each(
         self,
+        work: Work,
         panels: Buffer,
-        first: Dimension,
-        count: Dimension,
+        chosen: tuple[Dimension, Dimension],
         columns: Dimension,
-        finish: Callable[[Dimension, Dimension, Expression], None],
-        machine: Machine,
+        offset: Callable[[Dimension], Dimension],
+        write: Writer | None = None,
     ) -> None:
-        """Multiplies by `count` panels from `first`, and calls `finish(row, column, results)` on all within `columns`."""
-        tile, dtype = self.tile, product_dtype(panels.dtype)
-        panel_size = ceil_divide(self.depth.size, pairing(panels.dtype)) * pairing(panels.dtype) * tile.width
-        weight_bytes = (
-            typical(panel_size, 256 * tile.width)
-            * ceil_divide(typical(columns, 256), tile.width)
-            * panels.dtype.itemsize
-        )
-        results = local(dtype, (tile.rows + 1) * tile.width)
+        """Multiplies by the `chosen` panels, a first and a count, and writes the results that lie within `columns`.
+
+        `offset` says where a row's results begin. They go to the `work`, unless there is another writer.
+        """
+        tile, dtype, machine, group = self.tile, product_dtype(panels.dtype), work.machine, pairing(panels.dtype)
+        panel_size, total = ceil_divide(self.depth.size, group) * group * tile.width, ceil_divide(columns, tile.width)
+        weight_bytes = typical(panel_size, 256 * tile.width) * typical(total, 16) * panels.dtype.itemsize
+        streams = weight_bytes > machine.level2_bytes // 4 and self.tiles != 1
+        results, line = local(dtype, (tile.rows + 1) * tile.width), CACHE_LINE // dtype.itemsize
         # Weights that stay in the first cache let rows go outermost, which writes the result in order.
         rows_first = weight_bytes <= machine.level1_bytes * 3 // 4
-        for outer, inner in loops((self.tiles, count) if rows_first else (count, self.tiles)):
+        for outer, inner in loops((self.tiles, chosen[1]) if rows_first else (chosen[1], self.tiles)):
             number, step = (outer, inner) if rows_first else (inner, outer)
-            panel = let(first + step, ceil_divide(columns, tile.width))
-            self.into(
-                results,
-                panels + panel * panel_size,
-                number,
-                prefetch=weight_bytes > machine.level2_bytes // 4 and self.tiles != 1,
-            )
+            panel = let(chosen[0] + step, total)
             height = tile.rows if self.rows % tile.rows == 0 else minimum(tile.rows, self.rows - number * tile.rows)
+            for row in loop(0 if rows_first or write else height):
+                for place in range(tile.width - 1, -1, -line):
+                    work.anticipate(offset(number * tile.rows + row) + panel * tile.width + place)
+            self.into(results, panels + panel * panel_size, number, streams)
             for row in loop(height):
                 for place, column in panel_columns(tile, panel, columns):
-                    finish(number * tile.rows + row, column, results.load(row * tile.width + place, lanes_in(column)))
+                    (write or work.write)(
+                        offset(number * tile.rows + row) + column,
+                        results.load(row * tile.width + place, lanes_in(column)),
+                    )
 
 
 def lanes_in(column: Dimension) -> int:
@@ -249,14 +251,16 @@ def panel_columns(
 
     A `wide` one spans several registers. Their instructions then alternate, which hides the latency of long chains.
     """
-    if wide and tile.lanes > 1 and columns % tile.width == 0:
-        yield 0, tile.across(panel * tile.width, columns)
-        return
-    lanes, whole = tile.lanes, columns // tile.lanes
-    for vector in loop(
-        tile.vectors if columns % tile.width == 0 else minimum(tile.vectors, whole - panel * tile.vectors)
-    ):
-        yield vector * lanes, ramp(panel * tile.width + vector * lanes, lanes, limit=columns)
+    lanes, whole, exact = tile.lanes, columns // tile.lanes, columns % tile.width == 0
+    wide = wide and lanes > 1 and (exact or typical(columns, 0) >= 4 * tile.width)
+    with when(full := wide and (exact or below(panel, columns // tile.width))):
+        if full is not False:
+            yield 0, tile.across(panel * tile.width, columns)
+    with otherwise():
+        for vector in loop(
+            0 if full is True else tile.vectors if exact else minimum(tile.vectors, whole - panel * tile.vectors)
+        ):
+            yield vector * lanes, ramp(panel * tile.width + vector * lanes, lanes, limit=columns)
     if (rest := columns % lanes) != 0:
         with when(all_of(below(0, rest), same(panel, whole // tile.vectors))):
             yield whole % tile.vectors * lanes, ramp(whole * lanes, lanes, let(rest, lanes), columns)

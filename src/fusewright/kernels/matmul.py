@@ -5,7 +5,7 @@ from __future__ import annotations
 from fusewright.ir import Dimension, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, product
 from fusewright.kernels.dot import Depth, Product, Tile, pairing, product_dtype
-from fusewright.kernels.language import Buffer, Expression, flatten, let, loop, scratch, unflatten, vectors
+from fusewright.kernels.language import Buffer, flatten, let, loop, scratch, unflatten, vectors
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.splitting import Split, each, share, split, tasks_wanted
 from fusewright.kernels.views import stretched
@@ -61,26 +61,22 @@ def multiply_rows(work: Work, a: Source, panels: Buffer, panel_batch: Shape, col
         machine, tile, cycles, batch, rows, tile.rows, most, columns, by_rows, staged
     )
     room = scratch(a.dtype, row_parts.largest * depth, machine.threads) if staged else None
-    for (matrix, _), (first_panel, count), (first, height) in share(
-        machine, cycles, each(batch), panel_parts, row_parts, moved=4 * batch * rows * (depth + columns)
-    ):
+
+    def run(matrix: Dimension, chosen: tuple[Dimension, Dimension], first: Dimension, height: Dimension) -> None:
         at = unflatten(matrix, batch_shape)
-        own = (
-            panels
-            + flatten(stretched(at, batch_shape, panel_batch), panel_batch)
-            * ceil_divide(columns, tile.width)
-            * depth
-            * tile.width
-        )
 
         def locate(row: Dimension) -> Buffer:
-            return room + row * depth if room else a.locate((*at, *unflatten(first + row, row_shape), 0))  # noqa: B023
-
-        def finish(row: Dimension, column: Dimension, results: Expression) -> None:
-            work.write((matrix * rows + let(first + row, rows)) * columns + column, results)  # noqa: B023
+            return room + row * depth if room else a.locate((*at, *unflatten(first + row, row_shape), 0))
 
         for row in loop(height if staged else 0):
             position = unflatten(let(first + row, rows), row_shape)
             for step in vectors(depth, machine.lanes):
                 locate(row)[step] = a[(*at, *position, step)]
-        Product(tile, height, locate, Depth(depth)).finish_each(own, first_panel, count, columns, finish, machine)
+        number = flatten(stretched(at, batch_shape, panel_batch), panel_batch)
+        own = panels + number * ceil_divide(columns, tile.width) * depth * tile.width
+        products = Product(tile, height, locate, Depth(depth))
+        products.finish_each(work, own, chosen, columns, lambda row: (matrix * rows + let(first + row, rows)) * columns)
+
+    moved = 4 * batch * rows * (depth + columns)
+    for (matrix, _), chosen, part in share(machine, cycles, each(batch), panel_parts, row_parts, moved=moved):
+        run(matrix, chosen, *part)

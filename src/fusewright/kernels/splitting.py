@@ -10,8 +10,8 @@ from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
 from fusewright.kernels.language import below, let, parallel, unflatten
 from fusewright.kernels.machine import Machine
 
-WAKING_CYCLES = 6000
-"""Below this much work, handing a part to another thread costs more than it saves."""
+WAKING_CYCLES = 30_000
+"""Below this much work, handing a part to another thread costs more than it saves, where cores share no cache."""
 
 TASK_CYCLES = 40_000
 """Tasks of about this length are cheap to hand out, and let an idle thread relieve a slow one."""

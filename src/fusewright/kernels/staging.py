@@ -84,10 +84,13 @@ def copy_box(
 class Stage:
     """Presents the rows under a band of windows as plain memory. Make it outside the parallel loop.
 
-    `strides` are that memory's, for the spatial axes. If `padded`, it includes zeros for the padding.
+    `strides` are that memory's, for the spatial axes. If `padded`, it includes the padding, which holds `fill`.
     """
 
-    def __init__(self, machine: Machine, x: Source, placement: Placement, most: Dimension, padded: bool = True) -> None:
+    def __init__(
+        self, machine: Machine, x: Source, placement: Placement, most: Dimension, padded: bool = True, fill: int = 0
+    ) -> None:
+        self.fill = fill
         self.machine, self.x, self.placement, self.padded = machine, x, placement, padded
         spans = zip(x.shape[2:-1], placement.low[1:], placement.high[1:], strict=True)
         self.row_shape = (*(size + (low + high) * padded for size, low, high in spans), x.shape[-1])
@@ -111,7 +114,7 @@ class Stage:
         shape, sizes = (rows, *self.row_shape), (inside, *x.shape[2:-1])
         margins = (before, *(size * self.padded for size in low[1:]))
         if self.padded:
-            fill_margins(self.room, shape, margins, sizes, 0, lanes)
+            fill_margins(self.room, shape, margins, sizes, self.fill, lanes)
         target, top = self.room + flatten((*margins, 0), shape), let(start + before, x.shape[1] + 1)
         if (feeder := x.feeder) is None:
             copy_box(x, image, (top, *[0] * len(low[1:])), sizes, target, shape, lanes)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.ir import Array, Dimension, Shape, TensorType, Value, primitive
+from fusewright.ir import Array, Dimension, DType, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
-from fusewright.kernels.dot import Depth, Product, Tile, lanes_in, panel_columns
+from fusewright.kernels.dot import Depth, Product, Tile, lanes_in, panel_columns, product_dtype
 from fusewright.kernels.language import (
     Buffer,
     Expression,
@@ -42,6 +42,9 @@ from fusewright.ops.movement import replaced
 
 Transforms = tuple[Transform, ...]
 
+MOST_REPEATS = 4
+"""So many threads that split the filters each transform all the patches, which beats passing them between caches."""
+
 
 @primitive
 def transform_filters(weights: Value, *, transforms: Transforms) -> TensorType:
@@ -62,23 +65,24 @@ def _(weights: Array, *, transforms: Transforms) -> Array:
 
 @primitive
 def winograd_conv(
-    x: Value, panels: Value, *, shape: Shape, placement: Placement, tile: Tile, transforms: Transforms
+    x: Value, panels: Value, *, shape: Shape, placement: Placement, tile: Tile, transforms: Transforms, fill: int = 0
 ) -> Any:
-    """`panels` is [panels, places, channels, tile width]."""
-    return TensorType(x.dtype, shape)
+    """`panels` is [panels, places, channels, tile width], in the dtype of transformed data. The padding holds `fill`."""
+    return TensorType(product_dtype(panels.dtype), shape)
 
 
 def _separably(
     functions: Sequence[Callable[..., list[Expression]]],
     spans: Shape,
     counts: Shape,
+    dtype: DType,
     lanes: int,
     load: Callable[[Shape], Expression],
     store: Callable[[Shape, Expression], None],
 ) -> None:
     """Applies a function along each axis in turn. Of each result but the last only `counts` places go further."""
     for axis, function in enumerate(functions):
-        room = local(np.float32, int(product(spans)) * lanes)
+        room = local(dtype, int(product(spans)) * lanes)
         for at in loops((*counts[:axis], 1, *spans[axis + 1 :])):
             results = function([load(replaced(at, axis, place)) for place in range(int(spans[axis]))])
             for place, result in enumerate(results):
@@ -97,13 +101,13 @@ class Patches:
         self.work, self.x, self.panels = work, work.inputs[0], work.inputs[1].memory
         self.tile, self.transforms = work.node.attributes["tile"], work.node.attributes["transforms"]
         self.spans, self.channels = tuple(item.span for item in self.transforms), self.x.shape[-1]
-        self.places, threads, line = product(self.spans), work.machine.threads, CACHE_LINE // 4
+        self.places, threads, line = product(self.spans), work.machine.threads, CACHE_LINE // self.panels.dtype.itemsize
         # An odd number of cache lines between places keeps them out of each other's cache sets.
         self.data_stride = let(ceil_divide(most * self.channels, 2 * line) * 2 * line + line)
         self.result_stride = let(ceil_divide(most, self.tile.rows) * self.tile.rows * self.tile.width + line)
-        self.data = scratch(np.float32, self.places * self.data_stride, 1 if shared else threads)
-        self.results = scratch(np.float32, self.places * self.result_stride, threads)
-        self.patch = scratch(np.float32, self.places * self.channels, threads)
+        self.data = scratch(self.panels.dtype, self.places * self.data_stride, 1 if shared else threads)
+        self.results = scratch(work.node.output.dtype, self.places * self.result_stride, threads)
+        self.patch = scratch(self.x.dtype, self.places * self.channels, threads)
 
     def corner(self, number: Dimension) -> tuple[Dimension, list[Dimension]]:
         """A patch's image, and the position of its first result."""
@@ -112,7 +116,7 @@ class Patches:
         return image, [block * transform.outputs for block, transform in zip(blocks, self.transforms, strict=True)]
 
     def transform(self, number: Dimension, slot: Dimension) -> None:
-        x, spans, lanes = self.x, self.spans, self.work.machine.lanes
+        x, spans, lanes = self.x, self.spans, self.work.machine.lanes * 4 // self.data.dtype.itemsize
         image, corner = self.corner(number)
         corner = [
             position - low for position, low in zip(corner, self.work.node.attributes["placement"].low, strict=True)
@@ -130,7 +134,7 @@ class Patches:
                 pointer.value, row_stride.value = x.locate((image, *corner, 0)).address(), x.strides()[1]
         with otherwise():
             before, sizes = zip(*map(overlap, corner, spans, space), strict=True)
-            fill_margins(self.patch, shape, before, sizes, 0.0, lanes)
+            fill_margins(self.patch, shape, before, sizes, self.work.node.attributes["fill"], lanes)
             starts = tuple(start + skipped for start, skipped in zip(corner, before, strict=True))
             copy_box(x, image, starts, sizes, self.patch + flatten((*before, 0), shape), shape, lanes)
         source, strides = Buffer(pointer.value, x.dtype), (*[let(row_stride.value)] * (len(spans) - 1), self.channels)
@@ -145,7 +149,7 @@ class Patches:
                 self.data[flatten(at, spans) * self.data_stride + slot * self.channels + channel] = value
 
             functions = [transform.of_data for transform in self.transforms]
-            _separably(functions, spans, spans, lanes if ramp_in(channel) else 1, load, store)
+            _separably(functions, spans, spans, self.data.dtype, lanes if ramp_in(channel) else 1, load, store)
 
     def finish(self, first: Dimension, count: Dimension, panel: Dimension) -> None:
         """One panel of filters, for the `count` transformed patches from `first`."""
@@ -178,7 +182,13 @@ class Patches:
                     self.work.write(flatten((image, *position, column), shape), value)  # noqa: B023
 
                 _separably(
-                    [transform.of_products for transform in self.transforms], self.spans, counts, lanes, load, store
+                    [transform.of_products for transform in self.transforms],
+                    self.spans,
+                    counts,
+                    here.dtype,
+                    lanes,
+                    load,
+                    store,
                 )
 
 
@@ -194,22 +204,30 @@ def _flops(node: Any) -> Dimension:
 
 
 @kernel(winograd_conv, in_memory=[1], flops=_flops)
-def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile, transforms: Transforms) -> None:
+def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile, transforms: Transforms, fill: int) -> None:
     machine, (panels, places, channels, _) = work.machine, work.inputs[1].shape
     grid = _grid(shape, transforms)
     total, usual = let(product(grid)), typical(grid[0], 1) * product(typical(size, 12) for size in grid[1:])
     cycles = places * product_cycles(tile, total, channels, shape[-1])
     most = maximum(machine.level2_bytes // 2 // (4 * places * channels), 4 * tile.rows)
-    if usual >= 3 * tile.rows * machine.threads:
-        runs = split(total, tile.rows, tasks_wanted(machine, cycles, each=1), most, machine.threads)
+    by_rows = usual >= 3 * tile.rows * machine.threads
+    if by_rows or machine.threads <= MOST_REPEATS:
+        runs = split(
+            total,
+            tile.rows,
+            tasks_wanted(machine, cycles, each=1) if by_rows else 1,
+            most if by_rows else maximum(most, usual),
+            machine.threads if by_rows else 1,
+        )
+        panel_parts = split(panels, 1, tasks_wanted(machine, cycles, runs.parts, 1))
         patches = Patches(work, runs.largest, shared=False)
-        for ((first, count),) in share(machine, cycles, runs):
+        for (first_panel, panel_count), (first, count) in share(machine, cycles, panel_parts, runs):
             for slot in loop(count):
                 patches.transform(first + slot, slot)
-            for panel in loop(panels):
-                patches.finish(first, count, panel)
+            for panel in loop(panel_count):
+                patches.finish(first, count, let(first_panel + panel, panels))
         return
-    # Too few patches for each thread to make good use of the weights: threads share the patches and split the filters.
+    # Many threads and few patches: the threads transform the patches together, and split the filters.
     runs = split(total, tile.rows, 1, 3 * tile.rows * machine.threads + tile.rows)
     patches = Patches(work, runs.largest, shared=True)
     for run in loop(runs.parts):

@@ -13,7 +13,8 @@ from numpy.polynomial.polynomial import polyfromroots
 from fusewright.ir import Array
 from fusewright.kernels.language import Expression, multiply_add
 
-POINTS = {
+POINTS: dict[int, tuple[float, ...]] = {
+    1: (),
     3: (1, -1),
     4: (0, 1, -1),
     5: (0.625, -0.625, 1.5, -1.5),

@@ -77,6 +77,8 @@ class Work:
     fusion: Fusion
     outputs: Sequence[Buffer] = ()
     feeder: Work | None = None
+    aligned: Sequence[Buffer] = ()
+    """The buffers that the epilogue reads at the offsets of the result."""
 
     @property
     def inputs(self) -> list[Any]:
@@ -97,6 +99,12 @@ class Work:
         return self.fusion.knowing({self.node.output: lambda at: element}).read(
             self.root, unflatten(offset, self.root.shape)
         )
+
+    def anticipate(self, offset: Dimension) -> None:
+        """Starts to fetch what writing this element will touch."""
+        self.outputs[0].prefetch(offset, write=True)
+        for buffer in self.aligned:
+            buffer.prefetch(offset)
 
     def write(self, offset: Dimension, element: Expression) -> None:
         self.outputs[0][offset] = self.finish(offset, element)

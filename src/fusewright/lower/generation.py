@@ -47,7 +47,15 @@ def generate_step(step: Step, machine: Machine, inputs: Sequence[Buffer], output
         if step.feeder and step.feeder.anchor
         else None
     )
-    work = Work(machine, step.anchor, step.outputs[0], fusion, outputs, feeder)
+    work = Work(
+        machine,
+        step.anchor,
+        step.outputs[0],
+        fusion,
+        outputs,
+        feeder,
+        [fusion.buffers[value] for value in step.overwritable],
+    )
     KERNELS[step.anchor.op].generate(work, **step.anchor.attributes)
 
 

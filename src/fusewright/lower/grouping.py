@@ -94,9 +94,9 @@ def _passed_on(node: Node, position: int, access: Hashable) -> Hashable:
     operand = node.inputs[position]
     if _is_aligned(node, operand) or access is Access.REPEATED:
         return access
-    once = node.op in (ops.transpose, ops.slice, ops.concatenate, ops.checked_index) or (
-        node.op is ops.pad and position == 0
-    )
+    once = node.op in (ops.transpose, ops.slice, ops.concatenate) or (node.op is ops.pad and position == 0)
+    if node.op.elementwise:  # Sizes that are merely not known to be equal usually are.
+        once = [size == 1 for size in operand.shape] == [size == 1 for size in node.output.shape]
     return (access, node, position) if once else Access.REPEATED
 
 

@@ -104,6 +104,11 @@ def has_time_loop(node: Node) -> bool:
     return alike and not first.resets_first and node.inputs[4] is None
 
 
+def _is_zero(x: Value) -> bool:
+    x = x.node.inputs[0] if x.node and x.op is ops.broadcast_to else x
+    return x.constant is not None and not x.constant.any()
+
+
 def lower_recurrent(
     machine: Machine, node: Node, x: Value, input_weights: Value, hidden_weights: Value, *rest: Any
 ) -> Any:
@@ -129,6 +134,9 @@ def lower_recurrent(
         ops.assume_shape(first[0], shape=states),
         first[1] if kind == "lstm" else None,
         peepholes and ops.reshape(peepholes, shape=(directions, 3, width)),
+        from_zero=_is_zero(first[0])
+        and hidden_weights.constant is not None
+        and bool(np.isfinite(hidden_weights.constant).all()),
         cells=tuple(cells(**node.attributes)),
         tile=tile,
     )

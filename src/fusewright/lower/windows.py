@@ -23,7 +23,7 @@ from fusewright.lower.products import arithmetic_dtype, centred, pad_last_axis_t
 from fusewright.ops.movement import replaced
 from fusewright.ops.windows import pool_placement
 
-ERROR_GROWTH = {3: 0.5, 4: 0.55, 5: 0.8, 6: 0.9, 7: 1.4, 8: 1.8}
+ERROR_GROWTH = {1: 0.5, 3: 0.5, 4: 0.55, 5: 0.8, 6: 0.9, 7: 1.4, 8: 1.8}
 """The relative error of a 2-D Winograd layer of 64 channels is about 1e-6 times this factor for each axis's span.
 
 It grows with the square root of the channels.

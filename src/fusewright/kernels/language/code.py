@@ -20,6 +20,7 @@ from fusewright.ir.dimensions import Atom
 
 BOOL: DType = np.dtype(np.bool_)
 BYTE: DType = np.dtype(np.uint8)
+INT: DType = np.dtype(np.int32)
 INDEX: DType = np.dtype(np.int64)
 POINTER: DType = np.dtype("V8")
 VOID: DType = np.dtype("V0")

@@ -54,9 +54,9 @@ class Buffer:
         operands = [self.address(offset), value, *([] if count in (None, value.lanes) else [first_lane(count)])]
         emit("store", VOID, 1, operands, effect=Effect.ORDERED)
 
-    def prefetch(self, offset: Dimension) -> None:
+    def prefetch(self, offset: Dimension, write: bool = False) -> None:
         """Asks for an element to be cached. It need not exist."""
-        emit("prefetch", VOID, 1, [self.address(offset)], effect=Effect.ORDERED)
+        emit("prefetch", VOID, 1, [self.address(offset)], write, Effect.ORDERED)
 
     def __getitem__(self, offset: Dimension) -> Expression:
         whole = self.offset + offset

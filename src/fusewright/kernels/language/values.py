@@ -134,6 +134,11 @@ def dot_pairs(a: Expression, b: Expression, addend: Expression) -> Expression:
     return apply("dot_pairs", a, b, addend)
 
 
+def dot_quads(a: Expression, b: Expression, addend: Expression) -> Expression:
+    """Like `dot_pairs`, with each lane of `a` as four uint8 and each lane of `b` as four int8."""
+    return apply("dot_quads", a, b, addend)
+
+
 def at_least(x: Any, floor: Any) -> Expression:
     """The greater. A NaN in `x` survives, and one in `floor` is ignored."""
     x, floor = _alike([x, floor])

@@ -14,6 +14,7 @@ from fusewright.ir.types import LARGEST_TENSOR_BYTES
 from fusewright.kernels.language import (
     BYTE,
     INDEX,
+    INT,
     POINTER,
     Buffer,
     Expression,
@@ -35,7 +36,7 @@ from fusewright.lower.program import depends_on_data, padded
 from fusewright.targets.cpu import guards
 from fusewright.targets.cpu.control import CONTROL
 from fusewright.targets.cpu.interface import Status, Word
-from fusewright.targets.cpu.runtime import INT, report, reserve, words
+from fusewright.targets.cpu.runtime import report, reserve, words
 
 TIMES_REGION = 0
 

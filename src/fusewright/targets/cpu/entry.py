@@ -12,6 +12,7 @@ from fusewright.ir.attributes import symbols_in
 from fusewright.ir.dimensions import LARGEST_SIZE, as_symbol
 from fusewright.kernels.language import (
     INDEX,
+    INT,
     POINTER,
     Buffer,
     Expression,
@@ -34,7 +35,7 @@ from fusewright.lower import Program
 from fusewright.targets.cpu import guards
 from fusewright.targets.cpu.driver import Arguments
 from fusewright.targets.cpu.interface import Mail, Status, Table, Word
-from fusewright.targets.cpu.runtime import INT, words
+from fusewright.targets.cpu.runtime import words
 
 HEADER = object.__basicsize__ // 8
 TYPE, DATA, RANK, SHAPE, DTYPE, FLAGS = (HEADER + word for word in (-1, 0, 1, 2, 5, 6))

@@ -22,7 +22,7 @@ def generate(source: Graph, program: Program, machine: Machine, timed: bool = Fa
     kernels: list[Function] = []
     driver = Driver(program, machine, kernels.append, timed)
     objects = [compile_module([kernel], machine) for kernel in progress(kernels, "Compiling kernels")]
-    objects.append(compile_module([*runtime.functions(), *Entry(program, machine).functions()], machine))
+    objects.append(compile_module([*runtime.functions(machine), *Entry(program, machine).functions()], machine))
     objects.append(compile_module([driver.function], machine, 0))
     weights = allocate(driver.weight_bytes)
     for offset, array in driver.weights.values():

@@ -22,11 +22,14 @@ class Mail(IntEnum):
     RECORD = 2
     COUNT = 3
     THREADS = 4
-    LOCK = 5
-    STARTED = 6
-    """In the first mailbox, the number of threads that exist besides the caller."""
-    NEXT = 16
+    NEXT = 5
     """How much of this thread's part has been taken."""
+    ASLEEP = 16
+    LOCK = 17
+    WAKER = 18
+    """The core of the thread that woke this one."""
+    STARTED = 19
+    """In the first mailbox, the number of threads that exist besides the caller."""
 
 
 class Word(IntEnum):

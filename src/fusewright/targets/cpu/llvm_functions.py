@@ -132,7 +132,7 @@ class FunctionPrinter(ValuePrinter):
         self.lines.append(f"store {value}, {self.typed(pointer)}, align 1")
 
     def print_prefetch(self, item: Instruction, pointer: Instruction) -> None:
-        self.call("void", "llvm.prefetch.p0", self.typed(pointer), "i32 0", "i32 2", "i32 1")
+        self.call("void", "llvm.prefetch.p0", self.typed(pointer), f"i32 {int(item.detail)}", "i32 2", "i32 1")
 
     def print_atomic(self, item: Instruction, pointer: Instruction, *values: Instruction) -> str:
         operands = ", ".join(map(self.typed, (pointer, *values)))

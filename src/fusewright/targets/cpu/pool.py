@@ -6,13 +6,13 @@ parts, and withdraws the job from any thread that has not begun. So a sleeping o
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from fusewright.ir import Dimension
 from fusewright.kernels.language import (
     INDEX,
+    INT,
     POINTER,
     VOID,
     Buffer,
@@ -28,18 +28,22 @@ from fusewright.kernels.language import (
     leave,
     let,
     lift,
+    local,
     loop,
     no_more_than,
     select,
     stop,
     when,
 )
+from fusewright.kernels.machine import Machine
 from fusewright.targets.cpu.interface import WORDS, Mail
 
 SPINS = 20_000
 """How often an idle thread looks at its mailbox before it sleeps: a few hundred microseconds."""
 
-IDLE, POSTED, RUNNING, ASLEEP = range(4)
+CORE_SET_WORDS = 16
+IDLE, POSTED, RUNNING = range(3)
+JOB = range(Mail.FUNCTION, Mail.NEXT)
 
 
 def _atomic(operation: str, words: Buffer, offset: Dimension, *values: Any) -> Expression:
@@ -55,8 +59,10 @@ def _take_part(
     pool: Buffer, thread: Any, function: Expression, record: Expression, count: Expression, threads: Expression
 ) -> None:
     """Runs the thread's own part of the iterations, which keeps its data in its cache, then what is left of the others."""
-    chunk = at_least(count / (threads * 8), 1)
-    for turn in loop(let(threads)):
+    chunk, single = at_least(count / (threads * 8), 1), count.equals(threads)
+    with when(single):  # There is nothing to take over, so no other thread's mailbox need be fetched.
+        call(function, record, thread, thread + 1, thread)
+    for turn in loop(let(select(single, 0, threads))):
         owner = lift(turn + thread)
         owner = select(owner < threads, owner, owner - threads)
         first, end, taken = count * owner / threads, count * (owner + 1) / threads, let(owner) * WORDS + Mail.NEXT
@@ -67,7 +73,9 @@ def _take_part(
             call(function, record, start, no_more_than(start + chunk, end), thread)
 
 
-def share(pool: Buffer, function: Expression, record: Expression, count: Expression, threads: Expression) -> None:
+def share(
+    machine: Machine, pool: Buffer, function: Expression, record: Expression, count: Expression, threads: Expression
+) -> None:
     """Runs `function(record, start, end, thread)` over `count` iterations. If the pool is taken, the caller does all."""
     with when(count <= 0):
         leave()
@@ -81,44 +89,65 @@ def share(pool: Buffer, function: Expression, record: Expression, count: Express
         pool[thread * WORDS + Mail.NEXT] = 0
     for helper in loop(let(threads - 1)):
         mailbox = pool + (helper + 1) * WORDS
-        for word, value in zip(range(Mail.FUNCTION, Mail.LOCK), (function, record, count, threads), strict=True):
+        for word, value in zip(JOB, (function, record, count, threads), strict=True):
             mailbox[word] = value.to(INDEX)
-        with when(_atomic("xchg", mailbox, Mail.STATE, POSTED).equals(ASLEEP)):
+        _atomic("store", mailbox, Mail.STATE, POSTED)
+        # A thread that falls asleep just now misses this job, and the next one wakes it.
+        with when(_atomic("load", mailbox, Mail.ASLEEP).differs(0)):
+            _atomic("store", mailbox, Mail.ASLEEP, 0)
+            mailbox[Mail.WAKER] = call("sched_getcpu", result=INT).to(INDEX) if _is_linux(machine) else 0
             call("PyThread_release_lock", mailbox[Mail.LOCK].to(POINTER))
     _take_part(pool, 0, function, record, count, threads)
     for helper in loop(let(threads - 1)):
         mailbox = pool + (helper + 1) * WORDS
         with when(_atomic("load", mailbox, Mail.STATE).equals(POSTED)):
-            _atomic("replace", mailbox, Mail.STATE, POSTED, IDLE)
+            withdrawn = _atomic("replace", mailbox, Mail.STATE, POSTED, IDLE).equals(POSTED)
+            with when(withdrawn & count.equals(threads)):
+                call(function, record, helper + 1, helper + 2, 0)
         with forever():
             stop(_atomic("load", mailbox, Mail.STATE).differs(RUNNING))
             _pause()
     _atomic("store", pool, Mail.STATE, IDLE)
 
 
-def _serve(address: Expression, number: Expression) -> None:
+def _is_linux(machine: Machine) -> bool:
+    return "linux" in machine.triple
+
+
+def _avoid_core(core: Expression) -> None:
+    """Linux may wake a thread on its waker's core, and leave the two to take turns there. This moves it, unpinned."""
+    allowed = local(INDEX, CORE_SET_WORDS)
+    arguments = lift(0, INT), 8 * CORE_SET_WORDS, allowed.address()
+    with (
+        when(call("sched_getcpu", result=INT).to(INDEX).equals(core) & (core >= 0) & (core < 64 * CORE_SET_WORDS)),
+        when(call("sched_getaffinity", *arguments, result=INT).equals(0)),
+    ):
+        for _ in range(2):
+            allowed[let(core >> 6)] ^= 1 << (core & 63)
+            call("sched_setaffinity", *arguments, result=INT)
+
+
+def _serve(machine: Machine, address: Expression, number: Expression) -> None:
     pool, thread, spins = Buffer(address, INDEX), let(number), Variable(0)
     mailbox = pool + thread * WORDS
     with forever():
         spins.value += 1
-        with (
-            when(_atomic("load", mailbox, Mail.STATE).equals(POSTED)),
-            when(_atomic("replace", mailbox, Mail.STATE, POSTED, RUNNING).equals(POSTED)),
-        ):
-            function, record, count, threads = (mailbox[word] for word in range(Mail.FUNCTION, Mail.LOCK))
-            _take_part(pool, thread, function.to(POINTER), record.to(POINTER), count, threads)
-            _atomic("store", mailbox, Mail.STATE, IDLE)
+        with when(_atomic("load", mailbox, Mail.STATE).equals(POSTED)):
+            for word in (0, 8):
+                Buffer(mailbox[Mail.RECORD].to(POINTER), INDEX).prefetch(word)
+            with when(_atomic("replace", mailbox, Mail.STATE, POSTED, RUNNING).equals(POSTED)):
+                function, record, count, threads = (mailbox[word] for word in JOB)
+                _take_part(pool, thread, function.to(POINTER), record.to(POINTER), count, threads)
+                _atomic("store", mailbox, Mail.STATE, IDLE)
             spins.value = 0
-        with when(spins.value > SPINS), when(_atomic("replace", mailbox, Mail.STATE, IDLE, ASLEEP).equals(IDLE)):
-            call(
-                "PyThread_acquire_lock",
-                mailbox[Mail.LOCK].to(POINTER),
-                lift(1, np.dtype(np.int32)),
-                result=np.dtype(np.int32),
-            )
+        with when(spins.value > SPINS):
+            _atomic("store", mailbox, Mail.ASLEEP, 1)
+            call("PyThread_acquire_lock", mailbox[Mail.LOCK].to(POINTER), lift(1, INT), result=INT)
+            if _is_linux(machine):
+                _avoid_core(mailbox[Mail.WAKER])
             spins.value = 0
         _pause()
 
 
-def serving_function() -> Function:
-    return define("serve", [POINTER, INDEX], _serve)
+def serving_function(machine: Machine) -> Function:
+    return define("serve", [POINTER, INDEX], partial(_serve, machine))

@@ -6,6 +6,7 @@ Python allocates the regions, when generated code finds one too small.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from fusewright.ir import Dimension
 from fusewright.kernels.language import (
     INDEX,
+    INT,
     POINTER,
     Buffer,
     Expression,
@@ -24,10 +26,9 @@ from fusewright.kernels.language import (
     lift,
     when,
 )
+from fusewright.kernels.machine import Machine
 from fusewright.targets.cpu import pool
 from fusewright.targets.cpu.interface import SCRATCH_REGIONS, Status, Word
-
-INT = np.dtype(np.int32)
 
 
 def words(workspace: Expression) -> Buffer:
@@ -74,13 +75,13 @@ def _poll(workspace: Expression) -> None:
         call("PyGILState_Release", held)
 
 
-def _share(workspace: Expression, *job: Expression) -> None:
-    pool.share(Buffer(words(workspace)[Word.POOL].to(POINTER), INDEX), *job)
+def _share(machine: Machine, workspace: Expression, *job: Expression) -> None:
+    pool.share(machine, Buffer(words(workspace)[Word.POOL].to(POINTER), INDEX), *job)
 
 
-def functions() -> list[Function]:
+def functions(machine: Machine) -> list[Function]:
     return [
-        define("share", [POINTER, POINTER, POINTER, INDEX, INDEX], _share),
+        define("share", [POINTER, POINTER, POINTER, INDEX, INDEX], partial(_share, machine)),
         define("reserve", [POINTER, INDEX, INDEX], _reserve, POINTER),
         define(
             "report_index",
@@ -88,5 +89,5 @@ def functions() -> list[Function]:
             lambda workspace, *numbers: report(workspace, Status.BAD_INDEX, *numbers),
         ),
         define("poll_signals", [POINTER], _poll),
-        pool.serving_function(),
+        pool.serving_function(machine),
     ]
