@@ -11,7 +11,7 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Op
-from fusewright.kernels import mathematics
+from fusewright.kernels import fixed_point, mathematics
 from fusewright.kernels.language import (
     BOOL,
     Expression,
@@ -154,6 +154,7 @@ SCALARS |= {
     ops.shift_right: partial(_shift, False),
     ops.sign: lambda x: select(x.differs(x), x, (x > 0).to(x.dtype) - (x < 0).to(x.dtype)),
     ops.where: select,
+    ops.requantize: fixed_point.requantize,
     **{getattr(ops, name): partial(apply, name) for name in ("floor", "ceil", "round", "sqrt")},
     **{getattr(ops, name): partial(_approximated, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "erf")},
     **{getattr(ops, name): partial(_sine, name) for name in ("sin", "cos")},

@@ -18,10 +18,14 @@ from fusewright.ops.sources import iota
 @composite
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     """`x` as uint8, with the scale and zero point that just cover its range and zero."""
-    low, high = minimum(reduce_min(x), 0), maximum(reduce_max(x), 0)
-    scale = where(equal(low, high), 1, (high - low) / 255)
-    zero_point = as_dtype(round(-low / scale), np.uint8)
+    scale, zero_point = covering_grid(reduce_min(x), reduce_max(x))
     return quantize(x, scale, zero_point), scale, zero_point
+
+
+def covering_grid(low: Value, high: Value) -> tuple[Value, Value]:
+    low, high = minimum(low, 0), maximum(high, 0)
+    scale = where(equal(low, high), 1, (high - low) / 255)
+    return scale, as_dtype(round(-low / scale), np.uint8)
 
 
 def unpack_bits(words: Value, bits: int, count: Dimension | None = None) -> Value:

@@ -33,10 +33,21 @@ BINARY = {
 INTRINSICS = {
     "multiply_add": "fmuladd", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "rint", "absolute": "fabs",
 }  # fmt: skip
+# By the number of 32-bit lanes and a feature of the machine.
 PAIR_PRODUCTS = {
-    4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
-    8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
-    16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+    (4, "sse2"): "x86.sse2.pmadd.wd",
+    (8, "avx2"): "x86.avx2.pmadd.wd",
+    (16, "avx512bw"): "x86.avx512.pmaddw.d.512",
+}
+BYTE_PAIR_PRODUCTS = {
+    (4, "ssse3"): "x86.ssse3.pmadd.ub.sw.128",
+    (8, "avx2"): "x86.avx2.pmadd.ub.sw",
+    (16, "avx512bw"): "x86.avx512.pmaddubs.w.512",
+}
+QUAD_PRODUCTS = {
+    (4, "i8mm"): "aarch64.neon.usdot.v4i32.v16i8",
+    (8, "avxvnni"): "x86.avx512.vpdpbusd.256",
+    (16, "avx512vnni"): "x86.avx512.vpdpbusd.512",
 }
 
 
@@ -162,15 +173,40 @@ class ValuePrinter:
         return self.call(type_name(item.dtype), callee, *map(self.typed, operands))
 
     def print_dot_pairs(self, item: Instruction, a: Instruction, b: Instruction, addend: Instruction) -> str:
-        lanes = item.lanes
-        result, halves, wide = type_name(item.dtype, lanes), f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>"
-        left, right = (f"{halves} " + self.assign(f"bitcast {self.typed(x)} to {halves}") for x in (a, b))
-        feature, intrinsic = PAIR_PRODUCTS.get(lanes, ("", ""))
-        if intrinsic and self.machine.has(feature):
-            sums = self.call(result, intrinsic, left, right)
+        if callee := self.intrinsic(PAIR_PRODUCTS, a.lanes):
+            sums = self.call(type_name(item.dtype, item.lanes), callee, self.parts(a, 16), self.parts(b, 16))
         else:
-            left, right = (self.assign(f"sext {x} to {wide}") for x in (left, right))
-            products = f"{wide} " + self.assign(f"mul {wide} {left}, {right}")
-            even, odd = (self.permute(products, products, range(first, 2 * lanes, 2)) for first in (0, 1))
-            sums = self.assign(f"add {result} {even}, {odd}")
+            sums = self.summed_products(item, a, b, 16, "sext")
         return self.assign(f"add {self.typed(addend)}, {sums}")
+
+    def print_dot_quads(self, item: Instruction, a: Instruction, b: Instruction, addend: Instruction) -> str:
+        if callee := self.intrinsic(QUAD_PRODUCTS, a.lanes):
+            operands = self.typed(addend), self.parts(a, 8), self.parts(b, 8)
+            return self.call(type_name(item.dtype, item.lanes), callee, *operands)
+        return self.assign(f"add {self.typed(addend)}, {self.summed_products(item, a, b, 8, 'zext')}")
+
+    def print_byte_pairs(self, item: Instruction, a: Instruction, b: Instruction) -> str:
+        if callee := self.intrinsic(BYTE_PAIR_PRODUCTS, a.lanes):
+            return self.call(type_name(item.dtype, item.lanes), callee, self.parts(a, 8), self.parts(b, 8))
+        return self.summed_products(item, a, b, 8, "zext")
+
+    def intrinsic(self, table: dict[tuple[int, str], str], lanes: int) -> str | None:
+        names = (name for (count, feature), name in table.items() if count == lanes and self.machine.has(feature))
+        return next((f"llvm.{name}" for name in names), None)
+
+    def parts(self, words: Instruction, bits: int) -> str:
+        kind = f"<{words.lanes * 32 // bits} x i{bits}>"
+        return f"{kind} " + self.assign(f"bitcast {self.typed(words)} to {kind}")
+
+    def summed_products(self, item: Instruction, a: Instruction, b: Instruction, bits: int, extend_a: str) -> str:
+        """The portable spelling: multiplies the parts of so many `bits`, and adds those that share a lane of `item`."""
+        count, element = a.lanes * 32 // bits, type_name(item.dtype)
+        wide = type_name(item.dtype, count)
+        left, right = (self.assign(f"{how} {self.parts(x, bits)} to {wide}") for how, x in ((extend_a, a), ("sext", b)))
+        sums = self.assign(f"mul {wide} {left}, {right}")
+        while count > item.lanes:
+            whole = f"<{count} x {element}> {sums}"
+            even, odd = (self.permute(whole, whole, range(first, count, 2)) for first in (0, 1))
+            count //= 2
+            sums = self.assign(f"add <{count} x {element}> {even}, {odd}")
+        return sums if item.lanes > 1 else self.assign(f"bitcast <1 x {element}> {sums} to {element}")

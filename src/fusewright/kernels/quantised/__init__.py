@@ -1,0 +1,1 @@
+"""Kernels for quantised models, on machines with vectors."""

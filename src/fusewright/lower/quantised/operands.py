@@ -1,0 +1,55 @@
+"""Operands of integer products, in the forms that instructions take."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.ir import Array, Value
+from fusewright.kernels.machine import Machine
+
+BYTES = (np.int8, np.uint8)
+QUAD_FEATURES = {4: "i8mm", 8: "avxvnni", 16: "avx512vnni"}
+
+
+def has_quads(machine: Machine) -> bool:
+    """Whether `dot_quads` is one instruction."""
+    return machine.has(QUAD_FEATURES.get(machine.lanes, ""))
+
+
+def is_bytes(x: Value, zero: Value | None) -> bool:
+    """Whether `x` is bytes with one zero point."""
+    return x.dtype in BYTES and x.size != 0 and (zero is None or (zero.size == 1 and zero.dtype == x.dtype))
+
+
+def centred_weights(weights: Value, zero: Value | None, axis: int) -> Array | None:
+    """Constant bytes less their zero points, which may vary along `axis`."""
+    if weights.constant is None or weights.dtype not in BYTES or not weights.constant.size:
+        return None
+    if zero is not None and (zero.constant is None or zero.dtype not in BYTES or zero.rank > 1):
+        return None
+    if zero is None or not zero.constant.any():
+        return weights.constant
+    return weights.constant.astype(np.int16) - zero.constant.reshape(-1, *[1] * (weights.rank - 1 - axis))
+
+
+def as_int8(weights: Array) -> Array | None:
+    fits = weights.dtype == np.int8 or (weights.min() >= -128 and weights.max() <= 127)
+    return weights.astype(np.int8, copy=False) if fits else None
+
+
+def unsigned(x: Value, zero: Value | None) -> tuple[Value, Value]:
+    """The same real values as uint8, with a scalar zero point."""
+    zero = ops.constant(0, x.dtype) if zero is None else ops.reshape(zero, shape=())
+    return (
+        (x, zero) if x.dtype == np.uint8 else (ops.cast(x, dtype=np.uint8) ^ 128, ops.cast(zero, dtype=np.uint8) ^ 128)
+    )
+
+
+def pad_last_axis(x: Value, size: int, fill: Value | None = None) -> Value:
+    none = (0,) * x.rank
+    return x if x.shape[-1] == size else ops.pad(x, fill, low=none, high=(*none[1:], size - x.shape[-1]))
+
+
+def rounded_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
