@@ -26,7 +26,7 @@ from fusewright.kernels.language import (
 @cache
 def storage(dtype: DType) -> DType:
     """The dtype in which registers and buffers hold elements of `dtype`."""
-    native = dtype.isbuiltin == 1 and dtype.kind in "biuf" and dtype != np.float16
+    native = dtype.isbuiltin != 2 and dtype.kind in "biuf" and dtype != np.float16
     return dtype if native else np.dtype(f"u{dtype.itemsize}")
 
 
