@@ -29,7 +29,7 @@ class UnrolledLayer(nn.Module):
         self.input_gates, self.state_gates = nn.Linear(width, 4 * width), nn.Linear(width, 4 * width)
 
     def forward(self, frames):
-        states, memory = [torch.zeros(frames[0].shape)], torch.zeros(frames[0].shape)
+        states, memory = [frames[0].new_zeros(frames[0].shape)], frames[0].new_zeros(frames[0].shape)
         for frame in frames:
             write, keep, candidate, emit = (self.input_gates(frame) + self.state_gates(states[-1])).chunk(4, -1)
             memory = torch.sigmoid(keep) * memory + torch.sigmoid(write) * torch.tanh(candidate)
