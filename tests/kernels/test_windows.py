@@ -23,6 +23,10 @@ CONVOLUTIONS = {
     "volume": ((1, 4, 5, 6, 7), (6, 4, 3, 2, 3), {"low": 1, "high": (0, 1, 2)}),
     "winograd": ((2, 35, 22, 27), (37, 35, 3, 3), {"low": 1, "high": 1}),
     "winograd, few patches": ((1, 64, 9, 9), (64, 64, 3, 3), {"low": (0, 2), "high": 1}),
+    "winograd stem": ((1, 3, 70, 77), (64, 3, 7, 7), {"strides": 2, "low": 3, "high": 3}),
+    "winograd strided": ((3, 32, 60, 41), (96, 32, 5, 3), {"strides": (2, 1), "low": 1}),
+    "winograd dilated": ((2, 40, 31, 35), (48, 40, 3, 3), {"dilations": (2, 3), "low": 2, "high": 3}),
+    "winograd long line": ((2, 40, 333), (64, 40, 11), {"dilations": 5, "low": 25, "high": 20}),
     "winograd line": ((2, 40, 203), (48, 40, 5), {"low": 2}),
 }
 

@@ -33,7 +33,7 @@ from fusewright.kernels.machine import Machine
 from fusewright.kernels.reductions import each_row
 from fusewright.kernels.scalars import SCALARS
 from fusewright.kernels.splitting import each, share, split, tasks_wanted
-from fusewright.kernels.staging import Placement, Stage, rows_share_evenly
+from fusewright.kernels.staging import Placement, Stage, overlap, rows_share_evenly
 from fusewright.kernels.work import KERNELS, Bands, Work, Writer, kernel, typical
 from fusewright.ops.reductions import identity_element
 
@@ -100,10 +100,7 @@ class Windows:
     def _taps_inside(self, axis: int, start: Dimension) -> tuple[Dimension, Dimension]:
         """The first tap that lies on the image, and how many do."""
         taps, _, gap, low, high = (item[axis] for item in self.placement)
-        if low == high == 0:
-            return 0, taps
-        first = let(ceil_divide(maximum(-start, 0), gap))
-        return first, let(minimum(taps, ceil_divide(self.x.shape[1 + axis] - start, gap)) - first)
+        return (0, taps) if low == high == 0 else overlap(start, taps, self.x.shape[1 + axis], gap)
 
     def _totals(
         self, origin: Buffer, corner: Any, column: Dimension, taps: Any, channel: Dimension, guarded: bool

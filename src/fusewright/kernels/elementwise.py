@@ -5,17 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from fusewright import ops
-from fusewright.ir import Dimension, Node, Shape, Value
-from fusewright.ir.dimensions import product
+from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
+from fusewright.ir.dimensions import ceil_divide, product
 from fusewright.kernels.fusion import Fusion
-from fusewright.kernels.language import Buffer, flatten, let, loop, ramp, unflatten, vectors
+from fusewright.kernels.language import Buffer, flatten, let, loop, loops, ramp, unflatten, vectors
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.splitting import share, split, tasks_wanted
 from fusewright.kernels.views import keeps_order, reshaped
-from fusewright.kernels.work import typical
+from fusewright.kernels.work import Work, kernel, typical
 from fusewright.ops.movement import replaced
 
 TRANSPOSE_BLOCK = 64
+SHORT_ROW = 64
+
+
+@primitive
+def stored(x: Value) -> TensorType:
+    """`x`, computed into memory once instead of wherever it is read."""
+    return x.tensor
+
+
+@kernel(stored, epilogue=False, flops=lambda node: 0)
+def store(work: Work) -> None:
+    for at in elements(work.machine, work.shape, 4):
+        work.write(flatten(at, work.shape), work.inputs[0][at])
 
 
 def store_all(machine: Machine, fusion: Fusion, root: Value, target: Buffer, nodes: Sequence[Node] = ()) -> None:
@@ -74,17 +87,22 @@ def elements(machine: Machine, shape: Shape, cost: int = 1, block: int | None = 
     if axis is None:
         yield (0,) * len(shape)
         return
-    rows, columns, lanes = product(shape[:axis]), shape[axis], machine.lanes
-    cycles = rows * columns * (cost + 4 + (8 if block else 0)) // lanes // 2
+    # Short axes just outside a short last one get loops of their own, which spares dividing for every few elements.
+    first, columns, lanes = axis, shape[axis], machine.lanes
+    while first > 1 and typical(product(shape[first - 1 : axis + 1]), SHORT_ROW) < SHORT_ROW:
+        first -= 1
+    rows, middle = product(shape[:first]), shape[first:axis]
+    cycles = rows * product(middle) * ceil_divide(columns, lanes) * (cost + 4 + (8 if block else 0)) // 2
     wanted = tasks_wanted(machine, cycles)
     row_parts = split(rows, 1, wanted, block)
     few_rows = typical(rows, 64) < 4 * machine.threads
     column_parts = split(columns, lanes, wanted if few_rows else 1, block)
     for (first_row, height), (first_column, width) in share(machine, cycles, row_parts, column_parts):
         for row in loop(height):
-            outer = unflatten(let(first_row + row, rows), shape[:axis])
-            for column in column_range(first_column, width, columns, lanes):
-                yield (*outer, column, *[0] * (len(shape) - axis - 1))
+            outer = unflatten(let(first_row + row, rows), shape[:first])
+            for between in loops(middle):
+                for column in column_range(first_column, width, columns, lanes):
+                    yield (*outer, *between, column, *[0] * (len(shape) - axis - 1))
 
 
 def column_range(start: Dimension, count: Dimension, limit: Dimension, lanes: int) -> Iterator[Dimension]:

@@ -10,6 +10,8 @@ from pathlib import Path
 from fusewright.ir import DType
 
 CACHE_LINE = 64
+MEMORY_BYTES_PER_CYCLE = 6
+"""What one core can stream. Weights come from memory, since a whole model's seldom fit the cache."""
 
 
 @dataclass(frozen=True)

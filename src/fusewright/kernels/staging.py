@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fusewright.ir import Dimension, Node, Shape
-from fusewright.ir.dimensions import maximum, minimum, product
+from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
 from fusewright.kernels.language import Buffer, Expression, flatten, let, loop, loops, scratch, unflatten, vectors
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.work import KERNELS, Source, typical
@@ -66,17 +66,18 @@ def _whole_vectors(count: Dimension, lanes: int) -> Iterator[Dimension]:
         yield from (count // lanes * lanes + step for step in loop(count % lanes))
 
 
-def overlap(start: Dimension, size: Dimension, length: Dimension) -> tuple[Dimension, Dimension]:
-    """Of the `size` positions from `start`: how many come before an axis of this length, and how many lie in it."""
-    before = let(minimum(maximum(-start, 0), size))
-    return before, let(maximum(minimum(size, length - start) - before, 0))
+def overlap(start: Dimension, size: Dimension, length: Dimension, gap: int = 1) -> tuple[Dimension, Dimension]:
+    """Of `size` positions from `start`, `gap` apart: how many come before an axis of this length, and how many lie in it."""
+    before = let(minimum(ceil_divide(maximum(-start, 0), gap), size))
+    return before, let(maximum(minimum(size, ceil_divide(length - start, gap)) - before, 0))
 
 
 def copy_box(
-    x: Source, image: Dimension, corner: Shape, sizes: Shape, target: Buffer, shape: Shape, lanes: int
+    x: Source, image: Dimension, corner: Shape, sizes: Shape, target: Buffer, shape: Shape, lanes: int, gaps: Shape = ()
 ) -> None:
     for offsets in loops(sizes):
-        at = [let(start + offset, length) for start, offset, length in zip(corner, offsets, x.shape[1:-1], strict=True)]
+        spans = zip(corner, offsets, gaps or (1,) * len(sizes), x.shape[1:-1], strict=True)
+        at = [let(start + offset * gap, length) for start, offset, gap, length in spans]
         for channel in vectors(x.shape[-1], lanes):
             target[flatten((*offsets, channel), shape)] = x[(image, *at, channel)]
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.ir import Array, Dimension, DType, Shape, TensorType, Value, primitive
+from fusewright.ir import Array, Dimension, DType, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
-from fusewright.kernels.dot import Depth, Product, Tile, lanes_in, panel_columns, product_dtype
+from fusewright.kernels.dot import Depth, Product, Tile, lanes_in, pairing, panel_columns, product_dtype
 from fusewright.kernels.language import (
     Buffer,
     Expression,
@@ -67,7 +67,11 @@ def _(weights: Array, *, transforms: Transforms) -> Array:
 def winograd_conv(
     x: Value, panels: Value, *, shape: Shape, placement: Placement, tile: Tile, transforms: Transforms, fill: int = 0
 ) -> Any:
-    """`panels` is [panels, places, channels, tile width], in the dtype of transformed data. The padding holds `fill`."""
+    """`panels` is [panels, places, channels, tile width], in the dtype of transformed data.
+
+    The padding holds `fill`. Panels with several times the image's channels hold a long filter of one axis in
+    segments, each of which applies to the next patch.
+    """
     return TensorType(product_dtype(panels.dtype), shape)
 
 
@@ -89,7 +93,7 @@ def _separably(
                 if axis < len(spans) - 1:
                     room.store(flatten(replaced(at, axis, place), spans) * lanes, result)
                 else:
-                    with when(place == 0 or below(place, counts[axis])):
+                    with when(below(place, counts[axis])):
                         store(replaced(at, axis, place), result)
         load = lambda at, room=room: room.load(flatten(at, spans) * lanes, lanes)  # type: ignore[misc]  # noqa: E731
 
@@ -101,21 +105,24 @@ class Patches:
         self.work, self.x, self.panels = work, work.inputs[0], work.inputs[1].memory
         self.tile, self.transforms = work.node.attributes["tile"], work.node.attributes["transforms"]
         self.spans, self.channels = tuple(item.span for item in self.transforms), self.x.shape[-1]
+        self.gaps = work.node.attributes["placement"].dilations
         self.places, threads, line = product(self.spans), work.machine.threads, CACHE_LINE // self.panels.dtype.itemsize
         # An odd number of cache lines between places keeps them out of each other's cache sets.
-        self.data_stride = let(ceil_divide(most * self.channels, 2 * line) * 2 * line + line)
+        self.data_stride = let(ceil_divide((most + _lookahead(work.node)) * self.channels, 2 * line) * 2 * line + line)
         self.result_stride = let(ceil_divide(most, self.tile.rows) * self.tile.rows * self.tile.width + line)
         self.data = scratch(self.panels.dtype, self.places * self.data_stride, 1 if shared else threads)
         self.results = scratch(work.node.output.dtype, self.places * self.result_stride, threads)
         self.patch = scratch(self.x.dtype, self.places * self.channels, threads)
 
     def corner(self, number: Dimension) -> tuple[Dimension, list[Dimension]]:
-        """A patch's image, and the position of its first result."""
-        grid = _grid(self.work.shape, self.transforms)
+        """A patch's image, and the position of its first result. Under a dilation, patches interleave."""
+        grid = _grid(self.work.node)
         image, *blocks = map(let, unflatten(let(number, product(grid)), grid), grid)
-        return image, [block * transform.outputs for block, transform in zip(blocks, self.transforms, strict=True)]
+        spans = zip(blocks, self.transforms, self.gaps, strict=True)
+        return image, [block // gap * gap * transform.outputs + block % gap for block, transform, gap in spans]
 
     def transform(self, number: Dimension, slot: Dimension) -> None:
+        number = minimum(number, product(_grid(self.work.node)) - 1) if _lookahead(self.work.node) else number
         x, spans, lanes = self.x, self.spans, self.work.machine.lanes * 4 // self.data.dtype.itemsize
         image, corner = self.corner(number)
         corner = [
@@ -124,20 +131,23 @@ class Patches:
         shape, space = (*spans, self.channels), x.shape[1:-1]
         inside = x.is_dense(2) and all_of(
             *(
-                all_of(below(-1, start), below(start + span - 1, size))
-                for start, span, size in zip(corner, spans, space, strict=True)
+                all_of(below(-1, start), below(start + (span - 1) * gap, size))
+                for start, span, gap, size in zip(corner, spans, self.gaps, space, strict=True)
             )
         )
-        pointer, row_stride = Variable(self.patch.address()), Variable(row_major_strides(shape)[0])
+        pointer, steps = Variable(self.patch.address()), [Variable(stride) for stride in row_major_strides(shape)[:-1]]
         with when(inside):
             if inside is not False:
-                pointer.value, row_stride.value = x.locate((image, *corner, 0)).address(), x.strides()[1]
+                pointer.value = x.locate((image, *corner, 0)).address()
+                for step, stride, gap in zip(steps, x.strides()[1:], self.gaps, strict=False):
+                    step.value = stride * gap
         with otherwise():
-            before, sizes = zip(*map(overlap, corner, spans, space), strict=True)
+            before, sizes = zip(*map(overlap, corner, spans, space, self.gaps), strict=True)
             fill_margins(self.patch, shape, before, sizes, self.work.node.attributes["fill"], lanes)
-            starts = tuple(start + skipped for start, skipped in zip(corner, before, strict=True))
-            copy_box(x, image, starts, sizes, self.patch + flatten((*before, 0), shape), shape, lanes)
-        source, strides = Buffer(pointer.value, x.dtype), (*[let(row_stride.value)] * (len(spans) - 1), self.channels)
+            starts = tuple(start + skipped * gap for start, skipped, gap in zip(corner, before, self.gaps, strict=True))
+            copy_box(x, image, starts, sizes, self.patch + flatten((*before, 0), shape), shape, lanes, self.gaps)
+        source, strides = Buffer(pointer.value, x.dtype), [let(step.value) for step in steps]
+        strides[-1] = self.channels if self.gaps[-1] == 1 else strides[-1]
         for channel in vectors(self.channels, lanes):
 
             def load(at: Shape, channel: Dimension = channel) -> Expression:
@@ -154,20 +164,22 @@ class Patches:
     def finish(self, first: Dimension, count: Dimension, panel: Dimension) -> None:
         """One panel of filters, for the `count` transformed patches from `first`."""
         tile, shape, channels = self.tile, self.work.shape, self.channels
+        depth = Depth(channels, (_segments(self.work.node),), (self.gaps[-1] * channels,))
         for place in loop(self.places):
             rows = self.data + place * self.data_stride
-            products = Product(tile, count, lambda row, rows=rows: rows + row * channels, Depth(channels))  # type: ignore[misc]
-            weights = self.panels + (panel * self.places + place) * channels * tile.width
+            products = Product(tile, count, lambda row, rows=rows: rows + row * channels, depth)  # type: ignore[misc]
+            weights = self.panels + (panel * self.places + place) * depth.size * tile.width
             for number in loop(products.tiles):
                 products.into(
                     self.results + place * self.result_stride + number * tile.rows * tile.width, weights, number, True
                 )
         for slot in loop(count):
             image, corner = self.corner(first + slot)
-            pairs = zip(self.transforms, corner, shape[1:-1], strict=True)
             counts = tuple(
-                item.outputs if size % item.outputs == 0 else let(minimum(item.outputs, size - start))
-                for item, start, size in pairs
+                item.outputs
+                if size % (item.outputs * gap) == 0 and depth.size == channels
+                else let(minimum(item.outputs, ceil_divide(size - start, gap)))
+                for item, start, gap, size in zip(self.transforms, corner, self.gaps, shape[1:-1], strict=True)
             )
             for place, column in panel_columns(tile, panel, shape[-1], wide=False):
                 here, lanes = self.results + slot * tile.width + place, lanes_in(column)
@@ -177,7 +189,8 @@ class Patches:
 
                 def store(at: Shape, value: Expression, column: Dimension = column) -> None:
                     position = [
-                        let(start + step, size) for start, step, size in zip(corner, at, shape[1:-1], strict=True)
+                        let(start + step * gap, size)
+                        for start, step, gap, size in zip(corner, at, self.gaps, shape[1:-1], strict=True)
                     ]  # noqa: B023
                     self.work.write(flatten((image, *position, column), shape), value)  # noqa: B023
 
@@ -192,24 +205,34 @@ class Patches:
                 )
 
 
-def _grid(shape: Shape, transforms: Transforms) -> Shape:
-    return shape[0], *(ceil_divide(size, item.outputs) for size, item in zip(shape[1:-1], transforms, strict=True))
+def _segments(node: Node) -> Dimension:
+    _, _, steps, _ = node.inputs[1].shape
+    return steps * pairing(node.inputs[1].dtype) // node.inputs[0].shape[-1]
 
 
-def _flops(node: Any) -> Dimension:
-    _, places, channels, _ = node.inputs[1].shape
-    return (
-        2 * product(_grid(node.output.shape, node.attributes["transforms"])) * places * channels * node.output.shape[-1]
-    )
+def _lookahead(node: Node) -> Dimension:
+    """How many further patches the segments of a filter reach."""
+    return (_segments(node) - 1) * node.attributes["placement"].dilations[-1]
+
+
+def _grid(node: Node) -> Shape:
+    """The number of images, and of patches along each axis."""
+    (batch, *space, _), attributes = node.output.shape, node.attributes
+    spans = zip(space, attributes["transforms"], attributes["placement"].dilations, strict=True)
+    return batch, *(ceil_divide(size, item.outputs * gap) * gap + _lookahead(node) for size, item, gap in spans)
+
+
+def _flops(node: Node) -> Dimension:
+    return 2 * product(_grid(node)) * product(node.inputs[1].shape[1:3]) * node.output.shape[-1]
 
 
 @kernel(winograd_conv, in_memory=[1], flops=_flops)
 def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile, transforms: Transforms, fill: int) -> None:
     machine, (panels, places, channels, _) = work.machine, work.inputs[1].shape
-    grid = _grid(shape, transforms)
+    grid = _grid(work.node)
     total, usual = let(product(grid)), typical(grid[0], 1) * product(typical(size, 12) for size in grid[1:])
     cycles = places * product_cycles(tile, total, channels, shape[-1])
-    most = maximum(machine.level2_bytes // 2 // (4 * places * channels), 4 * tile.rows)
+    most = maximum(machine.level2_bytes // 2 // (4 * places * work.inputs[0].shape[-1]), 4 * tile.rows)
     by_rows = usual >= 3 * tile.rows * machine.threads
     if by_rows or machine.threads <= MOST_REPEATS:
         runs = split(
@@ -222,7 +245,7 @@ def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile, tran
         panel_parts = split(panels, 1, tasks_wanted(machine, cycles, runs.parts, 1))
         patches = Patches(work, runs.largest, shared=False)
         for (first_panel, panel_count), (first, count) in share(machine, cycles, panel_parts, runs):
-            for slot in loop(count):
+            for slot in loop(count + _lookahead(work.node)):
                 patches.transform(first + slot, slot)
             for panel in loop(panel_count):
                 patches.finish(first, count, let(first_panel + panel, panels))
@@ -232,7 +255,7 @@ def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile, tran
     patches = Patches(work, runs.largest, shared=True)
     for run in loop(runs.parts):
         first, count = runs.part(run)
-        for ((slot, _),) in share(machine, count * places * channels, each(count)):
+        for ((slot, _),) in share(machine, count * places * channels, each(count + _lookahead(work.node))):
             patches.transform(first + slot, slot)
         for ((panel, _),) in share(machine, cycles, each(panels)):
             patches.finish(first, count, panel)

@@ -54,7 +54,7 @@ def generate_step(step: Step, machine: Machine, inputs: Sequence[Buffer], output
         fusion,
         outputs,
         feeder,
-        [fusion.buffers[value] for value in step.overwritable],
+        [fusion.buffers[value] for value in step.overwritable if value in fusion.buffers],
     )
     KERNELS[step.anchor.op].generate(work, **step.anchor.attributes)
 

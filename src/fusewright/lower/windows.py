@@ -2,36 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from typing import Any
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Node, Shape, Value
-from fusewright.ir.dimensions import ceil_divide, product
+from fusewright.ir.dimensions import product
 from fusewright.kernels.convolution import direct_conv
 from fusewright.kernels.depthwise import depthwise
 from fusewright.kernels.dot import choose_tile, pack
-from fusewright.kernels.machine import Machine
+from fusewright.kernels.machine import MEMORY_BYTES_PER_CYCLE, Machine  # noqa: F401
 from fusewright.kernels.staging import Placement
-from fusewright.kernels.winograd import Transforms, transform_filters, winograd_conv
-from fusewright.kernels.winograd_matrices import POINTS, Transform
-from fusewright.kernels.work import typical
 from fusewright.lower.products import arithmetic_dtype, centred, pad_last_axis_to_even
+from fusewright.lower.winograd import by_winograd
 from fusewright.ops.movement import replaced
 from fusewright.ops.windows import pool_placement
-
-ERROR_GROWTH = {1: 0.5, 3: 0.5, 4: 0.55, 5: 0.8, 6: 0.9, 7: 1.4, 8: 1.8}
-"""The relative error of a 2-D Winograd layer of 64 channels is about 1e-6 times this factor for each axis's span.
-
-It grows with the square root of the channels.
-"""
-LARGEST_ERROR = 5e-6
-
-MEMORY_BYTES_PER_CYCLE = 6
-"""What one core can stream. Weights come from memory, since a whole model's seldom fit the cache."""
 
 
 def _channels_last(shape: Shape) -> Shape:
@@ -74,57 +60,14 @@ def _convolve(machine: Machine, node: Node, x: Value, weights: Value, winograd: 
             repeated = ops.broadcast_to(ops.unsqueeze(x, -1), shape=(*x.shape, filters // groups))
             x = ops.reshape(repeated, shape=(*x.shape[:-1], filters))
         return depthwise(x, ops.move_axis(ops.squeeze(weights, 1), 0, -1), shape=shape, placement=placement)
-    fixed = weights.constant is not None and weights.dtype == np.float32 and bool(np.isfinite(weights.constant).all())
-    if (
-        winograd
-        and fixed
-        and groups == 1
-        and (transforms := _choose_transforms(machine, shape, int(channels), placement))
-    ):
-        tile = choose_tile(machine, x.dtype, filters)
-        panels = ops.move_axis(pack(transform_filters(weights, transforms=transforms), tile.width), 0, 1)
-        return winograd_conv(x, panels, shape=shape, placement=placement, tile=tile, transforms=transforms)
+    if winograd and groups == 1 and (result := by_winograd(machine, x, weights, shape, placement)):
+        return result
     weights = ops.move_axis(weights, 1, -1)
     if x.dtype == np.int16:
         x, weights = pad_last_axis_to_even(x), pad_last_axis_to_even(weights)
     matrices = ops.move_axis(ops.reshape(weights, shape=(groups, filters // groups, product(weights.shape[1:]))), 1, 2)
     tile = choose_tile(machine, x.dtype, filters // groups, product(shape[:-1]))
     return direct_conv(x, pack(matrices, tile.width), shape=shape, placement=placement, tile=tile)
-
-
-def _choose_transforms(machine: Machine, shape: Shape, channels: int, placement: Placement) -> Transforms | None:
-    """The Winograd transforms that take the fewest cycles, or None if the direct form does."""
-    window, lanes = placement.window, machine.lanes
-    if (
-        len(window) > 2
-        or max(*placement.strides, *placement.dilations) > 1
-        or product(window) == 1
-        or channels < 2 * lanes
-        or lanes == 1
-    ):
-        return None
-    space = [typical(size, 48 if len(window) > 1 else 512) for size in shape[1:-1]]
-    batch, inward, outward = typical(shape[0], 1), -(-channels // lanes), -(-int(shape[-1]) // lanes)
-
-    def cycles(rows: Any, places: Any) -> float:
-        arithmetic, streaming = (
-            rows * places * (channels / 2 + 1) * outward,
-            places * channels * outward * lanes * 4 / MEMORY_BYTES_PER_CYCLE,
-        )
-        return max(arithmetic, streaming) + 0.25 * min(arithmetic, streaming)
-
-    best, least = None, 0.9 * cycles(batch * product(space), product(window))
-    spans = [[span for span in POINTS if taps <= span] for taps in map(int, window)]
-    for choice in itertools.product(*spans):
-        transforms = tuple(
-            Transform(span - int(taps) + 1, int(taps)) for span, taps in zip(choice, window, strict=True)
-        )
-        patches = batch * product(ceil_divide(size, item.outputs) for size, item in zip(space, transforms, strict=True))
-        cost = cycles(patches, product(choice)) + patches * product(choice) * len(window) * (2 * inward + 1.5 * outward)
-        error = 1e-6 * math.prod(ERROR_GROWTH[span] for span in choice) * math.sqrt(channels / 64)
-        if cost < least and error <= LARGEST_ERROR:
-            best, least = transforms, cost
-    return best
 
 
 def conv_without_idle_axes(node: Node, x: Value, weights: Value, bias: Value | None) -> Value | None:

@@ -1,0 +1,145 @@
+"""Choosing Winograd's algorithm for a convolution, by an estimate of its cycles and of its error.
+
+The algorithm needs a short filter of stride 1. So each phase of a stride becomes a further set of channels, and
+a long filter of one axis is cut into segments.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.ir import Shape, Value
+from fusewright.ir.dimensions import maximum, product
+from fusewright.kernels.dot import choose_tile, pack
+from fusewright.kernels.elementwise import stored
+from fusewright.kernels.machine import MEMORY_BYTES_PER_CYCLE, Machine
+from fusewright.kernels.staging import Placement
+from fusewright.kernels.winograd import transform_filters, winograd_conv
+from fusewright.kernels.winograd_matrices import POINTS, Transform
+from fusewright.kernels.work import typical
+from fusewright.ops.movement import pad_axis
+
+ERROR_GROWTH = {1: 0.5, 3: 0.5, 4: 0.55, 5: 0.8, 6: 0.9, 7: 1.4, 8: 1.8}
+"""The relative error of a 2-D Winograd layer of 64 channels is about 1e-6 times this factor for each axis's span.
+
+It grows with the square root of the channels.
+"""
+LARGEST_ERROR = 5e-6
+
+
+class Axis(NamedTuple):
+    """One way to treat an axis."""
+
+    transform: Transform
+    segments: int
+    stride: int
+    gap: int
+
+
+def by_winograd(machine: Machine, x: Value, weights: Value, shape: Shape, placement: Placement) -> Value | None:
+    """The convolution of a channels-last image, or None if the direct form is better."""
+    array = weights.constant
+    if (
+        array is None
+        or array.dtype != np.float32
+        or array.ndim > 4
+        or machine.lanes == 1
+        or product(placement.window) == 1
+    ):
+        return None
+    axes = _choose(machine, shape, array.shape[1], placement)
+    if axes is None or not np.isfinite(array).all():
+        return None
+    transforms = tuple(axis.transform for axis in axes)
+    if max(placement.strides) > 1:
+        x, none = _phases_as_channels(x, axes, shape, placement.low), (0,) * len(axes)
+        placement = Placement(placement.window, (1,) * len(axes), placement.dilations, none, none)
+    weights = _split_weights(weights, axes)
+    tile = choose_tile(machine, x.dtype, shape[-1])
+    panels = ops.move_axis(pack(transform_filters(weights, transforms=transforms), tile.width), 0, 1)
+    return winograd_conv(x, panels, shape=shape, placement=placement, tile=tile, transforms=transforms)
+
+
+def _ways(taps: int, stride: int, gap: int, alone: bool) -> list[Axis]:
+    taps = -(-taps // stride)
+    ways = [Axis(Transform(span - taps + 1, taps), 1, stride, gap) for span in POINTS if span >= taps]
+    # A segment as long as a patch's results reads just the patch that comes next.
+    ways += [
+        Axis(Transform(length, length), -(-taps // length), stride, gap) for length in (3, 4) if alone and taps > length
+    ]
+    return ways if 1 in (stride, gap) else []
+
+
+def _choose(machine: Machine, shape: Shape, channels: int, placement: Placement) -> tuple[Axis, ...] | None:
+    lanes, rank = machine.lanes, len(placement.window)
+    space = [typical(size, 48 if rank > 1 else 512) for size in shape[1:-1]]
+    batch, outward = typical(shape[0], 1), -(-typical(shape[-1], 64) // lanes)
+
+    def product_cycles(rows: int, places: int, depth: int) -> float:
+        arithmetic = rows * places * (depth / 2 + 1) * outward
+        streaming = places * depth * outward * machine.vector_bytes / MEMORY_BYTES_PER_CYCLE
+        return max(arithmetic, streaming) + 0.25 * min(arithmetic, streaming)
+
+    def cycles(axes: tuple[Axis, ...]) -> float:
+        phases, places = math.prod(placement.strides), math.prod(axis.transform.span for axis in axes)
+        depth, growth = (
+            channels * phases * axes[-1].segments,
+            math.prod(ERROR_GROWTH[axis.transform.span] for axis in axes),
+        )
+        if depth < 8 or 1e-6 * growth * math.sqrt(depth / 64) > LARGEST_ERROR:
+            return math.inf
+        pairs = zip(space, axes, strict=True)
+        patches = batch * math.prod(
+            (-(-size // (axis.transform.outputs * axis.gap)) + axis.segments - 1) * axis.gap for size, axis in pairs
+        )
+        unfolding = 8 * batch * math.prod(space) * phases * -(-channels // lanes) if phases > 1 else 0
+        transforming = patches * places * rank * (4 * -(-channels * phases // lanes) + 3 * outward)
+        return product_cycles(patches, places, depth) + transforming + unfolding
+
+    window = [typical(taps, 1) for taps in placement.window]
+    best = min(
+        itertools.product(*map(_ways, window, placement.strides, placement.dilations, [rank == 1] * rank)),
+        key=cycles,
+        default=None,
+    )
+    direct = product_cycles(batch * math.prod(space), 1, channels * math.prod(window))
+    return best if best and cycles(best) < 0.9 * direct else None
+
+
+def _phases_as_channels(x: Value, axes: tuple[Axis, ...], shape: Shape, low: Shape) -> Value:
+    """[batch, *space, channels] with its padding, and with the phases of each stride among the channels."""
+    pairs = zip(axes, shape[1:-1], strict=True)
+    lengths = [count + (axis.segments * axis.transform.taps - 1) * axis.gap for axis, count in pairs]
+    wanted = [length * axis.stride for length, axis in zip(lengths, axes, strict=True)]
+    high = [maximum(size - before - given, 0) for size, before, given in zip(wanted, low, x.shape[1:-1], strict=True)]
+    batch, channels, rank = x.shape[0], x.shape[-1], len(axes)
+    x = ops.slice(
+        ops.pad(x, low=(0, *low, 0), high=(0, *high, 0)), starts=(0,) * x.rank, sizes=(batch, *wanted, channels)
+    )
+    x = ops.reshape(
+        x,
+        shape=(
+            batch,
+            *(size for length, axis in zip(lengths, axes, strict=True) for size in (length, axis.stride)),
+            channels,
+        ),
+    )
+    x = ops.transpose(x, permutation=(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1))
+    return ops.reshape(stored(x), shape=(batch, *lengths, product(x.shape[rank + 1 :])))
+
+
+def _split_weights(weights: Value, axes: tuple[Axis, ...]) -> Value:
+    """[filters, segments * phases * channels, *taps]."""
+    split: list[int] = []
+    for position, axis in enumerate(axes, 2):
+        split += [axis.segments, axis.transform.taps, axis.stride]
+        weights = pad_axis(weights, position, 0, math.prod(split[-3:]) - weights.shape[position])
+    starts = range(2, 2 + len(split), 3)
+    order = (0, *starts, *(start + 2 for start in starts), 1, *(start + 1 for start in starts))
+    ordered = ops.transpose(ops.reshape(weights, shape=(*weights.shape[:2], *split)), permutation=order)
+    return ops.reshape(ordered, shape=(weights.shape[0], -1, *split[1::3]))
