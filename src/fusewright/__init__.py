@@ -3,14 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fusewright import ops
-from fusewright.api import compile, load, optimize, save
+from fusewright.api import compile, emit_c, load, optimize, save
 from fusewright.errors import Error
 from fusewright.ir import Graph
 from fusewright.targets.model import Model
 
 if TYPE_CHECKING:
-    from fusewright import rewrite, tools
+    from fusewright import ops, rewrite, tools
     from fusewright.rewrite import find
     from fusewright.rewrite.rule import need, rule
     from fusewright.rules import explain
@@ -29,7 +28,7 @@ _HOMES = {
     "extract": "transforms.extract",
     "quantize": "transforms.quantize",
 }
-_MODULES = ("rewrite", "tools")
+_MODULES = ("onnxruntime", "ops", "rewrite", "tools")
 
 
 def __getattr__(name: str) -> Any:

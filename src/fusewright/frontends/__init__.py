@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fusewright.errors import Error
+from fusewright.frontends import pytorch
 from fusewright.frontends.selection import Shapes, select
 from fusewright.ir import Graph
 
@@ -19,7 +20,7 @@ READERS: Mapping[str, str] = {".tflite": "tflite", ".pb": "tensorflow", ".pbtxt"
 def read(
     source: Any, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None, keep_unknown: bool = False
 ) -> Graph:
-    """The graph of a path, an `onnx.ModelProto`, the bytes of one, or a `Graph`.
+    """The graph of a path, an `onnx.ModelProto`, the bytes of one, a `torch.export` program, or a `Graph`.
 
     `shapes` fixes or names the sizes of inputs, and `outputs` picks values by name. With `keep_unknown`, an ONNX
     op that cannot be converted becomes an opaque node even where the file does not state what it gives.
@@ -33,6 +34,8 @@ def read(
             raise Error(f"{source} is a folder, not a model" if os.path.isdir(source) else f"there is no file {source}")
         if frontend := READERS.get(source.suffix.lower()):
             return importlib.import_module(f"{__name__}.{frontend}").read(source, shapes=shapes, outputs=outputs)
+    if pytorch.is_exported_program(source):
+        source = pytorch.as_onnx(source)
     from fusewright.frontends.onnx_import.model import read_model
 
     return read_model(source, shapes=shapes, outputs=outputs, keep_unknown=keep_unknown)

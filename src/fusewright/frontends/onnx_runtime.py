@@ -17,6 +17,8 @@ def record_values(source: Path | onnx.ModelProto, names: Iterable[str], feed: Ma
         import onnxruntime
     except ImportError:
         raise Error("ONNX Runtime is not installed; `pip install onnxruntime` adds it") from None
+    if onnxruntime.__name__ != "onnxruntime":
+        raise Error("fusewright.onnxruntime.install() has hidden ONNX Runtime, so there is nothing to compare with")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4

@@ -5,6 +5,11 @@ from __future__ import annotations
 WAYS = {
     "interpreter": {"native": "yes", "either": "yes", "host": "yes"},
     "cpu": {"native": "compiled", "either": "compiled or on the host", "host": "on the host"},
+    "cuda": {
+        "native": "compiled, but for control flow and computed sizes",
+        "either": "compiled or on the host",
+        "host": "on the host",
+    },
 }
 """For each target, what becomes of an op that is imported as primitives, as a host node, or as either."""
 

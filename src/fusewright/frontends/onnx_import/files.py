@@ -37,7 +37,9 @@ def parse(source: Any) -> tuple[onnx.ModelProto, Tensors]:
             raise Error("the model is empty: it has no graph")
         return source, Tensors()
     if not isinstance(source, (Path, bytes, bytearray, memoryview)):
-        raise Error(f"expected a path, an onnx.ModelProto or a Graph, got {type(source).__name__}")
+        raise Error(
+            f"expected a path, an onnx.ModelProto, a torch.export program or a Graph, got {type(source).__name__}"
+        )
     model, head, tensors = onnx.ModelProto(), b"", Tensors()
     subject = str(source) if isinstance(source, Path) else "the data"
     try:

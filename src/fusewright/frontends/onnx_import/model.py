@@ -23,8 +23,14 @@ MEANINGLESS_NAMES = ("", "?", "-1", "*", "None")
 
 
 def read_model(
-    source: Any, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None, keep_unknown: bool = False
+    source: Any,
+    *,
+    shapes: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+    keep_unknown: bool = False,
+    name_sizes: bool = True,
 ) -> Graph:
+    """Without `name_sizes`, the inputs' axes are unrelated even where the file gives them one name."""
     model, tensors = parse(source)
     graph = model.graph
     opsets = {domain_of(item): item.version for item in model.opset_import}
@@ -34,7 +40,7 @@ def read_model(
     check_limits(graph, functions)
     scope = Scope(opsets, functions, tensors)
     scope.enter(graph)
-    inputs, defaults = _inputs(model, scope, shapes or {})
+    inputs, defaults = _inputs(model, scope, shapes or {}, name_sizes)
     scope.values.update((value.name, value) for value in inputs)
     if outputs is not None:
         check_outputs(outputs, {*scope.values, *(name for node in graph.node for name in node.output)} - {""})
@@ -57,7 +63,9 @@ def read_model(
     return built if outputs is None else without_unused_inputs(built)
 
 
-def _inputs(model: onnx.ModelProto, scope: Scope, shapes: Shapes) -> tuple[list[Value], dict[str, Array]]:
+def _inputs(
+    model: onnx.ModelProto, scope: Scope, shapes: Shapes, name_sizes: bool
+) -> tuple[list[Value], dict[str, Array]]:
     """The required inputs, then those that an initializer gives a default, and these defaults."""
     # Before IR version 4, every initializer had to be listed as an input.
     ports = [port for port in model.graph.input if model.ir_version >= 4 or port.name not in scope.values]
@@ -65,17 +73,17 @@ def _inputs(model: onnx.ModelProto, scope: Scope, shapes: Shapes) -> tuple[list[
         port.name: scope.values[port.name].constant for port in ports if port.name in scope.values
     }
     ports.sort(key=lambda port: port.name in defaults)
-    types = {port.name: _input_type(port, defaults.get(port.name), shapes) for port in ports}
+    types = {port.name: _input_type(port, defaults.get(port.name), shapes, name_sizes) for port in ports}
     if len(types) < len(ports):
         raise GraphError("the graph's inputs need distinct names")
     sizes = sizes_fixed_by(shapes, {name: type.shape for name, type in types.items() if isinstance(type, TensorType)})
     return [Value(substitute_in(type, sizes), name) for name, type in types.items()], defaults
 
 
-def _input_type(port: onnx.ValueInfoProto, default: Array | None, shapes: Shapes) -> Type:
+def _input_type(port: onnx.ValueInfoProto, default: Array | None, shapes: Shapes, name_sizes: bool) -> Type:
     def size_of(size: Any) -> Dimension:
         declared = _declared(size)
-        return symbol(declared) if isinstance(declared, str) else unknown() if declared is None else declared
+        return declared if isinstance(declared, int) else symbol(declared) if declared and name_sizes else unknown()
 
     if not isinstance(port.name, str):
         raise GraphError(f"the input's name {port.name!r} is not UTF-8")
@@ -114,6 +122,7 @@ def _declared(size: Any) -> int | str | None:
 def _metadata(model: onnx.ModelProto) -> dict[str, Any]:
     return {
         **{field: getattr(model, field) for field in COPIED_FIELDS},
+        "graph_name": model.graph.name,
         "graph_doc_string": model.graph.doc_string,
         "input_order": tuple(port.name for port in model.graph.input),
         "metadata_props": {entry.key: entry.value for entry in model.metadata_props},

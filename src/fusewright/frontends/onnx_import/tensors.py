@@ -60,6 +60,17 @@ def type_proto(type: Type, named: bool = False) -> onnx.TypeProto:
     return onnx.TypeProto.FromString(type.description or b"")
 
 
+def type_name(proto: onnx.TypeProto) -> str:
+    """The type as ONNX's schemas spell it, such as `seq(map(int64,tensor(float)))`."""
+    element = onnx.TensorProto.DataType.Name
+    match proto.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({type_name(proto.sequence_type.elem_type)})"
+        case "map_type":
+            return f"map({element(proto.map_type.key_type).lower()},{type_name(proto.map_type.value_type)})"
+    return f"tensor({element(proto.tensor_type.elem_type).lower()})"
+
+
 def rankless(dtype: DType) -> OpaqueType:
     """The type of a tensor whose rank is known only at run time, so that only host nodes can read it."""
     return OpaqueType(onnx.helper.make_tensor_type_proto(ONNX_TYPES[dtype], None).SerializeToString())

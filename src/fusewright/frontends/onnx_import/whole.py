@@ -22,7 +22,7 @@ def _definition(*inputs: Value | None, source: Source) -> Any:
 
 
 def _composite(name: str) -> Op:
-    op = Op(_definition, name)
+    op = globals()[name] = Op(_definition, name)  # Pickle finds an op by its name in its module.
     op.definition = _definition
     return op
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from fusewright.errors import Error, InputError
-from fusewright.evaluate import prepare_inputs
 from fusewright.ir import Array, TensorType
 from fusewright.ir.types import LARGEST_TENSOR_BYTES
 from fusewright.kernels.machine import host
@@ -86,7 +85,9 @@ class NativeModel(Model):
             return workspace.words.ctypes.data
 
         def prepare(feed: Any) -> tuple[Array, ...]:
-            POOL.grow(machine.threads, engine)
+            from fusewright.evaluate import prepare_inputs  # Plain arrays never come here, and it imports every op.
+
+            POOL.grow(machine.threads, engine)  # A fork leaves no threads.
             arrays, _ = prepare_inputs(graph, feed)
             return tuple(array.view(value.dtype.type) for array, value in zip(arrays, graph.inputs, strict=True))
 
@@ -122,6 +123,7 @@ class NativeModel(Model):
         )
         run, self._run_positional = (wrap(ctypes.addressof(definition), instance, None) for definition in definitions)
         super().__init__(signature, run)
+        POOL.grow(machine.threads, engine)
 
     _run_positional: Callable[[tuple[Any, ...]], Any]
 

@@ -1,4 +1,4 @@
-"""The process's thread pool. It starts on first use, and again after a fork."""
+"""The process's thread pool. It starts with the first model that needs it, and again after a fork."""
 
 from __future__ import annotations
 

@@ -1,0 +1,27 @@
+"""PyTorch programs, by way of PyTorch's own ONNX exporter."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from fusewright.errors import UnsupportedError
+
+
+def is_exported_program(source: Any) -> bool:
+    """There can be none unless the caller has imported PyTorch, which takes seconds."""
+    return "torch.export" in sys.modules and isinstance(source, sys.modules["torch.export"].ExportedProgram)
+
+
+def as_onnx(program: Any) -> Any:
+    """The `onnx.ModelProto` of a `torch.export.ExportedProgram`."""
+    import torch
+
+    try:
+        exported = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
+    except ImportError as problem:
+        raise UnsupportedError(f"PyTorch's exporter needs {problem.name}: pip install 'fusewright[torch]'") from None
+    except torch.onnx.OnnxExporterError as problem:
+        raise UnsupportedError(f"PyTorch cannot export this program to ONNX: {problem.__cause__}") from problem
+    assert exported is not None
+    return exported.model_proto
