@@ -14,6 +14,7 @@ import numpy as np
 from fusewright.kernels.language import Expression, apply, at_least, clamp, multiply_add, no_more_than, select
 
 EXP = (0.499999935, 0.166665207, 0.0416683874, 0.00836871023, 0.00138146127)  # (e^x - 1 - x) / x^2, |x| < ln(2) / 2
+EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151305, 0.00132647273)  # 2^x, |x| < 1 / 2
 LOG = (0.666667771, 0.399774432, 0.298746025)  # (2 atanh(s) / s - 2) / s^2 in s^2, |s| < 0.172
 SINE = (-0.166666605, 0.00833308816, -0.000198111125, 2.60893209e-06)  # (sin(x) / x - 1) / x^2 in x^2, |x| < pi / 2
 TANH = (  # tanh(x) / x in x^2, |x| < 9
@@ -51,10 +52,11 @@ def _split_exponent(x: Expression) -> tuple[Expression, Expression]:
 
 
 def exp_of_normal(x: Expression) -> Expression:
-    """e^x for `x` below 88. Results too small to be normal numbers are zero, as they would be slow to use."""
-    fraction, power = _split_exponent(at_least(x, -88.0))
-    scale = (power << 23).bits_as(np.float32)
-    return multiply_add(fraction, scale, scale)
+    """A shorter e^x, for a softmax's `x` of at most 0. Results too small to be normal numbers are zero."""
+    x = at_least(x, -88.0)
+    power = multiply_add(x, math.log2(math.e), ROUNDER + 127)
+    rest = multiply_add(x, math.log2(math.e), (ROUNDER + 127) - power)
+    return _polynomial(rest, EXP2) * (power.bits_as(np.int32) << 23).bits_as(np.float32)
 
 
 def exp(x: Expression) -> Expression:
