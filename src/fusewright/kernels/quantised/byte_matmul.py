@@ -45,7 +45,7 @@ STEPS = 16
 """The steps in a run. Each takes four bytes of the depth: a pair for each of a column's two 16-bit sums."""
 RUN = 4 * STEPS
 LARGEST_SUM = 2**15 - 1
-UNROLLED = 4
+UNROLLED = 2
 ROWS_WORTH_A_THREAD = 24
 
 
@@ -94,9 +94,13 @@ def byte_matmul(a: Value, zero: Value, panels: Value, plans: Value, *, columns: 
     return TensorType(np.dtype(np.int32), (*a.shape[:-1], columns))
 
 
-def _byte_pairs(a: Expression, b: Expression) -> Expression:
-    """The int16 sums of neighbouring products of the uint8 in `a` and the int8 in `b`. Each sum must fit."""
-    return emit("byte_pairs", np.dtype(np.int16), 2 * b.lanes, [a, b])
+def _narrow_step(a: Expression, b: Expression, addend: Expression) -> Expression:
+    """Adds neighbouring products of the uint8 in `a` and the int8 in `b` to int16 lanes. Each pair's sum must fit."""
+    return emit("dot_byte_pairs", addend.dtype, addend.lanes, [a, b, addend])
+
+
+def _wide_step(a: Expression, b: Expression, addend: Expression) -> Expression:
+    return _widened(_narrow_step(a, b, constant(0, np.int16, 2 * b.lanes)), addend)
 
 
 def _widened(halves: Expression, addend: Any) -> Expression:
@@ -121,9 +125,7 @@ class Panel:
     def _step(self, totals: list[Variable], place: Dimension, line: Dimension, add: Callable[..., Any]) -> None:
         weights = self._line(line)
         for (row, vector), total in zip(self.cells, totals, strict=True):
-            total.value = add(
-                _byte_pairs(lift(self.rows[row].load(place), lanes=self.tile.lanes), weights[vector]), total.value
-            )
+            total.value = add(lift(self.rows[row].load(place), lanes=self.tile.lanes), weights[vector], total.value)
 
     def extra_steps(self, line: Dimension, plan: Buffer) -> None:
         """Starts the results."""
@@ -141,7 +143,7 @@ class Panel:
     def _wide_steps(self, starts: list[Expression], steps: Iterable[tuple[Dimension, Dimension]]) -> None:
         totals = [Variable(start) for start in starts]
         for place, line in steps:
-            self._step(totals, place, line, _widened)
+            self._step(totals, place, line, _wide_step)
         for place, total in zip(self._places(), totals, strict=True):
             self.results.store(place, total.value)
 
@@ -151,7 +153,7 @@ class Panel:
         totals = [Variable(starts[vector]) for _, vector in self.cells]
         for block in loop(STEPS // UNROLLED):
             for step in (block * UNROLLED + within for within in range(UNROLLED)):
-                self._step(totals, run * STEPS + step, head + 1 + step, Expression.__add__)
+                self._step(totals, run * STEPS + step, head + 1 + step, _narrow_step)
         for place, total in zip(self._places(), totals, strict=True):
             self.results.store(place, _widened(total.value, self.results.load(place, self.tile.lanes)))
 

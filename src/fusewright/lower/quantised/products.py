@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,8 @@ def byte_product(machine: Machine, a: Value, zero: Value | None, centred: Array)
     padded = rounded_up(depth, RUN)
     if not machine.has("ssse3") or columns < FEWEST_COLUMNS or padded > depth * (1 + MOST_EXTRA_STEPS):
         return None
+    # Each product passes through a register of its own.
+    tile = choose_tile(replace(machine, registers=machine.registers - 1), a.dtype, columns, rows)
     if (packed := pack_bytes(weights, tile.width, MOST_EXTRA_STEPS)) is None:
         return None
     return byte_matmul(pad_last_axis(a, padded, zero), zero, *packed, columns=columns, tile=tile)

@@ -14,7 +14,7 @@ from fusewright.ir.dimensions import product
 from fusewright.kernels.convolution import direct_conv
 from fusewright.kernels.depthwise import depthwise
 from fusewright.kernels.dot import choose_tile, pack, pairing
-from fusewright.kernels.machine import Machine
+from fusewright.kernels.machine import MEMORY_BYTES_PER_CYCLE, Machine
 from fusewright.kernels.quantised.stored import stored
 from fusewright.kernels.quantised.winograd import IntegerTransform
 from fusewright.kernels.staging import Placement
@@ -24,7 +24,6 @@ from fusewright.lower.products import centred
 from fusewright.lower.quantised import operands
 from fusewright.lower.quantised.operands import pad_last_axis, rounded_up
 from fusewright.lower.quantised.products import byte_product
-from fusewright.lower.windows import MEMORY_BYTES_PER_CYCLE
 
 Transforms = tuple[IntegerTransform, ...]
 

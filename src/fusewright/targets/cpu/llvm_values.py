@@ -177,7 +177,7 @@ class ValuePrinter:
             sums = self.call(type_name(item.dtype, item.lanes), callee, self.parts(a, 16), self.parts(b, 16))
         else:
             sums = self.summed_products(item, a, b, 16, "sext")
-        return self.assign(f"add {self.typed(addend)}, {sums}")
+        return self.accumulate(addend, sums)
 
     def print_dot_quads(self, item: Instruction, a: Instruction, b: Instruction, addend: Instruction) -> str:
         if callee := self.intrinsic(QUAD_PRODUCTS, a.lanes):
@@ -185,10 +185,19 @@ class ValuePrinter:
             return self.call(type_name(item.dtype, item.lanes), callee, *operands)
         return self.assign(f"add {self.typed(addend)}, {self.summed_products(item, a, b, 8, 'zext')}")
 
-    def print_byte_pairs(self, item: Instruction, a: Instruction, b: Instruction) -> str:
+    def print_dot_byte_pairs(self, item: Instruction, a: Instruction, b: Instruction, addend: Instruction) -> str:
         if callee := self.intrinsic(BYTE_PAIR_PRODUCTS, a.lanes):
-            return self.call(type_name(item.dtype, item.lanes), callee, self.parts(a, 8), self.parts(b, 8))
-        return self.summed_products(item, a, b, 8, "zext")
+            sums = self.call(type_name(item.dtype, item.lanes), callee, self.parts(a, 8), self.parts(b, 8))
+        else:
+            sums = self.summed_products(item, a, b, 8, "zext")
+        return self.accumulate(addend, sums)
+
+    def accumulate(self, total: Instruction, term: str) -> str:
+        """An empty piece of assembly keeps LLVM from regrouping chains of sums, which takes registers a tile lacks."""
+        kind, result = type_name(total.dtype, total.lanes), self.assign(f"add {self.typed(total)}, {term}")
+        if not self.intrinsic(PAIR_PRODUCTS, total.lanes * total.dtype.itemsize // 4):
+            return result
+        return self.assign(f'call {kind} asm "", "=v,0"({kind} {result})')
 
     def intrinsic(self, table: dict[tuple[int, str], str], lanes: int) -> str | None:
         names = (name for (count, feature), name in table.items() if count == lanes and self.machine.has(feature))
