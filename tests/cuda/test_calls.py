@@ -183,6 +183,7 @@ def test_the_second_call_captures_and_later_ones_only_replay(torch, monkeypatch)
 
     for name, stand_in in {"CUDAGraph": Graph, "graph": capturing, "Stream": object}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(devices.Interpreter, "capture", devices.Device.capture)
     monkeypatch.setattr(devices.Interpreter, "running", lambda self: np.errstate())
     model = doubling()

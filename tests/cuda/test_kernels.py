@@ -67,6 +67,11 @@ def test_movement(symbolic):
     check(moved, (37, 19), (5, 37), integers(np.int64, 3, 4, low=-24, high=24), symbolic=(37, 19, 5) * symbolic)
 
 
+def test_a_concatenation_of_many_parts_goes_in_stages():
+    model = check(lambda *parts: ops.concatenate(*parts, axis=1), *[(2, 3)] * 67)
+    assert max(len(step.inputs) for step in model.program.steps) == 32
+
+
 def test_unused_lanes_do_not_fail_the_index_check():
     check(lambda x, indices: ops.gather(x, indices - 100), (4, 3), np.array([100, 103, 99]))
 
@@ -198,5 +203,5 @@ def test_recurrent_layers_are_a_matmul_and_a_time_loop(cell, attributes, width):
 
 
 @pytest.mark.parametrize("width", [64, 65])
-def test_a_sequence_of_no_steps_keeps_its_first_states(width):
-    check(layer("lstm", width), (0, 17, 3), (1, 17, width), symbolic=[0])
+def test_a_sequence_of_no_steps_keeps_its_first_states(width, symbolic):
+    check(layer("lstm", width), (0, 17, 3), (1, 17, width), symbolic=[0] * symbolic)

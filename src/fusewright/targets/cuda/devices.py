@@ -6,6 +6,7 @@ import ctypes
 import hashlib
 import linecache
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -92,7 +93,7 @@ class Interpreter(Device):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with _exclusive, np.errstate(all="ignore"):
+        with _exclusive, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             yield
 
     def capture(self, launch_all: Callable[[], None]) -> Callable[[], None]:

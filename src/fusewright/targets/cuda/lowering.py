@@ -27,6 +27,9 @@ from fusewright.targets.cuda.kernels.windows import implicit_conv
 from fusewright.targets.cuda.kernels.work import Gpu
 from fusewright.targets.hybrid import needs_host
 
+MOST_PARTS = 32
+"""Of a concatenation in one kernel, whose parameters have little room."""
+
 LONGEST_SORT = 2**17
 """Sorting takes quadratic time here, so the host does better past about this length."""
 
@@ -109,7 +112,15 @@ def _recurrent(gpu: Gpu, node: Node, x: Value, input_weights: Value, hidden_weig
     )[:-1]
 
 
+def _concatenate(gpu: Gpu, node: Node, *parts: Value) -> Value:
+    while len(parts) > MOST_PARTS:
+        groups = (parts[start : start + MOST_PARTS] for start in range(0, len(parts), MOST_PARTS))
+        parts = tuple(ops.concatenate(*group, **node.attributes) for group in groups)
+    return node.with_inputs(parts).output
+
+
 LOWERINGS: dict[Op, Callable[..., Any]] = {
+    ops.concatenate: _concatenate,
     ops.matmul: _matmul,
     ops.conv: _conv,
     ops.max_pool: lower_pool,

@@ -88,7 +88,7 @@ def _stand_in(name: str, tensor: torch.Tensor) -> Array:
 
 
 def _as_array(data: torch.Tensor, type: TensorType) -> Array:
-    result = np.empty(type.shape, type.dtype)  # type: ignore[arg-type]
+    result = np.empty(type.shape, type.dtype)  # type: ignore[type-var]
     bytes_of(result).copy_(data)
     return result
 

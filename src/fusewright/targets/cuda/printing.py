@@ -147,7 +147,7 @@ class Printer:
         self.line(f"tl.store({pointer}, {self.name(value)}, {self.mask(item) or None})")
 
     def print_checked(self, item: Instruction, *operands: Instruction) -> str:
-        (value, valid, shown, size), shape = map(self.name, operands), self.inferred.shapes[item]
+        (valid, shown, size), shape = map(self.name, operands[1:]), self.inferred.shapes[item]
         for place, text in (("failure", shown), ("failure + 1", f"{size} + 1")):
             pointer = f"tl.broadcast_to({place}, {shape})" if shape else place
             self.line(f"tl.store({pointer}, {text}, {self.mask(item, f'~{valid}')})")

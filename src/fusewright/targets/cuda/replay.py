@@ -87,10 +87,9 @@ class Replay:
         for step, (index, length_and_one) in zip(self._checked, self._failures.tolist(), strict=False):
             if length_and_one:
                 self._failures.zero_()
-                culprits = [node.label for node in step.nodes if "indices" in node.op.input_names]
-                raise InputError(
-                    f"{' or '.join(culprits)}: the index {index} is out of range for an axis of length {length_and_one - 1}"
-                )
+                culprits = " or ".join(node.label for node in step.nodes if "indices" in node.op.input_names)
+                length = length_and_one - 1
+                raise InputError(f"{culprits}: the index {index} is out of range for an axis of length {length}")
 
 
 def typed(data: torch.Tensor, dtype_name: str) -> torch.Tensor:

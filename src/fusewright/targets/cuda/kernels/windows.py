@@ -31,7 +31,7 @@ from fusewright.targets.cuda.tiles import Lanes, guarded
 
 @primitive
 def implicit_conv(x: Value, matrices: Value, *, shape: Shape, placement: Placement) -> TensorType:
-    """A convolution as a product with `matrices` of [groups, window * channels, filters], whose patches are never stored."""
+    """The product of patches, which are never stored, and `matrices` of [groups, window * channels, filters]."""
     return TensorType(x.dtype, shape)
 
 

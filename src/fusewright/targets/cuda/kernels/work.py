@@ -25,7 +25,7 @@ class Gpu(Machine):
 
 @dataclass
 class Grid:
-    """A kernel runs as `programs` that never wait for each other. Each of its `launches` sees the earlier ones' results."""
+    """A kernel runs as `programs` that never wait for each other. Its `launches` run one after another."""
 
     programs: Dimension = 0
     launches: Dimension = 1
