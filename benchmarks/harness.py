@@ -14,7 +14,7 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 class Host:
     """The model, built in `folder` with every warning as an error."""
 
-    def __init__(self, emitted, folder, flags=("-O1", *SANITIZERS)):
+    def __init__(self, emitted, folder, flags=("-O0", *SANITIZERS)):
         self.emitted, self.folder = emitted, Path(folder)
         emitted.write(folder)
         self.build(flags)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from c_support import on_board, on_host
 from support import assert_close
 from tflite_models import Builder
 
@@ -19,6 +20,8 @@ import fusewright as fw
 RUNNERS = {
     "interpreter": lambda graph, folder: fw.compile(graph, target="interpreter").run,
     "cpu": lambda graph, folder: fw.compile(graph, target="cpu", strict=True).run,
+    "c": lambda graph, folder: on_host(graph, folder).run,
+    "c-cortex-m4": lambda graph, folder: on_board(graph, folder).run,
 }
 """Each takes a graph and an empty folder, and returns a function from named inputs to named outputs."""
 

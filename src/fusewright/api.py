@@ -106,12 +106,13 @@ def emit_c(
     `cpu` is "generic" or "cortex-m4". An arena past `max_ram` bytes is an error. A quantised ONNX model takes and
     gives its integers, unless `float_io` keeps the conversions at its ends.
     """
-    from fusewright.targets.c import emit
+    from fusewright.targets.c import HUNGRY_RULES, emit
 
     if rules and not optimize:
         raise Error("rules cannot run with optimize=False")
     graph = load(source, shapes=shapes)
-    graph = _optimize(graph, rules=rules, skip=skip) if optimize else graph
+    skipped = {*([skip] if isinstance(skip, str) else skip), *HUNGRY_RULES}
+    graph = _optimize(graph, rules=rules, skip=skipped) if optimize else graph
     emitted = emit(graph, name=name, cpu=cpu, max_ram=max_ram, float_io=float_io)
     if folder is not None:
         emitted.write(folder)

@@ -53,5 +53,6 @@ def emit_c(
     ]
     print_rows(["", "name", "type", "offset", "scale", "zero point"], rows, ["offset", "scale", "zero point"])
     say(f"\nRAM:   {emitted.arena_bytes:,} bytes of arena, which holds the inputs, the outputs and all scratch memory")
-    say(f"Flash: {emitted.constant_bytes:,} bytes of constants, and the code")
+    code = -(-emitted.estimated_code_bytes // 1000) * 1000
+    say(f"Flash: {emitted.constant_bytes:,} bytes of constants, and about {code:,} of code")
     say(f"Wrote {output / name}.c and {output / name}.h" if output else "Nothing was written; name a folder with -o.")

@@ -45,8 +45,8 @@ class Tiling(NamedTuple):
 
 @primitive
 def row_conv(x: Value, weights: Value, *, shape: Shape, placement: Placement, fill: Any, tiling: Tiling) -> TensorType:
-    """`weights` are [groups of filters, depth, filters]: floats, or else words from `pack_words`."""
-    return TensorType(weights.dtype, shape)
+    """`weights` are [groups of filters, depth, filters]: for floats any numbers, or else words from `pack_words`."""
+    return TensorType(x.dtype if x.dtype.kind == "f" else WORD, shape)
 
 
 class Patches:
@@ -55,7 +55,7 @@ class Patches:
     def __init__(self, work: RowWork, tiling: Tiling) -> None:
         self.work, self.tiling, weights = work, tiling, work.node.inputs[1]
         self.words = weights.shape[1] * (2 if weights.dtype == WORD else 1)
-        self.memory = scratch(weights.dtype, self.words * tiling.pixels)
+        self.memory = scratch(work.node.output.dtype, self.words * tiling.pixels)
         self.unit = 4 if tiling.by_words else 1
         self.units = work.source_shape[3] // self.unit
         if weights.dtype == WORD and not tiling.by_words:
@@ -108,11 +108,12 @@ def _multiply_floats(
 ) -> None:
     for group in loop(groups):
         totals = [Variable(0, sums.dtype) for _ in range(tiling.filters * tiling.pixels)]
-        for step in loop(depth):
+        for step in unrolled(depth, 4):
             inputs = [patches[step * tiling.pixels + pixel] for pixel in range(tiling.pixels)]
+            first = (group * depth + step) * tiling.filters
+            factors = [weights[first + number].to(sums.dtype) for number in range(tiling.filters)]
             for place, total in enumerate(totals):
-                weight = weights[(group * depth + step) * tiling.filters + place // tiling.pixels]
-                total.value = multiply_add(inputs[place % tiling.pixels], weight, total.value)
+                total.value = multiply_add(inputs[place % tiling.pixels], factors[place // tiling.pixels], total.value)
         for place, total in enumerate(totals):
             sums[group * len(totals) + place] = total.value
 
@@ -127,7 +128,7 @@ def convolve_row(work: Any, *, shape: Any, placement: Placement, fill: Any, tili
         filters if filters <= FILTERS_AT_ONCE * min(pixels, 2) else FILTERS_AT_ONCE, tiling.filters
     )
     batch *= tiling.filters
-    sums = scratch(weights.dtype, batch * pixels)
+    sums = scratch(work.node.output.dtype, batch * pixels)
     for tile in loop(ceil_divide(width, pixels)):
         # A last tile that would overhang moves back.
         first = tile * pixels if width % pixels == 0 else let(minimum(tile * pixels, width - pixels))

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Array, DType, Shape, TensorType, Value, primitive
+from fusewright.ir import Array, Dimension, DType, Shape, TensorType, Value, primitive
 from fusewright.kernels.language import (
     POINTER,
     VOID,
     Buffer,
+    Expression,
     Variable,
     let,
     lift,
     loop,
     loops,
-    multiply_add,
     same,
     scratch,
     when,
@@ -54,25 +54,34 @@ def row_windows(
 
 @kernel(row_windows, in_memory=[0, 1])
 def slide_row(work: Any, *, shape: Any, placement: Any, fill: Any, combiner: str, dtype: DType) -> None:
-    weights, (_, _, width, filters), window = work.inputs[1], shape, placement.window
+    """A few taps at a time go over all the channels, so that their addresses are found once."""
+    weights, (_, _, width, filters), (height, taps) = work.inputs[1], shape, placement.window
+    combine = SCALARS[getattr(ops, combiner)]
+
+    def combined(pixel: Dimension, channel: Dimension, places: Iterable[Any], total: Any = None) -> Expression:
+        for row, tap in places:
+            column = let(pixel * placement.strides[1] + tap * placement.dilations[1] - placement.low[1])
+            element = work.pixel(row, column)[channel // (filters // work.source_shape[3])].to(dtype)
+            if weights:
+                element *= weights.memory[(row * taps + tap) * filters + channel].to(dtype)
+            total = element if total is None else combine(total, element)
+        return total
+
+    if height * taps <= UNROLLED_TAPS:
+        for pixel, channel in loops((width, filters)):
+            work.write_pixel(pixel, channel, combined(pixel, channel, np.ndindex(height, taps)))
+        return
+    totals, (blocks, rest) = scratch(dtype, filters), divmod(taps, UNROLLED_TAPS)
     for pixel in loop(width):
         for channel in loop(filters):
-            total = None
-            if window[0] * window[1] > UNROLLED_TAPS:
-                total = Variable(identity_element(combiner, dtype), dtype)
-            result: Any = None
-            for row, tap in loops(window) if total else np.ndindex(*window):
-                column = let(pixel * placement.strides[1] + tap * placement.dilations[1] - placement.low[1])
-                element = work.pixel(row, column)[channel // (filters // work.source_shape[3])].to(dtype)
-                result = total.value if total else result
-                if weights:
-                    weight = weights.memory[(row * window[1] + tap) * filters + channel].to(dtype)
-                    result = element * weight if result is None else multiply_add(element, weight, result)
-                else:
-                    result = element if result is None else SCALARS[getattr(ops, combiner)](result, element)
-                if total:
-                    total.value = result
-            work.write_pixel(pixel, channel, total.value if total else result)
+            totals[channel] = identity_element(combiner, dtype)
+        for row in loop(height):
+            for count, size, start in ((blocks, UNROLLED_TAPS, 0), (min(rest, 1), rest, taps - rest)):
+                for block, channel in loops((count, filters)):
+                    places = [(row, start + block * size + tap) for tap in range(size)]
+                    totals[channel] = combined(pixel, channel, places, totals[channel])
+        for channel in loop(filters):
+            work.write_pixel(pixel, channel, totals[channel])
 
 
 @primitive

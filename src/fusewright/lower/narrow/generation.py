@@ -27,6 +27,7 @@ from fusewright.kernels.narrow.intrinsics import WORD
 from fusewright.kernels.narrow.rows import RowWork
 from fusewright.lower.generation import buffer_of, generate_step
 from fusewright.lower.grouping import group
+from fusewright.lower.narrow.hybrid import scale_sums_not_weights
 from fusewright.lower.narrow.layers import lower_layers
 from fusewright.lower.narrow.rescaling import gather_constants, shorten_rescaling
 from fusewright.lower.narrow.tasks import Task, Use, leading_axes, tasks_of
@@ -39,11 +40,7 @@ MACHINE = Machine(vector_bytes=4, registers=16, level1_bytes=4 << 10, level2_byt
 
 
 def _stays_whole(node: Node) -> bool:
-    return (
-        node.op.elementwise
-        or node.op in (ops.integer_conv, ops.integer_matmul, ops.recurrent, ops.attention)
-        or node.op in KERNELS
-    )
+    return node.op.elementwise or node.op in (ops.integer_conv, ops.integer_matmul, ops.recurrent) or node.op in KERNELS
 
 
 def lower_to_tasks(graph: Graph, has_pairs: bool) -> tuple[Graph, list[Task]]:
@@ -54,7 +51,8 @@ def lower_to_tasks(graph: Graph, has_pairs: bool) -> tuple[Graph, list[Task]]:
             raise UnsupportedError(f"C needs every size in advance, but those of {node.label} depend on data")
     restate = RESTATEMENTS[ops.conv_transpose]
     graph = rebuild(graph, lambda node, inputs: restate(node, *inputs) if node.op is ops.conv_transpose else None)
-    graph = lower_layers(shorten_rescaling(fold_constants(graph, always=(ops.pad,))), has_pairs)
+    graph = fold_constants(scale_sums_not_weights(graph), always=(ops.pad,))
+    graph = lower_layers(shorten_rescaling(graph), has_pairs)
     graph = with_own_outputs(gather_constants(select_kernels(graph, MACHINE, frozenset({"lower.winograd"}))))
     return graph, tasks_of(group(graph, KERNELS))
 

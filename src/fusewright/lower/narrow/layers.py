@@ -18,6 +18,7 @@ from fusewright.kernels.narrow.scalars import drop_zeros
 from fusewright.kernels.narrow.tiles import merged_excess, pack_words
 from fusewright.kernels.narrow.windows import LARGEST_OFFSET, pack_columns, row_three_by_three, row_totals, row_windows
 from fusewright.kernels.staging import Placement
+from fusewright.lower.narrow.hybrid import narrowest
 from fusewright.ops.reductions import COMBINERS, identity_element
 from fusewright.ops.windows import pool_placement, window_counts
 
@@ -89,7 +90,7 @@ def _product(x: Value, weights: Array, placement: Placement, fill: Any, has_pair
     if x.dtype == np.float32:
         filters = min(FLOAT_FILTERS, len(weights))
         panels = np.pad(weights, [(0, -len(weights) % filters), (0, 0)]).reshape(-1, filters, weights.shape[1])
-        return row_conv(x, np.ascontiguousarray(panels.swapaxes(1, 2)), tiling=Tiling(pixels, filters), **attributes)
+        return row_conv(x, narrowest(panels.swapaxes(1, 2)), tiling=Tiling(pixels, filters), **attributes)
     tiling = Tiling(pixels, min(tiles[pixels][0], len(weights)), by_words, excess is not None)
     total = row_conv(x, pack_words(weights, tiling.filters, tiling.merged, not by_words), tiling=tiling, **attributes)
     correction = -fill * weights.sum(1, np.int64)
@@ -101,7 +102,7 @@ def _depthwise(x: Value, weights: Array, placement: Any, fill: Any, has_pairs: b
     attributes = {"shape": _result_shape(x, placement, len(weights)), "placement": placement, "fill": fill}
     by_taps = np.ascontiguousarray(np.moveaxis(weights, 0, -1))
     if x.dtype == np.float32:
-        return row_windows(x, by_taps, combiner="add", dtype=x.dtype, **attributes)
+        return row_windows(x, narrowest(by_taps), combiner="add", dtype=x.dtype, **attributes)
     slides = placement.window == (3, 3) and placement.dilations[1] == 1 and max(placement.low[1], placement.high[1]) < 3
     if has_pairs and slides and x.dtype == np.int8 and x.shape[3] == len(weights) <= LARGEST_OFFSET // 2:
         total = row_three_by_three(x, pack_columns(weights), **attributes)
@@ -152,23 +153,17 @@ def _dense(node: Node, has_pairs: bool, x: Value, weights: Value, x_zero: Any = 
     if (zero and zero.shape[-1:] not in ((), (zero.size,))) or not (numbers := _numbers(x, weights, x_zero, zero, -1)):
         return None
     matrix, fill = numbers
-    if (
-        x.node
-        and x.op is ops.reshape
-        and x.rank == 2
-        and (whole := x.node.inputs[0]).rank == 4
-        and whole.shape[0] == x.shape[0]
-    ):
-        # A flattened image that is stored channels last is read so, with the weights in that order.
-        if _is_channels_last(whole):
-            matrix = np.moveaxis(matrix.reshape(*whole.shape[1:], -1), 0, 2).reshape(matrix.shape)
-            x = ops.move_axis(whole, 1, -1)
+    whole = x.node.inputs[0] if x.node and x.op is ops.reshape and x.rank == 2 else x
+    if whole.rank == 4 > x.rank and whole.shape[0] == x.shape[0] and _is_channels_last(whole):
+        # A flattened image is read as it lies, with the weights in that order.
+        matrix = np.moveaxis(matrix.reshape(*whole.shape[1:], -1), 0, 2).reshape(matrix.shape)
+        x = ops.move_axis(whole, 1, -1)
     rows = ops.reshape(x, shape=(1, 1, x.size // len(matrix), len(matrix)))
     return ops.reshape(_product(rows, matrix.T, POINTWISE, fill, has_pairs), shape=node.output.shape)
 
 
 def _is_channels_last(x: Value) -> bool:
-    while x.node and x.node.op.elementwise:
+    while x.node and x.node.op.elementwise and x.node.operands:
         x = max(x.node.operands, key=lambda operand: (operand.constant is None, operand.size))
     return bool(x.node and x.op is ops.transpose and x.node.attributes["permutation"] == (0, 3, 1, 2))
 

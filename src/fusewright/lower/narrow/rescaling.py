@@ -2,86 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.evaluate import run_node
 from fusewright.ir import Array, Graph, Node, Value, rebuild
 from fusewright.kernels.narrow.scalars import drop_zeros, high_product, saturate, shift_down
+from fusewright.lower.narrow.ranges import Range, find_ranges, is_fixed_rescaling, range_of, requantized
 from fusewright.ops.fixed_point import TIE_BITS, requantize
 from fusewright.transforms.scaled_integers import compact
-
-Range = tuple[Any, Any]
-"""The least and greatest values, as int64 arrays that broadcast to the tensor."""
-
-
-def _range(value: Value, known: Mapping[Value, Range]) -> Range:
-    if value.constant is not None:
-        return (value.constant.astype(np.int64),) * 2
-    return known.get(value) or (np.int64(np.iinfo(value.dtype).min), np.int64(np.iinfo(value.dtype).max))
-
-
-def _requantized(node: Node, x: Array) -> Array:
-    arrays = [np.asarray(x, np.int32), *(value.constant for value in node.inputs[1:])]
-    return run_node(node.with_inputs([ops.constant(array) for array in arrays]), arrays)[0].astype(np.int64)
-
-
-def _is_fixed_rescaling(node: Node) -> bool:
-    if node.op is not requantize or node.inputs[0].dtype != np.int32:
-        return False
-    multiplier, shift = (value.constant for value in node.inputs[1:])
-    return (
-        multiplier is not None and shift is not None and bool(np.all((multiplier >= 0) & (shift >= 0) & (shift < 32)))
-    )
-
-
-def _layer_range(node: Node, x: Range, weights: Range, x_zero: Range = (0, 0), zero: Range = (0, 0)) -> Range:
-    largest = np.max(np.maximum(x[1] - x_zero[0], x_zero[1] - x[0]))
-    reach = np.abs(weights[0]) + np.max(np.abs(zero))
-    if node.op is ops.integer_conv:
-        bound = largest * reach.reshape(len(reach), -1).sum(1).reshape(-1, *[1] * (reach.ndim - 2))
-    else:
-        bound = largest * reach.sum(max(reach.ndim - 2, 0)).max()
-    return -bound, bound
-
-
-def _result_range(node: Node, known: Mapping[Value, Range]) -> Range | None:
-    op, ranges = node.op, [_range(value, known) if value else (0, 0) for value in node.inputs]
-    if op in (ops.integer_conv, ops.integer_matmul):
-        return _layer_range(node, *ranges) if node.inputs[1].constant is not None else None
-    if op is ops.cast:
-        return ranges[0]
-    if op in (ops.transpose, ops.reshape, ops.slice):
-        return np.min(ranges[0][0]), np.max(ranges[0][1])
-    if op is ops.reduce_sum:
-        count = node.inputs[0].size // node.output.size
-        return np.min(ranges[0][0]) * count, np.max(ranges[0][1]) * count
-    if _is_fixed_rescaling(node):
-        return _requantized(node, ranges[0][0]), _requantized(node, ranges[0][1])
-    if (
-        op is ops.shift_left
-        and node.inputs[1].constant is not None
-        and np.all((ranges[1][0] >= 0) & (ranges[1][0] < 31))
-    ):
-        return ranges[0][0] << ranges[1][0], ranges[0][1] << ranges[1][0]
-    if op in (ops.add, ops.subtract, ops.multiply):
-        corners = np.broadcast_arrays(*(getattr(np, op.name)(a, b) for a in ranges[0] for b in ranges[1]))
-        return np.min(corners, 0), np.max(corners, 0)
-    return None
-
-
-def _ranges(graph: Graph) -> dict[Value, Range]:
-    known: dict[Value, Range] = {}
-    for node in graph.nodes:
-        narrow = all(value.dtype.kind in "iu" and value.dtype.itemsize <= 4 and value.size for value in node.operands)
-        if narrow and node.operands and node.output.dtype == np.int32 and node.output.size:
-            found = _result_range(node, known)
-            if found and np.min(found[0]) >= -(2**31) and np.max(found[1]) < 2**31:
-                known[node.output] = found
-    return known
 
 
 def _scalar(value: Value | None) -> Any:
@@ -109,7 +39,7 @@ def _word(array: Any) -> Value:
 def _rounded_twice(node: Node, x: Value, limits: Range, zero: int, rectified: bool) -> Value | None:
     """The second rounding and the zero point become the addend of one multiplication."""
     multiplier, shift = (value.constant.astype(np.int64) for value in node.inputs[1:])
-    least, greatest = (_requantized(node, limit) for limit in limits)
+    least, greatest = (requantized(node, limit) for limit in limits)
     # A channel with one possible result often has a huge bias and a huge shift. It needs neither.
     dead = (least == greatest) & (np.abs(least) < 2**28)
     if not np.all(dead | (np.maximum(-limits[0], limits[1]) < 2**30)):
@@ -139,17 +69,17 @@ def _rounded_to_even(node: Node, x: Value) -> Value | None:
 
 
 def shorten_rescaling(graph: Graph) -> Graph:
-    known = _ranges(graph) if any(node.op is requantize for node in graph.nodes) else {}
+    known = find_ranges(graph) if any(node.op is requantize for node in graph.nodes) else {}
 
     def transform(node: Node, inputs: list[Any]) -> Value | None:
         if node.op is ops.clip and node.output.dtype == np.int32 and inputs[0].shape == node.output.shape:
             bits = {(-128, 127): 8, (-32768, 32767): 16}.get((_scalar(inputs[1]), _scalar(inputs[2])))
             return saturate(inputs[0], bits=bits) if bits else None
-        if not _is_fixed_rescaling(node) or inputs[0].shape != node.output.shape or not node.output.size:
+        if not is_fixed_rescaling(node) or inputs[0].shape != node.output.shape or not node.output.size:
             return None
         if node.attributes["rounding"] == "even":
             return _rounded_to_even(node, inputs[0])
-        return _rounded_twice(node, inputs[0], _range(node.inputs[0], known), *_destination(graph, node.output))
+        return _rounded_twice(node, inputs[0], range_of(node.inputs[0], known), *_destination(graph, node.output))
 
     return rebuild(graph, transform)
 

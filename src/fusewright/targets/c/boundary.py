@@ -8,6 +8,8 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Value, rebuild
+from fusewright.lower.narrow.ranges import find_ranges
+from fusewright.ops.fixed_point import scale_by, split_factor
 
 Scaling = tuple[float, int]
 """A scale and a zero point."""
@@ -18,7 +20,9 @@ VIEWS = (ops.reshape, ops.transpose)
 def _scaling(node: Node, steps: Value) -> Scaling | None:
     """That of a `quantize` or a `dequantize`, if one serves the whole tensor."""
     scale, zero = node.inputs[1].constant, node.inputs[2].constant if node.inputs[2] else np.array(0)
-    fits = steps.dtype in (np.int8, np.uint8, np.int16, np.uint16) and node.inputs[0].shape == node.output.shape
+    fits = (
+        steps.dtype in (np.int8, np.uint8, np.int16, np.uint16, np.int32) and node.inputs[0].shape == node.output.shape
+    )
     if not fits or scale is None or zero is None or scale.size != 1 or zero.size != 1 or not 0 < scale.item() < np.inf:
         return None
     return float(scale.item()), int(zero.item())
@@ -40,6 +44,20 @@ def _quantisers(graph: Graph, value: Value) -> list[Node]:
     return found if len({(_scaling(node, node.output), node.output.dtype) for node in found}) == 1 else []
 
 
+def _steps(graph: Graph, node: Node) -> tuple[Value, Scaling] | None:
+    """The integers that stand for the result of a `dequantize`. A layer's sums get one fine scale for all channels."""
+    steps, scales = node.inputs[0], node.inputs[1].constant
+    if scaling := _scaling(node, steps):
+        return steps, scaling
+    if node.inputs[2] or scales is None or scales.dtype != np.float32 or not np.all((scales > 0) & (scales < np.inf)):
+        return None
+    if steps.shape != node.output.shape or (limits := find_ranges(graph).get(steps)) is None:
+        return None
+    spare_bits = 29 - int(max(-np.min(limits[0]), np.max(limits[1]))).bit_length()
+    unit = float(scales.max()) / 2 ** max(spare_bits, 0)
+    return (scale_by(steps, *split_factor(scales.astype(np.float64) / unit)), (unit, 0)) if spare_bits >= 0 else None
+
+
 def with_integer_ends(graph: Graph) -> tuple[Graph, dict[str, Scaling]]:
     """The graph without those conversions, and the scaling of each input and output that lost one."""
     scalings: dict[str, Any] = {}
@@ -52,12 +70,13 @@ def with_integer_ends(graph: Graph) -> tuple[Graph, dict[str, Scaling]]:
     graph = rebuild(graph, lambda node, new: new[0] if node in dropped else None, inputs, inputs=list(inputs.values()))
     outputs = dict(graph.outputs)
     for name, value in graph.outputs.items():
-        views = []
-        while value.node and value.op in VIEWS:
-            views.append(value.node)
+        last = []
+        while value.node and value.op in (*VIEWS, ops.relu):
+            last.append(value.node)
             value = value.node.inputs[0]
-        if value.node and value.op is ops.dequantize and (scaling := _scaling(value.node, value.node.inputs[0])):
-            outputs[name], scalings[name] = value.node.inputs[0], scaling
-            for view in reversed(views):
-                outputs[name] = view.with_inputs([outputs[name]]).output
+        if value.node and value.op is ops.dequantize and (found := _steps(graph, value.node)):
+            steps, scalings[name] = found
+            for node in reversed(last):
+                steps = ops.maximum(steps, found[1][1]) if node.op is ops.relu else node.with_inputs([steps]).output
+            outputs[name] = steps
     return graph.replace(outputs=outputs), scalings

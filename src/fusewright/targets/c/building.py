@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,15 @@ from fusewright.lower.narrow.tasks import Task
 from fusewright.targets.c import cortex_m4
 from fusewright.targets.c.boundary import Scaling, with_integer_ends
 from fusewright.targets.c.control import Body
-from fusewright.targets.c.driver import Driver
+from fusewright.targets.c.driver import Driver, OutOfReach
 from fusewright.targets.c.emitted import BANNER, EmittedModel, Port
 from fusewright.targets.c.source import Source, Spelling
 from fusewright.targets.hybrid import refuse_host_nodes, refuse_unknown_ops
 from fusewright.transforms.integer_arithmetic import integer_arithmetic
 
 CPUS: dict[str, Spelling | None] = {"generic": None, "cortex-m4": cortex_m4.spell}
+HUNGRY_RULES = ("merge_sibling_matmuls",)
+"""The rules that buy speed with RAM."""
 ARENA_ALIGNMENT = 16
 
 
@@ -42,15 +45,11 @@ def _check(graph: Graph, name: str, cpu: str) -> None:
 
 def _drive(graph: Graph, cpu: str) -> tuple[Driver, Body]:
     """Tables hold 16-bit offsets if these reach."""
-    try:
-        driver = Driver(Source(CPUS[cpu]), np.dtype(np.uint16))
-        return driver, driver.add(graph)
-    except OverflowError:
-        driver = Driver(Source(CPUS[cpu]), np.dtype(np.uint32))
-    try:
-        return driver, driver.add(graph)
-    except OverflowError:
-        raise Error("the model needs an arena of more than 4 GiB") from None
+    for dtype in (np.uint16, np.uint32):
+        with suppress(OutOfReach):
+            driver = Driver(Source(CPUS[cpu]), np.dtype(dtype))
+            return driver, driver.add(graph)
+    raise Error("the model needs an arena of more than 4 GiB")
 
 
 def _ports(values: Mapping[str, Value], body: Body, scalings: Mapping[str, Scaling]) -> list[Port]:
@@ -70,10 +69,12 @@ def emit(
     graph: Graph, *, name: str = "model", cpu: str = "generic", max_ram: int | None = None, float_io: bool = False
 ) -> EmittedModel:
     _check(graph, name, cpu)
-    scalings = graph.metadata.get("quantisation")  # A format that states these has chosen its own ends.
-    if scalings is None and not float_io:
+    graph = integer_arithmetic(graph)
+    scalings = graph.metadata.get("quantisation")
+    # A file that states its scales has chosen the types of its ends, unless it was quantised afterwards.
+    if not float_io and (scalings is None or "quantisation_report" in graph.metadata):
         graph, scalings = with_integer_ends(graph)
-    driver, body = _drive(widen_half_floats(integer_arithmetic(graph)), cpu)
+    driver, body = _drive(widen_half_floats(graph), cpu)
     status = body.arena.bytes if driver.can_fail else None
     size = -(-max(body.arena.bytes + driver.can_fail, 1) // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
     peak = [(_label(item, body.graph), count) for item, count in body.arena.live_at_peak()]
@@ -87,4 +88,6 @@ def emit(
     text = "\n\n".join([f'{BANNER}\n#include "{name}.h"', *driver.source.sections(), entry])
     inputs = _ports({value.name: value for value in body.graph.inputs}, body, scalings or {})
     outputs = _ports(body.graph.outputs, body, scalings or {})
-    return EmittedModel(name, size, driver.source.constant_bytes, inputs, outputs, status, peak, text)
+    return EmittedModel(
+        name, size, driver.source.constant_bytes, driver.source.code_bytes, inputs, outputs, status, peak, text
+    )

@@ -35,6 +35,10 @@ from fusewright.targets.c.control import CONTROL, Body, control_bytes
 from fusewright.targets.c.source import Source
 
 
+class OutOfReach(Exception):
+    """An offset is too large for the tables."""
+
+
 @dataclass
 class Driver:
     """Adds graphs and their kernels to `source`. Tables hold offsets as `offset_dtype`."""
@@ -57,7 +61,7 @@ class Driver:
             [arena.bytes, *(use.value.tensor.bytes for task in tasks for use in task.sources if use.parts > 1)]
         )
         if largest >= np.iinfo(self.offset_dtype).max:
-            raise OverflowError
+            raise OutOfReach
         parameters = [POINTER] * (2 if outermost else 2 + len(graph.inputs))
         self.source.add(define(body.name, parameters, lambda *pointers: _Run(self, body, *pointers).emit()))
         return body

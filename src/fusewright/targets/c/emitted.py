@@ -55,6 +55,7 @@ class EmittedModel:
     name: str
     arena_bytes: int
     constant_bytes: int
+    estimated_code_bytes: int
     inputs: list[Port]
     outputs: list[Port]
     status_offset: int | None

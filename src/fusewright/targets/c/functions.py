@@ -102,8 +102,9 @@ class FunctionPrinter(ExpressionPrinter):
     def spell_read(self, item: Instruction, slot: Instruction) -> str:
         return self.name(slot)
 
-    def spell_load(self, item: Instruction, pointer: Instruction) -> str:
-        return self.element(pointer, item.dtype) + " != 0" * (item.dtype == BOOL)
+    def spell_load(self, item: Instruction, pointer: Instruction, count: Instruction | None = None) -> str:
+        text = self.element(pointer, item.dtype) + " != 0" * (item.dtype == BOOL)
+        return text if count is None else f"{self.name(count)} > 0 ? {text} : 0"
 
     def spell_advance(self, item: Instruction, pointer: Instruction, count: Instruction) -> str:
         steps = self.name(count) if count.opcode == "constant" else f"(ptrdiff_t){self.name(count)}"
@@ -144,8 +145,9 @@ class FunctionPrinter(ExpressionPrinter):
     def print_assign(self, item: Instruction, slot: Instruction, value: Instruction) -> None:
         self.line(f"{self.name(slot)} = {self.name(value)};")
 
-    def print_store(self, item: Instruction, pointer: Instruction, value: Instruction) -> None:
-        self.line(f"{self.element(pointer, value.dtype)} = {self.name(value)};")
+    def print_store(self, item: Instruction, pointer: Instruction, value: Instruction, count: Any = None) -> None:
+        guard = "" if count is None else f"if ({self.name(count)} > 0) "
+        self.line(f"{guard}{self.element(pointer, value.dtype)} = {self.name(value)};")
 
     def print_return(self, item: Instruction, *results: Instruction) -> None:
         self.line(" ".join(["return", *map(self.name, results)]) + ";")

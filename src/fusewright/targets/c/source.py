@@ -15,6 +15,8 @@ from fusewright.targets.c.functions import FunctionPrinter, memory_type
 Spelling = Callable[[Intrinsic], str]
 """Gives a processor's own definition of an intrinsic, which stands under `#if HAS_DSP`."""
 
+STATEMENT_BYTES, INSTRUCTION_BYTES = 3, 4
+
 
 class Source:
     def __init__(self, spelling: Spelling | None) -> None:
@@ -37,6 +39,13 @@ class Source:
     @property
     def constant_bytes(self) -> int:
         return sum(-(-len(content) // 4) * 4 for content in self.tables)
+
+    @property
+    def code_bytes(self) -> int:
+        """An estimate for Thumb-2, from the number of statements and of instructions."""
+        portable = [*self.functions.values(), *(() if self.spelling else self.intrinsics.values())]
+        instructions = sum(self.spelling(item).count("\n") for item in self.intrinsics) if self.spelling else 0
+        return STATEMENT_BYTES * sum(len(printer.lines) for printer in portable) + INSTRUCTION_BYTES * instructions
 
     def sections(self) -> Iterator[str]:
         printers = [*self.intrinsics.values(), *self.functions.values()]
