@@ -20,7 +20,7 @@ MACHINES = {
 
 
 def check(function, *arrays, machine="avx2", symbolic=(), tolerance=1e-5, skip=()):
-    """Builds `function` on inputs like `arrays` (or shapes), whose `symbolic` axes are named, and checks its results."""
+    """Builds `function` on inputs like `arrays` (or shapes), whose `symbolic` axes are named, and checks it."""
     arrays = [normal(*item, seed=seed) if isinstance(item, tuple) else item for seed, item in enumerate(arrays)]
     inputs = [
         fw.ops.input(

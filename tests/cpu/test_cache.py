@@ -30,7 +30,8 @@ def test_a_hit_imports_neither_onnx_nor_the_compiler(tmp_path, entries):
     fw.compile(path := write_model(tmp_path / "model.onnx"))
     script = (
         "import sys, numpy, fusewright\n"
-        "print(fusewright.compile(sys.argv[1])(numpy.ones((2, 40), 'f')).shape, {'onnx', 'fusewright.lower'} & {*sys.modules})"
+        "result = fusewright.compile(sys.argv[1])(numpy.ones((2, 40), 'f'))\n"
+        "print(result.shape, {'onnx', 'fusewright.lower'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True).strip() == "(2, 40) set()"
     assert entries()[0].parent.stat().st_mode & 0o077 == 0

@@ -284,8 +284,8 @@ def _divide_terms(numerator: Dimension, divisor: Dimension) -> tuple[Dimension, 
 def floor_divide(numerator: Dimension, divisor: Dimension) -> Dimension:
     """Python's `//`. Where a symbolic divisor turns out to be zero, the result means nothing."""
     if not isinstance(divisor, Polynomial):
-        if not isinstance(numerator, Polynomial) or divisor == 0:
-            return int(numerator // divisor) if divisor else 0
+        if divisor == 0 or not isinstance(numerator, Polynomial):
+            return 0 if divisor == 0 else numerator // int(divisor)
         return _divide_by_integer(numerator, int(divisor)) if divisor > 0 else floor_divide(-numerator, -divisor)
     whole, rest = _divide_terms(numerator, divisor)
     if rest == 0 or (at_most(0, rest) and at_most(rest + 1, divisor)):
@@ -378,7 +378,7 @@ def substitute(size: Any, values: Mapping[Symbol, Dimension], memo: dict[Atom, D
 
     def value_of(atom: Atom) -> Dimension:
         if isinstance(atom, Symbol):
-            return values[atom] if atom in values else atom.dimension
+            return values.get(atom, atom.dimension)
         assert isinstance(atom, Call)
         if atom not in known:
             known[atom] = FUNCTIONS[atom.function](*(substitute(part, values, known) for part in atom.arguments))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def format_graph(graph: Graph) -> str:
     names: dict[Value | None, str] = {None: "None", **{value: value.name for value in graph.inputs}}
-    lines = []
+    lines: list[str] = []
     for node in graph.nodes:
         if (array := node.output.constant) is not None:
             names[node.output] = str(array.tolist()) if array.size <= 4 else f"<{node.output.type}>"

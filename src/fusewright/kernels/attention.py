@@ -5,6 +5,7 @@ Queries lie across the lanes. The softmax then needs no sums across lanes, and k
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from fusewright.kernels.language import (
     Variable,
     at_least,
     below,
+    either,
     flatten,
     index,
     let,
@@ -26,7 +28,6 @@ from fusewright.kernels.language import (
     local,
     loop,
     multiply_add,
-    otherwise,
     ramp,
     ramp_in,
     scratch,
@@ -67,13 +68,8 @@ def _flops(node: Any) -> Dimension:
 
 @kernel(tiled_attention, read_once=(0, 1, 2), flops=_flops)
 def attend(work: Work, **attributes: Any) -> None:
-    queries = work.shape[1]
-    with when(few := below(queries, work.machine.lanes // 2 + 1)):
-        if few is not False:
-            _one_by_one(work, **attributes)
-    with otherwise():
-        if few is not True:
-            _in_panels(work, **attributes)
+    few = below(work.shape[1], work.machine.lanes // 2 + 1)
+    either(few, partial(_one_by_one, work, **attributes), partial(_in_panels, work, **attributes))
 
 
 def _masked(score: Expression, mask: Expression, fill: float) -> Expression:
@@ -130,7 +126,7 @@ class Panels:
 
     def load(self, image: Dimension, head: Dimension, start: Dimension, size: Dimension) -> None:
         """Brings a block of keys and values together, as their rows may lie far apart."""
-        heads, shared_heads, keys = self.work.shape[2], *self.key.shape[1:3]
+        heads, (_, shared_heads, keys, _) = self.work.shape[2], self.key.shape
         shared = head if shared_heads == heads else let(head // (heads // shared_heads), shared_heads)
         for row in loop(size):
             for source, target in ((self.key, self.keys), (self.value, self.values)):
@@ -197,8 +193,8 @@ class Panels:
                 lines = [
                     sums.load(step * across + vector * lanes, lanes) * factor for step in each_position(column, lanes)
                 ]
-                for lane, line in enumerate(transposed(lines)):
-                    results.store(lane * lanes, line)
+                for number, line in enumerate(transposed(lines)):
+                    results.store(number * lanes, line)
                 for lane in loop(minimum(lanes, self.queries - first - vector * lanes)):
                     at = (image, let(first + vector * lanes + lane, self.queries), head, column)
                     self.work.write(flatten(at, self.work.shape), results.load(lane * lanes, lanes_in(column)))
@@ -253,12 +249,12 @@ def _one_by_one(work: Work, *, scale: float, causal: Any, zero_masked_rows: bool
         for row in loop(seen, keys):
             score = reduce_row(
                 ops.reduce_sum, key.dtype, lanes, (depth,), lambda at: scaled[at[0]] * key[image, shared, row, at[0]]
-            )  # noqa: B023
+            )
             weights[row] = score = _masked(score, mask[image, head, row, asked], fill) if mask else score
             highest.value = at_least(highest.value, score)
         shift = _finite(highest.value)
 
-        def weigh(at: Shape, shift: Expression = shift) -> Expression:
+        def weigh(at: Shape) -> Expression:
             weights[at[0]] = weight = exp_of_normal(weights[at[0]] - shift)
             return weight
 

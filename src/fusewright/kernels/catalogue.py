@@ -1,6 +1,16 @@
 """Every kernel, by its op."""
 
-from fusewright.kernels import attention, convolution, depthwise, matmul, recurrent, reductions, sequential, winograd
+from fusewright.kernels import (
+    attention,
+    convolution,
+    depthwise,
+    matmul,
+    recurrent,
+    reductions,
+    rows,
+    sequential,
+    winograd,
+)
 from fusewright.kernels.work import KERNELS
 
 __all__ = [
@@ -11,6 +21,7 @@ __all__ = [
     "matmul",
     "recurrent",
     "reductions",
+    "rows",
     "sequential",
     "winograd",
 ]

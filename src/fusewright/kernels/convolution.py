@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -40,11 +41,11 @@ def _bands(
         corner = stage(image, first, count)
         for group in loop(groups):
 
-            def locate(pixel: Dimension, group: Dimension = group) -> Buffer:
+            def locate(pixel: Dimension) -> Buffer:
                 spans = zip(unflatten(pixel, (2, *shape[2:-1])), placement.strides, stage.strides, strict=True)
                 return corner + group * channels + sum(position * step * stride for position, step, stride in spans)
 
-            def offset(pixel: Dimension, group: Dimension = group) -> Dimension:
+            def offset(pixel: Dimension) -> Dimension:
                 place = (image * shape[1] + first) * across + let(pixel, (shape[1] - first) * across)
                 return place * shape[-1] + group * filters
 
@@ -59,7 +60,7 @@ def _takes_bands(machine: Machine, node: Node, feeder: Node) -> bool:
     """A pointwise convolution takes a depthwise one's bands, if its threads would split the rows anyway."""
     if not node.attributes["placement"].is_pointwise or feeder.op is direct_conv:
         return False
-    pixels = product(typical(size, 32) for size in node.output.shape[1:-1])
+    pixels = math.prod(typical(size, 32) for size in node.output.shape[1:-1])
     return pixels > typical(node.output.shape[-1], 1) and rows_share_evenly(machine, node)
 
 
@@ -78,7 +79,7 @@ def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile, fill
     cycles = batch * product_cycles(tile, rows * across, panels.shape[2] + 16 * bool(x.feeder), shape[-1])
     row_bytes = placement.strides[0] * product(x.shape[2:]) * x.dtype.itemsize
     most = maximum(machine.level2_bytes // 4 // maximum(row_bytes, 1), ceil_divide(8 * tile.rows, across))
-    pixels = product(typical(size, 32) for size in shape[1:-1])
+    pixels = math.prod(typical(size, 32) for size in shape[1:-1])
     by_rows = bool(x.feeder) or pixels * typical(batch, 1) > typical(shape[-1], 256)
     unit = tile.rows if across == 1 else 1
     panel_parts, row_parts = split_product(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
+from fusewright.kernels.dot import lanes_in
 from fusewright.kernels.language import (
     Buffer,
     Expression,
     Variable,
     all_of,
     below,
+    either,
     flatten,
     let,
     lift,
@@ -22,12 +25,10 @@ from fusewright.kernels.language import (
     loop,
     loops,
     multiply_add,
-    otherwise,
     ramp_in,
     select,
     unflatten,
     vectors,
-    when,
 )
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.reductions import each_row
@@ -81,21 +82,16 @@ class Windows:
         exact, results = shape[-2] % block == 0, local(self.x.dtype, block * lanes)
         padded = placement.low[-1] != 0 or placement.high[-1] != 0
         inside = (exact and not padded) or all_of(below(-1, column), below(column + reach, self.x.shape[-2]))
+
+        def compute(channel: Dimension, guarded: bool) -> None:
+            for position, total in enumerate(self._totals(origin + channel, corner, column, taps, channel, guarded)):
+                results.store(position * lanes, total)
+
         for channel in vectors(shape[-1], lanes):
-            used = lanes if ramp_in(channel) else 1
-            for guarded, side in ((False, when(inside)), (True, otherwise())):
-                with side:
-                    for pixel, total in enumerate(
-                        self._totals(origin + channel, corner, column, taps, channel, guarded)
-                        if inside is not guarded
-                        else ()
-                    ):
-                        results.store(pixel * lanes, total)
+            either(inside, partial(compute, channel, False), partial(compute, channel, True))
             for pixel in loop(block if exact else minimum(block, shape[-2] - left)):
-                write(
-                    flatten((image, *outer, let(left + pixel, shape[-2]), channel), shape),
-                    results.load(pixel * lanes, used),
-                )
+                offset = flatten((image, *outer, let(left + pixel, shape[-2]), channel), shape)
+                write(offset, results.load(pixel * lanes, lanes_in(channel)))
 
     def _taps_inside(self, axis: int, start: Dimension) -> tuple[Dimension, Dimension]:
         """The first tap that lies on the image, and how many do."""

@@ -23,6 +23,7 @@ from fusewright.kernels.language import (
     below,
     dot_pairs,
     dot_quads,
+    either,
     flatten,
     let,
     lift,
@@ -38,6 +39,9 @@ from fusewright.kernels.language import (
 )
 from fusewright.kernels.machine import CACHE_LINE, Machine
 from fusewright.kernels.work import Work, Writer, typical
+
+LOAD_COST = 0.3
+"""Of a load in the inner loop, against a multiply-add."""
 
 CHAINS = 8
 """The independent multiply-adds that keep two units of latency four busy."""
@@ -81,7 +85,7 @@ def choose_tile(
         width, height = typical(columns, 960), typical(960 if rows is None else rows, 960)
         whole, rest = divmod(height, tile.rows)
         steps = [(whole, tile.rows), (rest > 0, rest)]
-        work = sum(count * (n * tile.vectors + 0.3 * (n + tile.vectors)) for count, n in steps)
+        work = sum(count * (n * tile.vectors + LOAD_COST * (n + tile.vectors)) for count, n in steps)
         return -(-width // (tile.width * sharers)) * work
 
     widths = range(1, machine.registers // 8 + 2)
@@ -146,16 +150,15 @@ class Product:
 
         if rows % height == 0:
             return run(number * height, height, 0)
-        with when(whole := below(number, rows // height)):
-            if whole is not False:
-                run(number * height, height, 0)
-        with otherwise():
+
+        def last_rows() -> None:
             if isinstance(rest := rows % height, int):
-                run(rows - rest, rest, 0)
-            else:
-                size = 2 - height % 2
-                for pair in loop(ceil_divide(rows - number * height, size)):
-                    run(let(number * height + pair * size, rows), size, pair * size, exact=False)
+                return run(rows - rest, rest, 0)
+            size = 2 - height % 2
+            for pair in loop(ceil_divide(rows - number * height, size)):
+                run(let(number * height + pair * size, rows), size, pair * size, exact=False)
+
+        either(below(number, rows // height), lambda: run(number * height, height, 0), last_rows)
 
     def _multiply(self, rows: list[Buffer], panel: Buffer, target: Buffer, ahead: Any, initial: Any) -> None:
         tile, depth, group = self.tile, self.depth, pairing(panel.dtype)
@@ -190,8 +193,8 @@ class Product:
                     self._prefetch(panel, right + block * unrolled, unrolled, *ahead)
                 for step in range(unrolled):
                     advance(step % ways, left + (block * unrolled + step) * depth.step, right + block * unrolled + step)
-            for step in loop(length % unrolled):
-                position = length // unrolled * unrolled + step
+            for extra in loop(length % unrolled):
+                position = length // unrolled * unrolled + extra
                 advance(0, left + position * depth.step, right + position)
         for row, vector in cells:
             first, *others = (total[row, vector].value for total in totals)
@@ -229,8 +232,8 @@ class Product:
             panel = let(chosen[0] + step, total)
             height = tile.rows if self.rows % tile.rows == 0 else minimum(tile.rows, self.rows - number * tile.rows)
             for row in loop(0 if rows_first or write else height):
-                for place in range(tile.width - 1, -1, -line):
-                    work.anticipate(offset(number * tile.rows + row) + panel * tile.width + place)
+                for last in range(tile.width - 1, -1, -line):
+                    work.anticipate(offset(number * tile.rows + row) + panel * tile.width + last)
             self.into(results, panels + panel * panel_size, number, streams)
             for row in loop(height):
                 for place, column in panel_columns(tile, panel, columns):

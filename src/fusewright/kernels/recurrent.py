@@ -68,8 +68,8 @@ def run_steps(work: Work, *, cells: tuple[Cell, ...], tile: Tile, from_zero: boo
             unit = panel * tile.width + line * (CACHE_LINE // inputs.dtype.itemsize)
             half(step + 1).prefetch(flatten((direction, row, unit), states), write=True)
             sequence.prefetch(flatten((now, row, direction, unit), (time, batch, directions, width)), write=True)
-            for gate in range(gates if inputs.strides() else 0):
-                inputs.locate((now, row, direction, gate, unit)).prefetch(0)
+            for each_gate in range(gates if inputs.strides() else 0):
+                inputs.locate((now, row, direction, each_gate, unit)).prefetch(0)
         with when(from_zero and same(step, 0)):
             for offset in vectors(gates * gate_size, machine.lanes):
                 products[offset] = 0.0

@@ -1,17 +1,15 @@
-"""Reductions, and the composites that reduce rows and then go over them again."""
+"""Reductions."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Dimension, DType, Op, Shape, Value, topological_order
+from fusewright.ir import Dimension, DType, Op, Shape
 from fusewright.ir.dimensions import at_most, ceil_divide, minimum, product
-from fusewright.kernels import mathematics
-from fusewright.kernels.fusion import Fusion, Reader
+from fusewright.kernels.fusion import Reader
 from fusewright.kernels.language import (
     Expression,
     Variable,
@@ -22,7 +20,6 @@ from fusewright.kernels.language import (
     loop,
     ramp,
     ramp_in,
-    scratch,
     select,
     unflatten,
     vectors,
@@ -99,7 +96,7 @@ def reduce(work: Work, *, axes: tuple[int, ...], keepdims: bool) -> None:
             at = unflatten(row, kept_shape)
             work.write(
                 row, reduce_row(op, x.dtype, machine.lanes, reduced_shape or (1,), lambda inner: read(at, inner))
-            )  # noqa: B023
+            )
         return
     rows, columns, lanes = product(kept_shape[:-1]), kept_shape[-1], machine.lanes
     wanted = tasks_wanted(machine, cycles, each=1)
@@ -132,78 +129,3 @@ def each_row(work: Work, rows: Dimension, cycles: Dimension) -> Iterator[Dimensi
     for ((first, count),) in share(work.machine, cycles, split(rows, 1, tasks_wanted(work.machine, cycles))):
         for step in loop(count):
             yield let(first + step, rows)
-
-
-ROW_OPS = (ops.softmax, ops.log_softmax, ops.layer_norm, ops.rms_norm)
-
-
-@kernel(*ROW_OPS, flops=lambda node: 8 * node.output.size)
-def over_rows(work: Work, **attributes: Any) -> None:
-    """Follows the op's definition, for axes that come last: a pass over the row for each reduction, then one to write."""
-    x, machine, shape = work.inputs[0], work.machine, work.shape
-    first = min(attributes.get("axes", [attributes.get("axis")]))
-    outer, inner = shape[:first], shape[first:]
-    result, reductions, exponentials = row_definition(work)
-    # What is dear to compute and needed again stays in a row of scratch memory.
-    kept = [*[x.value] * (x.strides() is None), *exponentials * (work.node.op is ops.softmax)]
-    rooms = {value: scratch(x.dtype, product(inner), machine.threads) for value in kept}
-    for row in each_row(work, product(outer), x.value.size * 8 // machine.lanes):
-        at, fusion = unflatten(row, outer), work.fusion
-        for reduction in reductions:
-            assert reduction.node is not None
-            operand = reduction.node.inputs[0]
-            needed = {
-                value
-                for node in topological_order([operand], work.node.inputs.__contains__, lambda symbol: None)
-                for value in node.inputs
-            }
-            fresh = [value for value in rooms if value in {operand, *needed} and value not in fusion.given]
-
-            def read(
-                position: Shape,
-                fusion: Fusion = fusion,
-                operand: Value = operand,
-                fresh: list[Value] = fresh,
-                at: Shape = at,
-            ) -> Expression:
-                known = fusion.knowing({value: _exponential(fusion, value) for value in exponentials})
-                for value in fresh:
-                    rooms[value][flatten(position, inner)] = known.read(value, (*at, *position))
-                return known.read(operand, (*at, *position))
-
-            total = reduce_row(reduction.node.op, x.dtype, machine.lanes, inner, read)
-            stored = {value: lambda at, value=value: rooms[value][flatten(at[first:], inner)] for value in fresh}
-            fusion = fusion.knowing({reduction: lambda at, total=total: total, **stored})  # type: ignore[misc]
-        for line in loop(product(inner[:-1])):
-            for column in vectors(inner[-1], machine.lanes):
-                position = (*at, *unflatten(line, inner[:-1]), column)
-                work.write(flatten(position, shape), fusion.read(result, position))
-
-
-def _exponential(fusion: Fusion, value: Value) -> Reader:
-    """A softmax's exponents are never positive, which allows a shorter `exp`."""
-    assert value.node is not None
-    function = mathematics.exp_of_normal if value.dtype == np.float32 else SCALARS[ops.exp]
-    operand = value.node.inputs[0]
-    return lambda at: function(fusion.read(operand, at))
-
-
-def row_definition(work: Work) -> tuple[Value, list[Value], list[Value]]:
-    """The node's result in primitives and elementwise ops, with the reductions and exponentials among them."""
-    replacements: dict[Any, Any] = {}
-
-    def expand(node: Any, inputs: list[Any]) -> Value:
-        (result,) = node.op.expand(node, inputs)
-        for inner in topological_order([result], inputs.__contains__, lambda symbol: None):
-            operands = [replacements.get(value, value) for value in inner.inputs]
-            whole = inner.op.definition and not inner.op.elementwise
-            replacements[inner.output] = expand(inner, operands) if whole else inner.with_inputs(operands).output
-        return replacements[result]
-
-    result = expand(work.node, list(work.node.inputs))
-    nodes = topological_order([result], work.node.inputs.__contains__, lambda symbol: None)
-    return (
-        result,
-        [node.output for node in nodes if node.op in COMBINERS],
-        [node.output for node in nodes if node.op is ops.exp],
-    )

@@ -9,7 +9,6 @@ from fusewright import ops
 from fusewright.ir import Dimension, Shape
 from fusewright.ir.dimensions import minimum, product
 from fusewright.kernels.elementwise import elements
-from fusewright.kernels.fusion import checked_index
 from fusewright.kernels.language import (
     INDEX,
     Expression,
@@ -27,6 +26,7 @@ from fusewright.kernels.language import (
     unflatten,
     vectors,
 )
+from fusewright.kernels.movers import checked_index
 from fusewright.kernels.reductions import each_row
 from fusewright.kernels.scalars import SCALARS
 from fusewright.kernels.work import Work, kernel
@@ -39,7 +39,7 @@ def _lines(work: Work, axis: int, cost: int) -> Iterator[tuple[Dimension, Callab
     others = replaced(shape, axis, 1)
     for line in each_row(work, product(others), product(shape) * cost):
         at = unflatten(line, others)
-        yield line, lambda position, at=at: replaced(at, axis, position)  # type: ignore[misc]
+        yield line, lambda position: replaced(at, axis, position)
 
 
 def sorts_before(a: Expression, b: Expression) -> Expression:

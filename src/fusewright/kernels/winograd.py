@@ -6,7 +6,9 @@ transform gives a block of results. This goes through the image in runs of patch
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -77,7 +79,7 @@ def winograd_conv(
 
 def _separably(
     functions: Sequence[Callable[..., list[Expression]]],
-    spans: Shape,
+    spans: tuple[int, ...],
     counts: Shape,
     dtype: DType,
     lanes: int,
@@ -85,17 +87,21 @@ def _separably(
     store: Callable[[Shape, Expression], None],
 ) -> None:
     """Applies a function along each axis in turn. Of each result but the last only `counts` places go further."""
+
+    def from_room(room: Buffer, at: Shape) -> Expression:
+        return room.load(flatten(at, spans) * lanes, lanes)
+
     for axis, function in enumerate(functions):
-        room = local(dtype, int(product(spans)) * lanes)
+        room = local(dtype, math.prod(spans) * lanes)
         for at in loops((*counts[:axis], 1, *spans[axis + 1 :])):
-            results = function([load(replaced(at, axis, place)) for place in range(int(spans[axis]))])
+            results = function([load(replaced(at, axis, place)) for place in range(spans[axis])])
             for place, result in enumerate(results):
                 if axis < len(spans) - 1:
                     room.store(flatten(replaced(at, axis, place), spans) * lanes, result)
                 else:
                     with when(below(place, counts[axis])):
                         store(replaced(at, axis, place), result)
-        load = lambda at, room=room: room.load(flatten(at, spans) * lanes, lanes)  # type: ignore[misc]  # noqa: E731
+        load = partial(from_room, room)
 
 
 class Patches:
@@ -150,12 +156,12 @@ class Patches:
         strides[-1] = self.channels if self.gaps[-1] == 1 else strides[-1]
         for channel in vectors(self.channels, lanes):
 
-            def load(at: Shape, channel: Dimension = channel) -> Expression:
+            def load(at: Shape) -> Expression:
                 offset = sum(place * stride for place, stride in zip(at, strides, strict=True)) + channel
                 source.prefetch(offset + self.transforms[-1].outputs * self.channels)  # For the next patch.
                 return source[offset]
 
-            def store(at: Shape, value: Expression, channel: Dimension = channel) -> None:
+            def store(at: Shape, value: Expression) -> None:
                 self.data[flatten(at, spans) * self.data_stride + slot * self.channels + channel] = value
 
             functions = [transform.of_data for transform in self.transforms]
@@ -167,7 +173,7 @@ class Patches:
         depth = Depth(channels, (_segments(self.work.node),), (self.gaps[-1] * channels,))
         for place in loop(self.places):
             rows = self.data + place * self.data_stride
-            products = Product(tile, count, lambda row, rows=rows: rows + row * channels, depth)  # type: ignore[misc]
+            products = Product(tile, count, lambda row: rows + row * channels, depth)
             weights = self.panels + (panel * self.places + place) * depth.size * tile.width
             for number in loop(products.tiles):
                 products.into(
@@ -184,15 +190,15 @@ class Patches:
             for place, column in panel_columns(tile, panel, shape[-1], wide=False):
                 here, lanes = self.results + slot * tile.width + place, lanes_in(column)
 
-                def load(at: Shape, here: Buffer = here, lanes: int = lanes) -> Expression:
+                def load(at: Shape) -> Expression:
                     return here.load(flatten(at, self.spans) * self.result_stride, lanes)
 
-                def store(at: Shape, value: Expression, column: Dimension = column) -> None:
+                def store(at: Shape, value: Expression) -> None:
                     position = [
                         let(start + step * gap, size)
                         for start, step, gap, size in zip(corner, at, self.gaps, shape[1:-1], strict=True)
-                    ]  # noqa: B023
-                    self.work.write(flatten((image, *position, column), shape), value)  # noqa: B023
+                    ]
+                    self.work.write(flatten((image, *position, column), shape), value)
 
                 _separably(
                     [transform.of_products for transform in self.transforms],
@@ -230,7 +236,7 @@ def _flops(node: Node) -> Dimension:
 def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile, transforms: Transforms, fill: int) -> None:
     machine, (panels, places, channels, _) = work.machine, work.inputs[1].shape
     grid = _grid(work.node)
-    total, usual = let(product(grid)), typical(grid[0], 1) * product(typical(size, 12) for size in grid[1:])
+    total, usual = let(product(grid)), typical(grid[0], 1) * math.prod(typical(size, 12) for size in grid[1:])
     cycles = places * product_cycles(tile, total, channels, shape[-1])
     most = maximum(machine.level2_bytes // 2 // (4 * places * work.inputs[0].shape[-1]), 4 * tile.rows)
     by_rows = usual >= 3 * tile.rows * machine.threads

@@ -9,7 +9,7 @@ from typing import Any
 from fusewright.ir import Dimension, Node, Op, Shape, Symbol, Value
 from fusewright.ir.dimensions import substitute, symbols_of
 from fusewright.kernels.conversions import storage
-from fusewright.kernels.fusion import Fusion
+from fusewright.kernels.fusion import Fusion, everywhere
 from fusewright.kernels.language import Buffer, Expression, unflatten
 from fusewright.kernels.machine import Machine
 
@@ -53,7 +53,8 @@ class Source:
 
     def is_dense(self, axes: int) -> bool:
         """Whether the last so many axes lie in memory in row-major order."""
-        strides, expected = self.strides(), 1
+        strides = self.strides()
+        expected: Dimension = 1
         if strides is None:
             return False
         for size, stride in list(zip(self.shape, strides, strict=True))[: -axes - 1 : -1]:
@@ -96,7 +97,7 @@ class Work:
         """An element of the node's result, after the epilogue."""
         if self.root is self.node.output:
             return element
-        return self.fusion.knowing({self.node.output: lambda at: element}).read(
+        return self.fusion.knowing({self.node.output: everywhere(element)}).read(
             self.root, unflatten(offset, self.root.shape)
         )
 

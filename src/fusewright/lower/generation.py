@@ -25,7 +25,7 @@ def symbols_of_step(step: Step) -> tuple[Symbol, ...]:
 def structure(step: Step) -> Hashable:
     """Equal for steps that can share one function."""
     numbers: dict[Any, Hashable] = {None: None, **{value: position for position, value in enumerate(step.inputs)}}
-    parts = []
+    parts: list[Hashable] = []
     for node in step.nodes:
         operands = tuple(numbers[value] if value in numbers else attribute_key(value.constant) for value in node.inputs)
         numbers.update({value: (len(parts), value.index) for value in node.outputs})
@@ -54,7 +54,7 @@ def generate_step(step: Step, machine: Machine, inputs: Sequence[Buffer], output
         fusion,
         outputs,
         feeder,
-        [fusion.buffers[value] for value in step.overwritable if value in fusion.buffers],
+        [fusion.buffers[value] for value in step.overwritable],
     )
     KERNELS[step.anchor.op].generate(work, **step.anchor.attributes)
 

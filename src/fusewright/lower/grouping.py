@@ -6,6 +6,7 @@ epilogue. Fusible nodes before it are computed as it reads them.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -14,8 +15,9 @@ from typing import Any
 
 from fusewright import ops
 from fusewright.ir import Dimension, Graph, Node, Op, Value
-from fusewright.kernels.fusion import MOVERS, is_literal
+from fusewright.kernels.fusion import is_literal
 from fusewright.kernels.machine import Machine
+from fusewright.kernels.movers import MOVERS
 from fusewright.kernels.views import VIEWS, keeps_order
 from fusewright.kernels.work import Kernel
 
@@ -74,6 +76,10 @@ class Step:
         return sum(picked.get(value, value).tensor.bytes for value in (*self.inputs, *self.outputs))
 
 
+Uses = dict[tuple[Step, Hashable], None]
+"""The steps that read a value and how, as an ordered set."""
+
+
 def _is_free(node: Node) -> bool:
     """Whether the node does no work, so that every reader can have a copy."""
     return node.op in VIEWS or node.op in (ops.iota, ops.dimensions)
@@ -104,111 +110,97 @@ def _epilogue_candidates(graph: Graph, kernels: Mapping[Op, Kernel]) -> set[Node
     """The nodes that could be part of an epilogue, which is a better place for them than a reader's kernel."""
     found: set[Node] = set()
     for node in graph.nodes:
-        if node.op in kernels and kernels[node.op].epilogue:
-            found.add(node)
-        elif any(
+        continues = any(
             value.node in found
             and value not in graph.roots
             and all(_is_aligned(user, value) for user in graph.users[value])
             for value in node.operands
-        ):
+        )
+        if continues or (node.op in kernels and kernels[node.op].epilogue):
             found.add(node)
     return found
 
 
+def _can_join(node: Node, uses: Uses, in_epilogue: bool, fuse: bool) -> bool:
+    """Whether the steps that read the node's result can compute it themselves."""
+    if len(node.outputs) > 1 or any(len(step.nodes) >= LARGEST_STEP for step, _ in uses):
+        return False
+    if _is_free(node):
+        return keeps_order(node) or all(access is not Access.MEMORY for _, access in uses)
+    if len(uses) != 1 or not fuse:
+        return False
+    ((step, access),) = uses
+    if not _is_fusible(node):
+        return access is Access.ALIGNED and step.anchor is None and in_epilogue
+    if access is Access.ALIGNED and not (in_epilogue and step.anchor):
+        return len(node.inputs) <= MOST_FUSED_PARTS or all(map(keeps_order, step.nodes))
+    return not isinstance(access, Access) and not in_epilogue and len(node.inputs) <= MOST_FUSED_PARTS
+
+
+def _anchor_access(kernel: Kernel | None, position: int) -> Hashable:
+    if kernel is None or position in kernel.in_memory:
+        return Access.MEMORY
+    return position if position in kernel.read_once else Access.REPEATED
+
+
 def group(graph: Graph, kernels: Mapping[Op, Kernel], fuse: bool = True) -> list[Step]:
     """The steps in order. Nodes that are neither fusible nor in `kernels` get a step each, with operands in memory."""
-    reads: dict[Value, dict[tuple[Step, Hashable], None]] = defaultdict(dict)
+    reads: dict[Value, Uses] = defaultdict(dict)
     epilogues = _epilogue_candidates(graph, kernels)
     steps: list[Step] = []
-
-    def can_join(node: Node) -> bool:
-        uses = reads[node.output]
-        if (
-            len(node.outputs) > 1
-            or node.output in graph.roots
-            or any(len(step.nodes) >= LARGEST_STEP for step, _ in uses)
-        ):
-            return False
-        if _is_free(node):
-            return keeps_order(node) or all(access is not Access.MEMORY for _, access in uses)
-        if len(uses) != 1 or not fuse:
-            return False
-        ((step, access),) = uses
-        if not _is_fusible(node):
-            return access is Access.ALIGNED and step.anchor is None and node in epilogues
-        if access is Access.ALIGNED and (node not in epilogues or step.anchor is None):
-            return len(node.inputs) <= MOST_FUSED_PARTS or all(map(keeps_order, step.nodes))
-        return not isinstance(access, Access) and node not in epilogues and len(node.inputs) <= MOST_FUSED_PARTS
-
     for node in reversed(graph.nodes):
         if node.output.constant is not None:
             continue
-        if can_join(node):
-            uses = list(reads.pop(node.output))
+        if node.output not in graph.roots and _can_join(node, reads[node.output], node in epilogues, fuse):
+            uses = reads.pop(node.output)
         else:
             steps.append(Step(node.outputs))
-            uses = [(steps[-1], Access.ALIGNED)]
+            uses = {(steps[-1], Access.ALIGNED): None}
         for step in dict.fromkeys(step for step, _ in uses):
-            step.nodes.append(node)
-        for step, access in uses:
-            if not _is_fusible(node):
-                step.anchor = node
-            for position, operand in enumerate(node.inputs):
-                if operand is None:
-                    continue
-                if step.anchor is not node:
-                    reads[operand][step, _passed_on(node, position, access)] = None
-                elif node.op not in kernels or position in kernels[node.op].in_memory:
-                    reads[operand][step, Access.MEMORY] = None
-                else:
-                    reads[operand][step, position if position in kernels[node.op].read_once else Access.REPEATED] = None
-    steps.reverse()
+            step.nodes.insert(0, node)
+            step.anchor = step.anchor if _is_fusible(node) else node
+        for (step, access), (position, operand) in itertools.product(uses, enumerate(node.inputs)):
+            if operand is not None:
+                own = (
+                    _passed_on(node, position, access)
+                    if _is_fusible(node)
+                    else _anchor_access(kernels.get(node.op), position)
+                )
+                reads[operand][step, own] = None
+    accesses: dict[tuple[Step, Value], set[Hashable]] = defaultdict(set)
     for value, uses in reads.items():
-        accesses: dict[Step, set[Hashable]] = defaultdict(set)
         for step, access in uses:
-            accesses[step].add(access)
-        for step, kinds in accesses.items():
-            if not is_literal(value) or Access.MEMORY in kinds:
-                step.inputs.append(value)
-            if kinds == {Access.ALIGNED}:
-                step.overwritable.append(value)
+            accesses[step, value].add(access)
     for step in steps:
-        step.nodes.reverse()
-        order = {
-            value: position
-            for position, value in enumerate(dict.fromkeys(value for node in step.nodes for value in node.operands))
-        }
-        step.inputs.sort(key=order.__getitem__)
+        operands = dict.fromkeys(value for node in step.nodes for value in node.operands)
+        kinds = {value: accesses[step, value] for value in operands if (step, value) in accesses}
+        step.inputs = [value for value in kinds if not is_literal(value) or Access.MEMORY in kinds[value]]
+        step.overwritable = [value for value in step.inputs if kinds[value] == {Access.ALIGNED}]
         step.flops = sum(node.output.size for node in step.nodes if node.op.elementwise)
-        step.flops += kernels[step.anchor.op].flops(step.anchor) if step.anchor and step.anchor.op in kernels else 0
-    return steps
+        if step.anchor and step.anchor.op in kernels:
+            step.flops += kernels[step.anchor.op].flops(step.anchor)
+    return steps[::-1]
 
 
 def attach_feeders(graph: Graph, steps: list[Step], kernels: Mapping[Op, Kernel], machine: Machine) -> list[Step]:
     """Merges each step that can take its first operand band by band with the step that makes it."""
-    makers = {
-        step.outputs[0]: step
-        for step in steps
-        if step.anchor and step.anchor.op in kernels and kernels[step.anchor.op].bands
-    }
-    absorbed = set()
+    makers: dict[Value, tuple[Step, Node]] = {}
     for step in steps:
-        if not (step.anchor and step.anchor.op in kernels and (feeder := makers.get(fed := step.anchor.inputs[0]))):
+        if step.anchor is None or step.anchor.op not in kernels:
             continue
-        alone = len(graph.users[fed]) == 1 and fed not in graph.roots and not feeder.feeder
-        if (
-            alone
-            and feeder.anchor
-            and fed.shape == feeder.anchor.output.shape
-            and kernels[step.anchor.op].takes_bands(machine, step.anchor, feeder.anchor)
-        ):
-            step.feeder, step.flops, step.nodes = (
-                feeder,
-                step.flops + feeder.flops,
-                list(dict.fromkeys(feeder.nodes + step.nodes)),
-            )
+        kernel, fed, result = kernels[step.anchor.op], step.anchor.inputs[0], step.outputs[0]
+        if fed in makers and kernel.takes_bands(machine, step.anchor, makers[fed][1]):
+            step.feeder = feeder = makers[fed][0]
+            step.flops += feeder.flops
+            step.nodes = list(dict.fromkeys(feeder.nodes + step.nodes))
             step.inputs = [value for value in dict.fromkeys(feeder.inputs + step.inputs) if value is not fed]
             step.overwritable = [value for value in step.overwritable if value not in feeder.inputs]
-            absorbed.add(feeder)
+        elif (
+            kernel.bands
+            and result not in graph.roots
+            and len(graph.users[result]) == 1
+            and result.shape == step.anchor.output.shape
+        ):
+            makers[result] = step, step.anchor
+    absorbed = {step.feeder for step in steps}
     return [step for step in steps if step not in absorbed]

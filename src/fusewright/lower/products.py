@@ -124,7 +124,7 @@ def lower_recurrent(
         halves = ops.reshape(bias, shape=(directions, 2, *shape[1:]))
         input_bias, hidden_bias = (ops.squeeze(ops.slice_axis(halves, 1, half, half + 1), 1) for half in (0, 1))
         inputs = inputs + input_bias
-    tile = choose_tile(machine, x.dtype, width, batch, -(-machine.threads // int(directions)))
+    tile = choose_tile(machine, x.dtype, width, batch, -(-machine.threads // typical(directions, 1)))
     panels = pack(ops.move_axis(ops.reshape(hidden_weights, shape=(*shape, width)), 2, 3), tile.width)
     first = [state or ops.full(states, 0, x.dtype) for state in (first_hidden, first_memory)]
     return time_loop(

@@ -11,7 +11,7 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Graph, Node, Op, rebuild
 from fusewright.kernels.machine import Machine
-from fusewright.kernels.reductions import ROW_OPS
+from fusewright.kernels.rows import ROW_OPS
 from fusewright.kernels.winograd import transform_filters
 from fusewright.lower import products, windows
 from fusewright.lower.layouts import sink_transposes

@@ -12,7 +12,7 @@ from fusewright.ir.dimensions import product
 from fusewright.kernels.convolution import direct_conv
 from fusewright.kernels.depthwise import depthwise
 from fusewright.kernels.dot import choose_tile, pack
-from fusewright.kernels.machine import MEMORY_BYTES_PER_CYCLE, Machine  # noqa: F401
+from fusewright.kernels.machine import Machine
 from fusewright.kernels.staging import Placement
 from fusewright.lower.products import arithmetic_dtype, centred, pad_last_axis_to_even
 from fusewright.lower.winograd import by_winograd

@@ -18,6 +18,7 @@ from fusewright.kernels.language.control import (
     call,
     checked,
     define,
+    either,
     forever,
     leave,
     loop,

@@ -110,7 +110,7 @@ class Builder:
         return self._known.setdefault(key, instruction)
 
     @contextmanager
-    def nested(self, **kind: bool) -> Iterator[Block]:
+    def nested(self, **kind: Any) -> Iterator[Block]:
         self.blocks.append(block := Block(len(self.blocks), **kind))
         yield block
         self.blocks.pop().open = False

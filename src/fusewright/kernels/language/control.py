@@ -134,6 +134,17 @@ def otherwise() -> Iterator[None]:
         choice.blocks = [*choice.blocks, body]
 
 
+def either(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> None:
+    """`when` and `otherwise`, without tracing a side that is known never to run."""
+    if isinstance(condition, bool):
+        (first if condition else second)()
+        return
+    with when(condition):
+        first()
+    with otherwise():
+        second()
+
+
 def call(callee: Function | str | Expression, *arguments: Any, result: DType = VOID) -> Expression:
     """Calls a traced function, a C function by name, or a pointer. Numbers and sizes are passed as int64."""
     operands = [lift(argument) for argument in arguments]

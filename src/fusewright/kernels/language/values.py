@@ -17,7 +17,7 @@ def _binary(opcode: str, swapped: bool = False, dtype: DType | None = None) -> C
 
 
 class Expression(Instruction):
-    """An instruction with Python's operators. On integers `/` and `%` truncate, and need a divisor that is safe everywhere."""
+    """An instruction with Python's operators. On integers `/` and `%` truncate, and need an always safe divisor."""
 
     __slots__ = ()
     __array_ufunc__ = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from fusewright import ops
@@ -65,10 +65,8 @@ class Driver:
     If `timed`, it notes the time before each of the outermost steps and after the last.
     """
 
-    def __init__(
-        self, program: Program, machine: Machine, on_kernel: Callable[[Function], None], timed: bool = False
-    ) -> None:
-        self.machine, self.on_kernel = machine, on_kernel
+    def __init__(self, program: Program, machine: Machine, timed: bool = False) -> None:
+        self.machine = machine
         self.kernels: dict[Hashable, Function] = {}
         self.weights: dict[int, tuple[int, Array]] = {}
         """By each array's identity: its offset, and the array."""
@@ -192,7 +190,6 @@ class Driver:
                 pointers[value] = reserve(self.workspace, self.new_region(), value.tensor.bytes)
         if (key := structure(step)) not in self.kernels:
             self.kernels[key] = function_of(step, self.machine, f"kernel_{len(self.kernels)}")
-            self.on_kernel(self.kernels[key])
         sizes = [symbol.dimension for symbol in symbols_of_step(step)]
         call(self.kernels[key], self.workspace, *(pointers[value] for value in (*step.inputs, *step.outputs)), *sizes)
         if self.kernels[key].can_fail:

@@ -5,6 +5,7 @@ Anything but plain arrays that suit the model goes to Python, which converts the
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from fusewright.ir import Requirement, Value
@@ -164,11 +165,9 @@ class Entry:
             _python("PyObject_CallNoArgs", words(workspace)[Word.RAISE].to(POINTER))
         give_up_if(status.differs(0), workspace)
         for value, word in self.layout.shapes.items():
-            size: Any = value.dtype.itemsize
-            for axis in range(value.rank):
-                size = arguments[word + axis] * size
+            length = math.prod((arguments[word + axis] for axis in range(value.rank)), start=lift(value.dtype.itemsize))
             data = new_output(self.outputs.index(value), value, arguments + word, workspace)
-            _python("memcpy", data.to(POINTER), arguments[self.layout.pointers[value]].to(POINTER), size)
+            _python("memcpy", data.to(POINTER), arguments[self.layout.pointers[value]].to(POINTER), length)
         _put_back(table, workspace)
         _drop(objects, len(self.inputs))
         return self._package(table, positional, results)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
 from fusewright.ir import Graph
-from fusewright.kernels.language import Function
 from fusewright.kernels.machine import Machine
 from fusewright.lower import Program
 from fusewright.targets.cpu import runtime
@@ -18,11 +19,17 @@ from fusewright.targets.model import Signature
 from fusewright.targets.progress import progress
 
 
+@lru_cache(8)
+def _runtime_object(machine: Machine) -> bytes:
+    return compile_module(runtime.functions(machine), machine)
+
+
 def generate(source: Graph, program: Program, machine: Machine, timed: bool = False) -> Executable:
-    kernels: list[Function] = []
-    driver = Driver(program, machine, kernels.append, timed)
-    objects = [compile_module([kernel], machine) for kernel in progress(kernels, "Compiling kernels")]
-    objects.append(compile_module([*runtime.functions(machine), *Entry(program, machine).functions()], machine))
+    driver = Driver(program, machine, timed)
+    objects = [
+        compile_module([kernel], machine) for kernel in progress(list(driver.kernels.values()), "Compiling kernels")
+    ]
+    objects += [_runtime_object(machine), compile_module(Entry(program, machine).functions(), machine)]
     objects.append(compile_module([driver.function], machine, 0))
     weights = allocate(driver.weight_bytes)
     for offset, array in driver.weights.values():

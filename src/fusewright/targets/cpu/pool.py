@@ -58,7 +58,7 @@ def _pause() -> None:
 def _take_part(
     pool: Buffer, thread: Any, function: Expression, record: Expression, count: Expression, threads: Expression
 ) -> None:
-    """Runs the thread's own part of the iterations, which keeps its data in its cache, then what is left of the others."""
+    """Runs the thread's own part, whose data its cache may hold, and then what is left of the others."""
     chunk, single = at_least(count / (threads * 8), 1), count.equals(threads)
     with when(single):  # There is nothing to take over, so no other thread's mailbox need be fetched.
         call(function, record, thread, thread + 1, thread)
@@ -76,7 +76,7 @@ def _take_part(
 def share(
     machine: Machine, pool: Buffer, function: Expression, record: Expression, count: Expression, threads: Expression
 ) -> None:
-    """Runs `function(record, start, end, thread)` over `count` iterations. If the pool is taken, the caller does all."""
+    """Runs `function(record, start, end, thread)` over `count` iterations. If the pool is taken, it runs alone."""
     with when(count <= 0):
         leave()
     threads, alone = no_more_than(threads, count), Variable(1)

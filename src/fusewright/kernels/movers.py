@@ -1,0 +1,182 @@
+"""The fusible ops that choose which element to read: gathers, padding and concatenation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.ir import Dimension, Node, Op, Shape, Value
+from fusewright.ir.dimensions import maximum, minimum, substitute, symbols_of
+from fusewright.kernels import conversions
+from fusewright.kernels.language import (
+    INDEX,
+    Expression,
+    all_of,
+    below,
+    checked,
+    choose,
+    flatten,
+    index,
+    is_multiple,
+    lane_stride,
+    let,
+    lift,
+    ramp,
+    ramp_in,
+    select,
+)
+from fusewright.ops.movement import replaced
+
+if TYPE_CHECKING:
+    from fusewright.kernels.fusion import Fusion, Reader
+
+Choice = tuple[Any, Callable[[], Expression]]
+"""A condition, and what to read under it."""
+
+
+def checked_index(found: Expression, *, size: Dimension) -> Expression:
+    """A scalar index from data, counted from the start. The run fails if it is out of range."""
+    position = shown = found.to(INDEX)
+    if found.dtype.kind == "i":
+        position = select(position < 0, position + size, position)
+    return checked(position, position.to(np.uint64) < lift(size).to(np.uint64), shown, size)
+
+
+def _read_checked_index(fusion: Fusion, node: Node, at: Shape) -> Expression:
+    if ramp_in(*at):
+        return fusion.read_each_lane(node.output, at)
+    return checked_index(fusion.read(node.inputs[0], at), **node.attributes)
+
+
+def _read_gather(fusion: Fusion, node: Node, at: Shape) -> Expression:
+    (x, indices), axis = node.inputs, node.attributes["axis"]
+    whole = node.op is ops.gather_elements
+    picked = at if whole else at[axis : axis + indices.rank]
+    if (lanes := ramp_in(*picked)) and any(lane_stride(item, lanes) != 0 for item in picked):
+        return fusion.read_each_lane(node.output, at)
+    position = let(checked_index(fusion.read(indices, picked), size=x.shape[axis]), x.shape[axis])
+    return fusion.read(x, (*at[:axis], position, *at[axis + (1 if whole else indices.rank) :]))
+
+
+def _read_parts(
+    fusion: Fusion, node: Node, at: Shape, parts: Sequence[tuple[Value, Shape]], outside: Reader | None
+) -> Expression:
+    """Reads from whichever of the `parts`, each with its corner, holds the index, or else from `outside`."""
+    lanes, shape = ramp_in(*at), node.output.shape
+    straddles = False  # Whether a vector may reach over the edge of a part.
+    choices: list[Choice] = []
+
+    def read_part(part: Value, corner: Shape) -> Expression:
+        return fusion.read(part, _within(at, corner, part.shape, shape))
+
+    for part, corner in parts:
+        conditions = []
+        for position, start, size, whole in zip(at, corner, part.shape, shape, strict=True):
+            if size == whole:
+                continue
+            stride, end, last = lane_stride(position, lanes) if lanes else 0, start + size, position
+            if stride not in (0, 1):
+                return fusion.read_each_lane(node.output, at)
+            if lanes and stride:
+                edges = (position - lanes.dimension, start, 0 if end == whole else end)
+                if not (lanes.aligned and all(is_multiple(edge, lanes.lanes) for edge in edges)):
+                    straddles, last = True, position + lanes.count - 1
+            conditions += [start == 0 or _first_below(start - 1, position), end == whole or _first_below(last, end)]
+        choices.append((all_of(*conditions), partial(read_part, part, corner)))
+    if straddles or outside:
+        choices.append(
+            (
+                True,
+                partial(outside, at) if outside and not straddles else partial(fusion.read_each_lane, node.output, at),
+            )
+        )
+    dtype = conversions.storage(node.output.dtype)
+
+    def first_of(choice: Choice, *others: Choice) -> Expression:
+        return (
+            choose(*choice, partial(first_of, *others), dtype, lanes.lanes if lanes else 1) if others else choice[1]()
+        )
+
+    return first_of(*choices)
+
+
+def _first_below(small: Dimension, large: Dimension) -> Any:
+    """`below`, without the bounds of a ramp, which do not speak of its first lane alone."""
+    lanes = ramp_in(small, large)
+    first: Any = {lanes: lanes.start} if lanes else {}
+    return below(substitute(small, first), substitute(large, first))
+
+
+def _within(at: Shape, corner: Shape, shape: Shape, whole: Shape) -> Shape:
+    """An index relative to a part that is known to hold it, in new symbols that carry this knowledge."""
+    lanes = ramp_in(*at)
+    result = list(at)
+    for axis, (position, start, size) in enumerate(zip(at, corner, shape, strict=True)):
+        if size == whole[axis]:
+            continue
+        if not lanes or lane_stride(position, lanes) == 0:
+            result[axis] = let(position - start, size)
+        elif sum(lanes in symbols_of(item) for item in at) == 1:
+            aligned = lanes.aligned and is_multiple(position - lanes.dimension - start, lanes.lanes)
+            result[axis] = ramp(let(position - start, size), lanes.lanes, lanes.count, size, aligned)
+        else:
+            result[axis] = position - start
+    return tuple(result)
+
+
+def _read_concatenate(fusion: Fusion, node: Node, at: Shape) -> Expression:
+    axis, shape, parts, start = node.attributes["axis"], node.output.shape, [], 0
+    for part in node.inputs:
+        if (size := part.shape[axis]) != 0:
+            parts.append(
+                (ops.assume_shape(part, shape=replaced(shape, axis, size)), replaced((0,) * part.rank, axis, start))
+            )
+        start += size
+    return _read_parts(fusion, node, at, parts, None)
+
+
+def _read_pad(fusion: Fusion, node: Node, at: Shape) -> Expression:
+    (x, fill), low, mode = node.inputs, node.attributes["low"], node.attributes["mode"]
+
+    def outside(at: Shape) -> Expression:
+        if mode == "constant":
+            return fusion.read(fill, ()) if fill else conversions.literal(0, x.dtype)
+        spans = zip(at, low, x.shape, node.output.shape, strict=True)
+        return fusion.read(
+            x, tuple(item if size == whole else _folded(item - start, size, mode) for item, start, size, whole in spans)
+        )
+
+    return _read_parts(fusion, node, at, [(x, low)], outside) if mode == "constant" else outside(at)
+
+
+def _folded(position: Dimension, size: Dimension, mode: str) -> Dimension:
+    if mode == "edge":
+        return minimum(maximum(position, 0), size - 1)
+    if mode == "wrap":
+        return position % size
+    period = maximum(2 * size - 2, 1)
+    return minimum(position % period, period - position % period)
+
+
+def _read_dimensions(fusion: Fusion, node: Node, at: Shape) -> Expression:
+    first, *others = node.attributes["values"]
+    position, result = index(flatten(at, node.output.shape)), lift(first)
+    for place, size in enumerate(others, 1):
+        result = select(position.equals(place), lift(size), result)
+    return result
+
+
+MOVERS: dict[Op, Callable[[Fusion, Node, Shape], Expression]] = {
+    ops.iota: lambda fusion, node, at: index(at[0]),
+    ops.dimensions: _read_dimensions,
+    ops.checked_index: _read_checked_index,
+    ops.gather: _read_gather,
+    ops.gather_elements: _read_gather,
+    ops.concatenate: _read_concatenate,
+    ops.pad: _read_pad,
+}
+"""The fusible ops that are neither views nor in the scalar table."""
