@@ -85,7 +85,9 @@ def compile(
     from fusewright.kernels.machine import host
     from fusewright.targets.cpu.cache import cached
 
-    return cached(source, (host(options.threads), shapes, optimize, sorted(map(str, skipped)), precision), build)
+    return cached(
+        source, (host(options.threads), shapes, strict, optimize, sorted(map(str, skipped)), precision), build
+    )
 
 
 def emit_c(
