@@ -1,0 +1,222 @@
+"""The kernels of quantised models give the interpreter's integers exactly, at the extremes too."""
+
+import re
+
+import numpy as np
+import pytest
+from machines import MACHINES, check, integers, kinds
+from support import normal
+
+import fusewright as fw
+from fusewright import ops
+from fusewright.kernels.machine import Machine, host
+from fusewright.lower import lower
+from fusewright.lower.generation import function_of
+from fusewright.lower.quantised import operands
+from fusewright.ops.fixed_point import look_up, narrowed, scale_by, split_factor
+from fusewright.targets.cpu.llvm import assembly
+
+X86 = "x86_64-unknown-linux-gnu"
+on_x86 = pytest.mark.skipif(not host().has("ssse3"), reason="only x86 sums bytes in 16 bits")
+
+
+@pytest.fixture(params=[False, True], ids=["pairs", "quads"])
+def quads(request, monkeypatch):
+    """Chooses as if the machine had VNNI, or had not. One that lacks it runs the portable spelling."""
+    monkeypatch.setattr(operands, "has_quads", lambda machine: request.param)
+
+
+@pytest.fixture
+def no_quads(monkeypatch):
+    monkeypatch.setattr(operands, "has_quads", lambda machine: False)
+
+
+def bell(spread, *shape, centre=0, dtype=np.int8, seed=0):
+    limits = np.iinfo(dtype)
+    return np.clip(normal(*shape, seed=seed) * spread + centre, limits.min, limits.max).astype(dtype)
+
+
+def graph_of(function, array):
+    x = ops.input("x", array.shape, array.dtype)
+    return fw.Graph([x], function(x))
+
+
+def exactly(function, *arrays, **settings):
+    return check(function, *arrays, tolerance=0, **settings)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 128, 64), (53, 187, 77)])
+def test_byte_products(machine, symbolic, quads, rows, depth, columns):
+    a, weights = bell(6, rows, depth, centre=100, dtype=np.uint8), bell(20, depth, columns, seed=1)
+    a[::5, 64:128] = integers(np.uint8, *a[::5, 64:128].shape)
+    a[:, 8:10], weights[8:10, 3], weights[20:24, 40] = 255, 127, -128
+    zero = np.array(101, np.uint8)
+    exactly(lambda a, zero: ops.integer_matmul(a, weights, zero), a, zero, machine=machine, symbolic=[0] * symbolic)
+
+
+@on_x86
+@pytest.mark.parametrize("weight", [64, -64, 7])
+def test_sixteen_bit_sums_at_the_edge_of_their_range(no_quads, weight):
+    """Rows parallel to the weights meet the bound on a sum, and there is one of every size."""
+    a, weights = np.arange(-128, 128, dtype=np.int8).repeat(8 * 64).reshape(-1, 64), np.full((64, 64), weight, np.int8)
+
+    def multiply(a):
+        return ops.integer_matmul(a, weights, np.array(-100, np.int8))
+
+    assert "byte_matmul" in kinds(graph_of(multiply, a))
+    exactly(multiply, a)
+
+
+def test_products_with_any_weights(quads):
+    a, weights = integers(np.int8, 9, 130), integers(np.uint8, 130, 70, seed=1)
+    zeros = [np.array(128, np.uint8), integers(np.uint8, 70)]
+    exactly(lambda a: [ops.integer_matmul(a, weights, None, zero) for zero in zeros], a)
+
+
+CONVOLUTIONS = {
+    "winograd": ((2, 34, 13, 18), (20, 34, 3, 3), {"low": (1, 1), "high": (1, 0)}),
+    "winograd in a line": ((1, 32, 70), (40, 32, 3), {"low": (1,), "high": (1,)}),
+    "stem": ((1, 3, 17, 15), (8, 3, 7, 7), {"low": (3, 3), "high": (3, 3), "strides": (2, 2)}),
+    "one channel": ((2, 1, 9, 11), (6, 1, 5, 5), {}),
+    "dilated": ((1, 5, 9, 11), (6, 5, 3, 3), {"dilations": (2, 2), "low": (2, 1), "high": (0, 2)}),
+    "pointwise": ((1, 64, 5, 6), (64, 64, 1, 1), {}),
+    "depthwise": ((1, 11, 8, 9), (11, 1, 3, 3), {"groups": 11, "low": (1, 1), "high": (1, 1)}),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.parametrize(
+    ("machine", "dtype", "axes"), [("avx2", "i1", ()), ("avx512", "u1", (0,)), ("neon", "u1", (2, 3))]
+)
+def test_convolutions(name, machine, dtype, axes, quads):
+    shape, filters, placement = CONVOLUTIONS[name]
+    weights, zero = bell(15, *filters) if name == "pointwise" else integers(np.int8, *filters), np.array(77, dtype)
+    exactly(
+        lambda x: ops.integer_conv(x, weights, zero, **placement),
+        integers(dtype, *shape, seed=1),
+        machine=machine,
+        symbolic=axes,
+    )
+
+
+@pytest.mark.parametrize(("channels", "weights_zero"), [(114, 0), (116, 0), (32, 127)])
+def test_winograd_at_the_limits_of_its_integers(no_quads, channels, weights_zero):
+    """114 channels are the most whose extreme sums fit the larger transform."""
+    signs = np.array([1, 1, -1, -1, 1, 1] * 4)
+    x = np.broadcast_to(np.stack([np.outer(signs, signs) > 0, np.ones((24, 24), bool)])[:, None], (2, channels, 24, 24))
+    x, weights = (x * 255).astype(np.uint8), np.full((32, channels, 3, 3), -128, np.int8)
+
+    def convolve(x):
+        return ops.integer_conv(x, weights, None, np.array(weights_zero, np.int8))
+
+    assert "winograd_conv" in kinds(graph_of(convolve, x))
+    exactly(convolve, x)
+
+
+@pytest.mark.parametrize("rounding", ["twice", "even"])
+def test_requantize(machine, rounding):
+    random, count = np.random.default_rng(0), 20_003
+    x = integers(np.int32, count) >> random.integers(0, 32, count, np.int32)
+    multiplier, shift = random.integers(0, 2**31, count, np.int32), random.integers(0, 32, count, np.int32)
+    # Powers of two and their neighbours give ties and near ties.
+    multiplier[::2], shift[::4] = 2**30 + random.integers(-600, 600, count // 2 + 1) // 100 * 64, shift[::4] % 4
+    x[:4], multiplier[:4], shift[:4] = [-(2**31), 2**31 - 1] * 2, 2**31 - 1, [0, 0, 31, 31]
+    exactly(lambda *values: ops.requantize(*values, rounding=rounding), x, multiplier, shift, machine=machine)
+
+
+@pytest.mark.parametrize("rounding", ["twice", "even"])
+@pytest.mark.parametrize(("dtype", "zero", "low"), [("i1", -128, None), ("i1", 5, None), ("u1", 255, 3), ("u1", 9, 9)])
+def test_rescaling_around_every_threshold(rounding, dtype, zero, low):
+    factors = np.concatenate([0.5 ** np.random.default_rng(0).uniform(0, 22, 200), [0.5, 0.25, 1 / 6, 0.999]])
+    thresholds = np.rint((np.arange(-260, 260) + 0.5)[:, None] / factors)
+    x = np.concatenate([*(thresholds + step for step in range(-2, 3)), [[-(2**31)] * 204, [2**31 - 1] * 204]])
+
+    def rescale(x):
+        return narrowed(scale_by(x, *split_factor(factors), rounding), dtype, zero, low)
+
+    (step,) = lower(graph_of(rescale, x.astype(np.int32)), MACHINES["avx2"]).steps
+    assert [node.op.name for node in step.nodes] == ["rescaled"]
+    exactly(rescale, x.astype(np.int32))
+
+
+@pytest.mark.parametrize("shape", [(5, 1, 1), (9, 1)], ids=["by channel", "by row"])
+def test_pooling_rescaled_sums(shape):
+    factors = split_factor(np.random.default_rng(0).uniform(0.001, 0.01, shape))
+    exactly(
+        lambda x: ops.max_pool(narrowed(scale_by(x, *factors), np.int8, 3, -20), window=3, strides=2, low=1, high=1),
+        integers(np.int16, 2, 5, 9, 8).astype(np.int32),
+    )
+
+
+@pytest.mark.parametrize("columns", [3, 8, 48, 67])
+def test_tables_join_the_epilogue(machine, columns):
+    table, weights = integers(np.int8, 256), integers(np.int8, 10, columns, seed=1)
+
+    def layer(x):
+        return look_up(table, ops.integer_matmul(x, weights))
+
+    x = integers(np.uint8, 200, 10)
+    assert len(kinds(graph_of(layer, x), machine)) == 1
+    exactly(layer, x, machine=machine)
+
+
+@pytest.mark.parametrize("shape", [(1,), (3, 11), (70, 1001)])
+def test_dynamic_quantize(machine, symbolic, shape):
+    exactly(ops.dynamic_quantize, normal(*shape) + 1, machine=machine, symbolic=[0] * symbolic)
+
+
+@pytest.mark.parametrize("odd_one", [0, np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("place", [5, -1])
+def test_dynamic_quantize_without_a_finite_range(odd_one, place):
+    x = np.zeros(50_001, np.float32)
+    x[place] = odd_one
+    exactly(ops.dynamic_quantize, x)
+
+
+@pytest.mark.parametrize(
+    ("bits", "zeros", "rows"), [(4, False, 1), (4, True, 2), (4, False, 21), (2, True, 5), (8, False, 3)]
+)
+def test_packed_weights(machine, symbolic, bits, zeros, rows):
+    weights, scales = integers(np.uint8, 45, 3, 4 * bits), normal(45, 3, seed=1)
+    zero_points = (integers(np.uint8, 45, 3, seed=2) >> 8 - bits).astype(np.float32) if zeros else None
+
+    def multiply(x):
+        return ops.packed_matmul(x, weights, scales, zero_points, bits=bits)
+
+    x = normal(rows, 90 if zeros else 96)
+    check(multiply, x, machine=machine, symbolic=[0] * symbolic)
+
+
+def test_packed_weights_stay_packed():
+    weights, scales = integers(np.uint8, 96, 8, 16), normal(96, 8)
+    graph = graph_of(lambda x: ops.packed_matmul(x, weights, scales), normal(40, 256))
+    (step,) = lower(graph, MACHINES["avx2"]).steps
+    assert (
+        sum(value.tensor.bytes for value in step.inputs if value.constant is not None) == weights.nbytes + scales.nbytes
+    )
+
+
+PROCESSORS = {
+    "avx2": (Machine(32, 16, triple=X86, processor="haswell", features="+avx2,+ssse3"), r"vpmaddubsw\s.*%ymm"),
+    "avxvnni": (Machine(32, 16, triple=X86, processor="alderlake", features="+avx2,+avxvnni"), r"vpdpbusd\s.*%ymm"),
+    "avx512vnni": (
+        Machine(64, 32, triple=X86, processor="cascadelake", features="+avx512bw,+avx512vnni"),
+        r"vpdpbusd\s.*%zmm",
+    ),
+    "i8mm": (
+        Machine(16, 32, triple="aarch64-unknown-linux-gnu", processor="neoverse-v1", features="+i8mm"),
+        r"usdot\s",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_bytes_are_multiplied_as_bytes(name):
+    machine, instruction = PROCESSORS[name]
+    layers = [
+        graph_of(lambda x: ops.integer_matmul(x, bell(15, 256, 192)), integers(np.uint8, 48, 256)),
+        graph_of(lambda x: ops.integer_conv(x, bell(15, 96, 64, 1, 1)), integers(np.int8, 1, 64, 8, 8)),
+    ]
+    for graph in layers:
+        functions = [function_of(step, machine, f"step{n}") for n, step in enumerate(lower(graph, machine).steps)]
+        assert len(re.findall(instruction, assembly(functions, machine))) >= machine.registers
