@@ -10,7 +10,7 @@ from fusewright.evaluate import widen_half_floats
 from fusewright.ir import Array, Graph, Node, Op, Value, rebuild
 from fusewright.ir.dimensions import at_most, product
 from fusewright.kernels.depthwise import depthwise
-from fusewright.kernels.reductions import ROW_OPS
+from fusewright.kernels.rows import ROW_OPS
 from fusewright.kernels.staging import Placement
 from fusewright.lower import Program
 from fusewright.lower.grouping import group

@@ -12,7 +12,7 @@ from fusewright import ops
 from fusewright.ir import Dimension, DType, Shape
 from fusewright.ir.dimensions import ceil_divide, product
 from fusewright.kernels.language import INDEX, Expression, Variable, flatten, lift, select, unflatten
-from fusewright.kernels.reductions import ROW_OPS, row_definition
+from fusewright.kernels.rows import ROW_OPS, row_definition
 from fusewright.kernels.scalars import SCALARS
 from fusewright.kernels.sequential import sorts_before
 from fusewright.kernels.work import typical

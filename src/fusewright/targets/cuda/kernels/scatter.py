@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from fusewright import ops
 from fusewright.ir.dimensions import ceil_divide, product
-from fusewright.kernels.fusion import checked_index
 from fusewright.kernels.language import let, loop, unflatten
+from fusewright.kernels.movers import checked_index
 from fusewright.kernels.scalars import SCALARS
 from fusewright.targets.cuda.kernels.work import Work, kernel
 from fusewright.targets.cuda.tiles import COLUMNS, ROWS, barrier, lanes, sweep, tile_size
