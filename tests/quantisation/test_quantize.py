@@ -129,3 +129,11 @@ def test_a_generator_may_reuse_its_buffer():
 def test_bad_samples_are_refused(given, message):
     with pytest.raises(fw.Error, match=message):
         fw.quantize(residual_network(), given)
+
+
+def test_a_model_of_an_old_opset_is_saved_with_integer_weights(tmp_path):
+    fw.save(residual_network(), tmp_path / "old.onnx", opset=11)
+    fw.save(fw.quantize(fw.load(tmp_path / "old.onnx"), samples(2, 0)), tmp_path / "int8.onnx")
+    used = {node.op for node in integer_arithmetic(fw.optimize(fw.load(tmp_path / "int8.onnx"))).nodes}
+    assert ops.integer_conv in used
+    assert ops.conv not in used

@@ -17,6 +17,8 @@ from fusewright.transforms.quantize.report import Layer, describe_layers, measur
 
 Samples = Iterable[Mapping[str, Any]]
 
+PER_CHANNEL_OPSET = 13
+
 
 def quantize(graph: Graph, samples: Samples) -> Graph:
     """An int8 graph, calibrated on `samples`, with a list of `Layer` in `metadata["quantisation_report"]`."""
@@ -45,7 +47,15 @@ def quantize_with_report(graph: Graph, samples: Samples) -> tuple[Graph, list[La
         key=lambda pair: sum(pair[1].get(value, 0) for value in graph.outputs.values()),
     )
     layers = describe_layers(plan, errors)
-    return result.replace(metadata={**result.metadata, "quantisation_report": layers}), layers
+    return result.replace(metadata={**_with_per_channel_opset(result.metadata), "quantisation_report": layers}), layers
+
+
+def _with_per_channel_opset(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A graph is saved in the opset of its source, and older ones cannot say that weights are quantised by channel."""
+    opsets = metadata.get("onnx", {}).get("opsets", {})
+    if opsets.get("", PER_CHANNEL_OPSET) >= PER_CHANNEL_OPSET:
+        return metadata
+    return {**metadata, "onnx": {**metadata["onnx"], "opsets": {**opsets, "": PER_CHANNEL_OPSET}}}
 
 
 def _copied(graph: Graph, sample: Mapping[str, Any]) -> dict[str, Any]:
