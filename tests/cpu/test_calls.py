@@ -154,3 +154,18 @@ def test_sizes_that_overflow_are_refused():
     assert model(np.zeros((2, 0), np.float32)) == 120
     with pytest.raises(fw.Error, match="past the limit"):
         model(np.zeros((2**16, 0), np.float32))
+
+
+def test_a_large_output_is_reused_only_once_nothing_views_it():
+    model, x, y = build(), normal(500, 96), normal(500, 200)
+    view = model(x, y)[1][3:].T
+    address = view.ctypes.data - 3 * 200 * 4
+    for _ in range(5):
+        assert address not in [result.ctypes.data for result in model(x, -y)]
+    np.testing.assert_array_equal(view, y[3:].T)
+    del view
+    results = model(x, y)
+    assert address in [result.ctypes.data for result in results]
+    assert all(
+        type(result) is np.ndarray and result.flags.writeable and result.flags.c_contiguous for result in results
+    )

@@ -129,3 +129,8 @@ def test_winograd_keeps_what_is_not_finite(poison):
     assert "winograd_conv" in kinds(graph)
     direct = fw.compile(graph, target="interpreter")(x)
     assert not np.isfinite(direct).all() and not np.isfinite(fw.compile(graph)(x)[~np.isfinite(direct)]).any()
+
+
+@pytest.mark.parametrize("pool", [ops.max_pool, ops.average_pool])
+def test_a_window_far_larger_than_the_image(pool):
+    check(lambda x: pool(x, window=300, strides=300, low=(0, 1), ceil_mode=True), (2, 9, 7, 5))

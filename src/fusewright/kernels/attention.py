@@ -20,6 +20,7 @@ from fusewright.kernels.language import (
     Variable,
     at_least,
     below,
+    each_position,
     either,
     flatten,
     index,
@@ -39,7 +40,7 @@ from fusewright.kernels.language import (
 from fusewright.kernels.mathematics import exp_of_normal
 from fusewright.kernels.reductions import column_groups, reduce_row
 from fusewright.kernels.splitting import each, share, split, tasks_wanted
-from fusewright.kernels.transposing import each_in_use, each_position, transposed
+from fusewright.kernels.transposing import each_in_use, transposed
 from fusewright.kernels.work import Work, kernel, typical
 
 KEY_BLOCK = 96
@@ -190,9 +191,8 @@ class Panels:
                 totals.load(vector * lanes, lanes), self.key.shape[2], self.options["zero_masked_rows"]
             )
             for column in vectors(self.width, lanes):
-                lines = [
-                    sums.load(step * across + vector * lanes, lanes) * factor for step in each_position(column, lanes)
-                ]
+                steps = each_position(column, used) if (used := ramp_in(column)) else [column] * lanes
+                lines = [sums.load(step * across + vector * lanes, lanes) * factor for step in steps]
                 for number, line in enumerate(transposed(lines)):
                     results.store(number * lanes, line)
                 for lane in loop(minimum(lanes, self.queries - first - vector * lanes)):

@@ -44,13 +44,6 @@ def _reduce(x: Expression, period: float, count: Expression, parts: int = 2) -> 
     return x
 
 
-def _split_exponent(x: Expression) -> tuple[Expression, Expression]:
-    """`fraction` and `power` with e^x = (1 + fraction) * 2^n. The low bits of `power` hold n + 127."""
-    power = multiply_add(x, math.log2(math.e), ROUNDER + 127)
-    rest = _reduce(x, math.log(2), power - (ROUNDER + 127))
-    return multiply_add(rest * rest, _polynomial(rest, EXP), rest), power.bits_as(np.int32)
-
-
 def exp_of_normal(x: Expression) -> Expression:
     """A shorter e^x, for a softmax's `x` of at most 0. Results too small to be normal numbers are zero."""
     x = at_least(x, -88.0)
@@ -60,8 +53,11 @@ def exp_of_normal(x: Expression) -> Expression:
 
 
 def exp(x: Expression) -> Expression:
-    fraction, power = _split_exponent(clamp(x, -104.0, 89.0))
-    power = power - (int(np.float32(ROUNDER).view(np.int32)) - 127)
+    x = clamp(x, -104.0, 89.0)
+    power = multiply_add(x, math.log2(math.e), ROUNDER)
+    rest = _reduce(x, math.log(2), power - ROUNDER)
+    fraction = multiply_add(rest * rest, _polynomial(rest, EXP), rest)
+    power = power.bits_as(np.int32) - (int(np.float32(ROUNDER).view(np.int32)) - 254)
     # Two factors reach the subnormal numbers and infinity.
     first, second = ((half << 23).bits_as(np.float32) for half in (power >> 1, power - (power >> 1)))
     return multiply_add(fraction, first, first) * second
@@ -71,9 +67,11 @@ def expm1(x: Expression) -> Expression:
     return select(apply("absolute", x) < 0.34, multiply_add(x * x, _polynomial(x, EXP), x), exp(x) - 1.0)
 
 
-def sigmoid(x: Expression) -> Expression:
-    fraction, power = _split_exponent(clamp(-x, -88.0, 88.5))
-    return 1.0 / multiply_add(fraction + 1.0, (power << 23).bits_as(np.float32), 1.0)
+def sigmoid(x: Expression, numerator: Any = 1.0) -> Expression:
+    x, factor = clamp(x, -88.5, 88.0), float(np.float32(-math.log2(math.e)))
+    power = multiply_add(x, factor, ROUNDER + 127)
+    rest = multiply_add(x, -math.log2(math.e) - factor, multiply_add(x, factor, (ROUNDER + 127) - power))
+    return numerator / multiply_add(_polynomial(rest, EXP2), (power.bits_as(np.int32) << 23).bits_as(np.float32), 1.0)
 
 
 def _saturating(x: Expression, fit: tuple[Sequence[float], Sequence[float]], reach: float) -> Expression:

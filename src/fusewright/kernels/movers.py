@@ -15,10 +15,13 @@ from fusewright.kernels import conversions
 from fusewright.kernels.language import (
     INDEX,
     Expression,
+    across_lanes,
     all_of,
+    at_least,
     below,
     checked,
     choose,
+    each_position,
     flatten,
     index,
     is_multiple,
@@ -28,6 +31,7 @@ from fusewright.kernels.language import (
     ramp,
     ramp_in,
     select,
+    vector,
 )
 from fusewright.ops.movement import replaced
 
@@ -38,28 +42,39 @@ Choice = tuple[Any, Callable[[], Expression]]
 """A condition, and what to read under it."""
 
 
-def checked_index(found: Expression, *, size: Dimension) -> Expression:
-    """A scalar index from data, counted from the start. The run fails if it is out of range."""
+def checked_index(found: Expression, *, size: Dimension, in_use: Any = True) -> Expression:
+    """An index from data, counted from the start. The run fails if a lane that is `in_use` is out of range."""
     position = shown = found.to(INDEX)
     if found.dtype.kind == "i":
         position = select(position < 0, position + size, position)
-    return checked(position, position.to(np.uint64) < lift(size).to(np.uint64), shown, size)
+    position = select(in_use, position, 0)
+    valid = position.to(np.uint64) < lift(size).to(np.uint64)
+    if position.lanes > 1:
+        shown, valid = across_lanes(at_least, select(valid, -(2**63), shown)), across_lanes(lambda a, b: a & b, valid)
+    return checked(position, valid, shown, size)
 
 
-def _read_checked_index(fusion: Fusion, node: Node, at: Shape) -> Expression:
-    if ramp_in(*at):
-        return fusion.read_each_lane(node.output, at)
-    return checked_index(fusion.read(node.inputs[0], at), **node.attributes)
+def _read_index(fusion: Fusion, indices: Value, at: Shape, size: Dimension) -> Expression:
+    found, lanes = fusion.read(indices, at), ramp_in(*at)
+    return checked_index(found, size=size, in_use=lanes.in_use() if lanes and found.lanes > 1 else True)
 
 
 def _read_gather(fusion: Fusion, node: Node, at: Shape) -> Expression:
     (x, indices), axis = node.inputs, node.attributes["axis"]
     whole = node.op is ops.gather_elements
-    picked = at if whole else at[axis : axis + indices.rank]
-    if (lanes := ramp_in(*picked)) and any(lane_stride(item, lanes) != 0 for item in picked):
-        return fusion.read_each_lane(node.output, at)
-    position = let(checked_index(fusion.read(indices, picked), size=x.shape[axis]), x.shape[axis])
-    return fusion.read(x, (*at[:axis], position, *at[axis + (1 if whole else indices.rank) :]))
+    positions = _read_index(fusion, indices, at if whole else at[axis : axis + indices.rank], x.shape[axis])
+    others = (*at[:axis], 0, *at[axis + (1 if whole else indices.rank) :])
+    if positions.lanes == 1:
+        return fusion.read(x, replaced(others, axis, let(positions, x.shape[axis])))
+    lanes = ramp_in(*at)
+    assert lanes is not None
+    columns = zip(*(each_position(item, lanes) for item in others), strict=True)
+    return vector(
+        [
+            fusion.read(x, replaced(column, axis, let(positions.lane(lane), x.shape[axis])))
+            for lane, column in enumerate(columns)
+        ]
+    )
 
 
 def _read_parts(
@@ -173,7 +188,7 @@ def _read_dimensions(fusion: Fusion, node: Node, at: Shape) -> Expression:
 MOVERS: dict[Op, Callable[[Fusion, Node, Shape], Expression]] = {
     ops.iota: lambda fusion, node, at: index(at[0]),
     ops.dimensions: _read_dimensions,
-    ops.checked_index: _read_checked_index,
+    ops.checked_index: lambda fusion, node, at: _read_index(fusion, node.inputs[0], at, node.attributes["size"]),
     ops.gather: _read_gather,
     ops.gather_elements: _read_gather,
     ops.concatenate: _read_concatenate,

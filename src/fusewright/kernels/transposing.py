@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from fusewright.ir import Dimension
 from fusewright.kernels.language import Expression, below, lift, ramp_in, shuffle, when
-from fusewright.kernels.language.indices import each_lane, let
 
 
 def transposed(rows: Sequence[Expression]) -> list[Expression]:
@@ -22,15 +21,6 @@ def transposed(rows: Sequence[Expression]) -> list[Expression]:
                 shuffle(pair[0], [lane + shift for lane in low], pair[1]) for shift in (0, gap)
             )
     return list(rows)
-
-
-def each_position(column: Dimension, lanes: int) -> list[Dimension]:
-    """The scalar index in each lane. Lanes that are not in use repeat the last that is."""
-    used = ramp_in(column)
-    if used is None:
-        return [column] * lanes
-    start = let(used.start)
-    return [position - column + start for position in each_lane(column, used)]
 
 
 def each_in_use(column: Dimension, lines: Sequence[Expression]) -> Iterator[tuple[Dimension, Expression]]:

@@ -26,6 +26,13 @@ def _channels_last(shape: Shape) -> Shape:
 
 def lower_pool(machine: Machine, node: Node, x: Value) -> Value:
     placement = Placement(**pool_placement(x.shape[2:], **node.attributes))
+    for axis, (size, count, taps, _, gap, low, _) in enumerate(
+        zip(x.shape[2:], node.output.shape[2:], *placement, strict=True)
+    ):
+        if count == gap == 1 and isinstance(size + low, int) and 0 < size + low < taps:  # The rest is all padding.
+            placement = placement._replace(
+                window=replaced(placement.window, axis, size + low), high=replaced(placement.high, axis, 0)
+            )
     combiner = "maximum" if node.op is ops.max_pool else "add"
     shape = _channels_last(node.output.shape)
     return ops.move_axis(depthwise(ops.move_axis(x, 1, -1), shape=shape, placement=placement, combiner=combiner), -1, 1)

@@ -33,6 +33,7 @@ from fusewright.kernels.language.indices import (
     Ramp,
     all_of,
     below,
+    each_position,
     first_lane,
     flatten,
     index,

@@ -157,4 +157,4 @@ def call(callee: Function | str | Expression, *arguments: Any, result: DType = V
 def checked(value: Expression, valid: Expression, shown: Expression, size: Dimension) -> Expression:
     """`value` if `valid`. Otherwise the run fails, as `shown` is no index into an axis of this `size`."""
     builder().function.can_fail = True
-    return emit("checked", value.dtype, 1, [value, valid, shown, first_lane(size)], effect=Effect.GUARDED)
+    return emit("checked", value.dtype, value.lanes, [value, valid, shown, first_lane(size)], effect=Effect.GUARDED)

@@ -98,6 +98,12 @@ def each_lane(offset: Dimension, lanes: Ramp) -> list[Dimension]:
     return [substitute(offset, {lanes: let(lanes.start + step, lanes.limit)}) for step in steps]
 
 
+def each_position(position: Dimension, lanes: Ramp) -> list[Dimension]:
+    """Like `each_lane`, but as scalar indices that involve no ramp."""
+    first: dict[Symbol, Dimension] = {lanes: let(lanes.start, lanes.limit)}
+    return [substitute(item, first) for item in each_lane(position, lanes)]
+
+
 def index(size: Dimension) -> Expression:
     """The int64 value of an index: a vector if it varies across lanes."""
     lanes = ramp_in(size)

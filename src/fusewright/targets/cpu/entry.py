@@ -36,12 +36,13 @@ from fusewright.lower import Program
 from fusewright.targets.cpu import guards
 from fusewright.targets.cpu.driver import Arguments
 from fusewright.targets.cpu.interface import Mail, Status, Table, Word
+from fusewright.targets.cpu.outputs import SMALLEST_LOAN
 from fusewright.targets.cpu.runtime import words
 
 HEADER = object.__basicsize__ // 8
-TYPE, DATA, RANK, SHAPE, DTYPE, FLAGS = (HEADER + word for word in (-1, 0, 1, 2, 5, 6))
+TYPE, DATA, RANK, SHAPE, BASE, DTYPE, FLAGS = (HEADER + word for word in (-1, 0, 1, 2, 4, 5, 6))
 """The words of NumPy's array struct, which is part of its stable binary interface."""
-ORDERED_AND_ALIGNED = 0x101
+ORDERED_AND_ALIGNED, WRITEABLE = 0x101, 0x400
 
 
 def _python(name: str, *arguments: Any) -> Expression:
@@ -58,6 +59,33 @@ def _same_dtype(*dtypes: Expression) -> Expression:
     return first[0].equals(second[0]) & ((first[1] ^ second[1]) & 0xFFFFFF).equals(0)
 
 
+def _bytes(value: Value, shape: Buffer) -> Expression:
+    return math.prod((shape[axis] for axis in range(value.rank)), start=lift(value.dtype.itemsize))
+
+
+def _new_array(
+    address: Expression, dtype: Expression, rank: Expression, shape: Expression, size: Expression
+) -> Expression:
+    """A small array owns its memory, and a large one borrows it."""
+    table, null = _fields(address), lift(0, POINTER)
+    loan, data, flags = Variable(null), Variable(null), Variable(0, INT)
+    with when(size >= SMALLEST_LOAN):
+        number = _python("PyLong_FromLongLong", size)
+        loan.value = _python("PyObject_CallOneArg", table[Table.LEND].to(POINTER), number)
+        call("Py_DecRef", number)
+        with when(loan.value.equals(0)):
+            leave(null)
+        data.value, flags.value = _fields(loan.value)[DATA].to(POINTER), WRITEABLE
+    call("Py_IncRef", dtype)
+    kind, maker = (table[word].to(POINTER) for word in (Table.ARRAY_TYPE, Table.NEW_ARRAY))
+    array = call(maker, kind, dtype, rank.to(INT), shape, null, data.value, flags.value, null, result=POINTER)
+    with when(array.equals(0)):
+        call("Py_DecRef", loan.value)
+    with otherwise():
+        _fields(array)[BASE] = loan.value.to(INDEX)
+    return array
+
+
 class Entry:
     def __init__(self, program: Program, machine: Machine) -> None:
         self.program, self.machine, self.layout = program, machine, Arguments(program.graph)
@@ -65,6 +93,7 @@ class Entry:
 
     def functions(self) -> list[Function]:
         return [
+            define("new_array", [POINTER, POINTER, INDEX, POINTER, INDEX], _new_array, POINTER),
             define("accepts", [POINTER] * 3, self._accepts, INDEX),
             define("enter", [POINTER, POINTER, INDEX], self._enter, POINTER),
             define("run_named", [POINTER] * 2, lambda *given: _python("enter", *given, 0), POINTER),
@@ -124,21 +153,9 @@ class Entry:
                 leave(lift(0, POINTER))
 
         def new_output(position: int, value: Value, shape: Buffer, workspace: Expression | None = None) -> Expression:
-            dtype, null = table[Table.PORTS + 2 * (len(self.inputs) + position) + 1].to(POINTER), lift(0, POINTER)
-            call("Py_IncRef", dtype)
-            kind, maker = (table[word].to(POINTER) for word in (Table.ARRAY_TYPE, Table.NEW_ARRAY))
-            results[position] = array = call(
-                maker,
-                kind,
-                dtype,
-                lift(value.rank, INT),
-                shape.address(),
-                null,
-                null,
-                lift(0, INT),
-                null,
-                result=POINTER,
-            )
+            dtype = table[Table.PORTS + 2 * (len(self.inputs) + position) + 1].to(POINTER)
+            arguments = table.address(), dtype, value.rank, shape.address(), _bytes(value, shape)
+            results[position] = array = _python("new_array", *arguments)
             give_up_if(array.equals(0), workspace)
             return _fields(array)[DATA]
 
@@ -165,9 +182,13 @@ class Entry:
             _python("PyObject_CallNoArgs", words(workspace)[Word.RAISE].to(POINTER))
         give_up_if(status.differs(0), workspace)
         for value, word in self.layout.shapes.items():
-            length = math.prod((arguments[word + axis] for axis in range(value.rank)), start=lift(value.dtype.itemsize))
             data = new_output(self.outputs.index(value), value, arguments + word, workspace)
-            _python("memcpy", data.to(POINTER), arguments[self.layout.pointers[value]].to(POINTER), length)
+            _python(
+                "memcpy",
+                data.to(POINTER),
+                arguments[self.layout.pointers[value]].to(POINTER),
+                _bytes(value, arguments + word),
+            )
         _put_back(table, workspace)
         _drop(objects, len(self.inputs))
         return self._package(table, positional, results)

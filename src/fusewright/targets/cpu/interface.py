@@ -68,10 +68,11 @@ class Table(IntEnum):
     DICT_TYPE = 4
     NEW_ARRAY = 5
     NEW_WORKSPACE = 6
-    REFUSE = 7
-    PREPARE = 8
+    LEND = 7
+    REFUSE = 8
+    PREPARE = 9
     """For a dict, and in the next word for a tuple."""
-    PORTS = 10
+    PORTS = 11
 
 
 @dataclass

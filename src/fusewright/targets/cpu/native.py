@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from fusewright.kernels.machine import host
 from fusewright.targets.cpu import memory
 from fusewright.targets.cpu.engine import Engine
 from fusewright.targets.cpu.interface import SCRATCH_REGIONS, Executable, Status, Table, Word
+from fusewright.targets.cpu.outputs import Lender
 from fusewright.targets.cpu.threads import POOL
 from fusewright.targets.model import Model
 
@@ -97,7 +99,13 @@ class NativeModel(Model):
             )
             raise InputError(f"with {shapes}, a tensor would be past the limit of {LARGEST_TENSOR_BYTES >> 30} GiB")
 
-        objects: list[Any] = [new_workspace, refuse, prepare, lambda arrays: prepare(signature.name(arrays))]
+        objects: list[Any] = [
+            new_workspace,
+            Lender(2 * len(signature.outputs)),
+            refuse,
+            prepare,
+            lambda arrays: prepare(signature.name(arrays)),
+        ]
         for name, type in (*signature.inputs.items(), *signature.outputs.items()):
             assert isinstance(type, TensorType)
             objects += [name, np.dtype(type.dtype.type)]
@@ -122,7 +130,7 @@ class NativeModel(Model):
             ("PyCFunction_NewEx", ctypes.pythonapi)
         )
         run, self._run_positional = (wrap(ctypes.addressof(definition), instance, None) for definition in definitions)
-        super().__init__(signature, run)
+        super().__init__(signature, partial(_with_defaults, run, signature.defaults) if signature.defaults else run)
         POOL.grow(machine.threads, engine)
 
     _run_positional: Callable[[tuple[Any, ...]], Any]
@@ -132,6 +140,11 @@ class NativeModel(Model):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.executable,)
+
+
+def _with_defaults(run: Callable[[Any], Any], defaults: dict[str, Array], feed: Any) -> Any:
+    """Generated code takes a feed directly only if it is complete."""
+    return run(defaults | feed if type(feed) is dict else feed)
 
 
 def _restore(executable: Executable) -> NativeModel:
