@@ -121,6 +121,11 @@ def _sigmoid(x: Expression) -> Expression:
     return mathematics.sigmoid(x) if x.dtype == np.float32 else 1.0 / (1.0 + library("exp", -x))
 
 
+@spells(ops.silu)
+def _silu(x: Expression) -> Expression | None:
+    return mathematics.sigmoid(x, numerator=x) if x.dtype == np.float32 else None
+
+
 @spells(ops.hard_sigmoid)
 def _hard_sigmoid(x: Expression, *, alpha: float, beta: float) -> Expression:
     return clamp(multiply_add(x, alpha, beta), 0.0, 1.0)

@@ -19,7 +19,7 @@ def lower_look_up(machine: Machine, node: Node, table: Value, indices: Value) ->
         return None
     if indices.constant is not None:
         return None
-    return ops.as_dtype(tabulated(indices, entries=table.constant.tobytes(), shuffles=machine.has("avx2")), table.dtype)
+    return ops.as_dtype(tabulated(indices, entries=table.constant.tobytes()), table.dtype)
 
 
 def _number(value: Value | None) -> int | None:

@@ -168,10 +168,6 @@ class ValuePrinter:
     def print_shuffle(self, item: Instruction, first: Instruction, second: Instruction) -> str:
         return self.permute(self.typed(first), self.typed(second), item.detail)
 
-    def print_shuffle_bytes(self, item: Instruction, entries: Instruction, indices: Instruction) -> str:
-        """Only for machines with AVX2."""
-        return self.call("<32 x i8>", "llvm.x86.avx2.pshuf.b", self.typed(entries), self.typed(indices))
-
     def print_any(self, item: Instruction, flags: Instruction) -> str:
         bits = self.assign(f"bitcast {self.typed(flags)} to i{flags.lanes}")
         return self.assign(f"icmp ne i{flags.lanes} {bits}, 0")
