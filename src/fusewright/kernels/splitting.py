@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from fusewright.ir import Dimension
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
-from fusewright.kernels.language import below, let, parallel, unflatten
+from fusewright.kernels.language import Worth, below, let, parallel, select, unflatten
 from fusewright.kernels.machine import Machine
 
-WAKING_CYCLES = 30_000
-"""Below this much work, handing a part to another thread costs more than it saves, where cores share no cache."""
+NEAR_CYCLES, FAR_CYCLES = 3000, 30_000
+"""Below this much work, handing a part to another core costs more than it saves: with a shared cache, and without."""
 
 TASK_CYCLES = 40_000
 """Tasks of about this length are cheap to hand out, and let an idle thread relieve a slow one."""
@@ -56,7 +56,7 @@ def split(size: Dimension, unit: int, wanted: Dimension, most: Dimension | None 
 
 def tasks_wanted(machine: Machine, cycles: Dimension, existing: Dimension = 1, each: int = 4) -> Dimension:
     """Into how many parts to cut each of the `existing` tasks, for up to `each` tasks a thread."""
-    if machine.threads == 1 or (isinstance(cycles, int) and cycles <= WAKING_CYCLES):
+    if machine.threads == 1 or (isinstance(cycles, int) and cycles <= NEAR_CYCLES):
         return 1
     rounds = maximum(minimum(cycles // (TASK_CYCLES * machine.threads), each), 1)
     return let(ceil_divide(rounds * machine.threads, maximum(existing, 1)))
@@ -71,8 +71,10 @@ def share(
     have left it anyway.
     """
     counts, most = tuple(item.parts for item in splits), machine.level2_bytes // 4
-    price = WAKING_CYCLES + (most if moved is None else minimum(moved, most)) // 2
-    for task in parallel(product(counts), machine.threads > 1 and below(price, cycles)):
+    moved = most if moved is None else minimum(moved, most)
+    near, far = below(NEAR_CYCLES + moved // 64, cycles), below(FAR_CYCLES + moved // 2, cycles)
+    worth = select(far, Worth.ALWAYS, select(near, Worth.BETWEEN_NEAR_CORES, Worth.NEVER))
+    for task in parallel(product(counts), worth if machine.threads > 1 else Worth.NEVER):
         numbers = [let(number, count) for number, count in zip(unflatten(task, counts), counts, strict=True)]
         yield [item.part(number) for item, number in zip(splits, numbers, strict=True)]
 

@@ -15,6 +15,7 @@ from fusewright.kernels.language.code import (
     walk,
 )
 from fusewright.kernels.language.control import (
+    Worth,
     call,
     checked,
     define,

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any
 
 from fusewright.ir import Dimension, DType, Shape, Symbol
 from fusewright.ir.dimensions import at_most
-from fusewright.kernels.language.code import BOOL, INDEX, VOID, Block, Effect, Function, builder, building
+from fusewright.kernels.language.code import INDEX, VOID, Block, Effect, Function, builder, building
 from fusewright.kernels.language.indices import below, first_lane, let, ramp
 from fusewright.kernels.language.values import Expression, emit, lift
 
 THREAD = Symbol("thread", high=2**16)
 """Inside `parallel`, the number of the thread."""
+
+
+class Worth(IntEnum):
+    """When sharing a loop among threads pays."""
+
+    NEVER = 0
+    BETWEEN_NEAR_CORES = 1
+    ALWAYS = 2
 
 
 def define(name: str, parameters: Sequence[DType], body: Callable[..., Any], result: DType = VOID) -> Function:
@@ -73,13 +82,13 @@ def vectors(count: Dimension, lanes: int, start: Dimension = 0, limit: Dimension
             yield ramp(start + whole * lanes, lanes, let(rest, lanes), limit)
 
 
-def parallel(count: Dimension, worthwhile: Any) -> Iterator[Dimension]:
-    """A loop whose iterations are independent. Threads share them if that is `worthwhile`, a bool or an expression."""
-    if worthwhile is False or at_most(count, 1):
+def parallel(count: Dimension, worth: Worth | Expression) -> Iterator[Dimension]:
+    """A loop whose iterations are independent, so that threads can share them."""
+    if worth is Worth.NEVER or at_most(count, 1):
         yield from loop(count)
         return
     state = builder()
-    operands = [first_lane(count), lift(worthwhile, BOOL)]
+    operands = [first_lane(count), lift(int(worth) if isinstance(worth, Worth) else worth)]
     with state.nested(sealed=True) as task, state.nested(repeats=True, certain=True) as body:
         thread, counter = _counter(task), _counter(body)
         state.bound[THREAD] = thread

@@ -24,6 +24,9 @@ class Mail(IntEnum):
     THREADS = 4
     NEXT = 5
     """How much of this thread's part has been taken."""
+    NEAR = 8
+    UNTIL_PROBE = 9
+    """In the first mailbox: whether light work is worth sharing, and for how many more jobs that is believed."""
     ASLEEP = 16
     LOCK = 17
     WAKER = 18

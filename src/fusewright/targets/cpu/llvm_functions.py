@@ -191,7 +191,7 @@ class FunctionPrinter(ValuePrinter):
         self.lines.append(f"%next_{top} = add nuw nsw i64 {self.names[counter]}, 1")
         self.jump(f"br i1 {self.assign(f'icmp ne i64 %next_{top}, {end}')}, label %{top}, label %{after}", after)
 
-    def print_parallel(self, item: Instruction, count: Instruction, worthwhile: Instruction) -> None:
+    def print_parallel(self, item: Instruction, count: Instruction, worth: Instruction) -> None:
         """The body becomes a function of a range of iterations, and gets what it uses through a record."""
         inside = [instruction for block in item.blocks for instruction in walk(block)]
         used = dict.fromkeys([self.workspace, *(operand for instruction in inside for operand in instruction.operands)])
@@ -209,9 +209,8 @@ class FunctionPrinter(ValuePrinter):
         task.block(item.blocks[0])
         task.count(counter, "%start", "%end", item.blocks[1])
         self.outlined.append(task.finish("void", ["ptr %record", "i64 %start", "i64 %end", "i64 %thread"]))
-        threads = self.assign(f"select {self.typed(worthwhile)}, i64 {self.machine.threads}, i64 1")
         self.runtime(
-            "void", "share", f"ptr @{task.function_name}", f"ptr {record}", self.typed(count), f"i64 {threads}"
+            "void", "share", f"ptr @{task.function_name}", f"ptr {record}", self.typed(count), self.typed(worth)
         )
 
     def leave_unless(self, condition: str, *report: str) -> None:

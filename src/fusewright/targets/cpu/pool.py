@@ -6,11 +6,15 @@ parts, and withdraws the job from any thread that has not begun. So a sleeping o
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from fusewright.ir import Dimension
 from fusewright.kernels.language import (
+    BOOL,
     INDEX,
     INT,
     POINTER,
@@ -20,8 +24,10 @@ from fusewright.kernels.language import (
     Expression,
     Function,
     Variable,
+    Worth,
     at_least,
     call,
+    choose,
     define,
     emit,
     forever,
@@ -40,6 +46,10 @@ from fusewright.targets.cpu.interface import WORDS, Mail
 
 SPINS = 20_000
 """How often an idle thread looks at its mailbox before it sleeps: a few hundred microseconds."""
+
+PROBES, JOBS_BETWEEN_PROBES, JOBS_WHILE_WAKING = 3, 2048, 16
+NEAR_NANOSECONDS, UNANSWERED = 280, 2500
+"""An empty job takes about 120 ns between cores that share a cache, and 400 ns or more between others."""
 
 CORE_SET_WORDS = 16
 IDLE, POSTED, RUNNING = range(3)
@@ -73,41 +83,96 @@ def _take_part(
             call(function, record, start, no_more_than(start + chunk, end), thread)
 
 
+def _post(mailbox: Buffer, *job: Any) -> None:
+    for word, value in zip(JOB, job, strict=True):
+        mailbox[word] = lift(value).to(INDEX)
+    _atomic("store", mailbox, Mail.STATE, POSTED)
+
+
+def _collect(mailbox: Buffer) -> Expression:
+    """Waits for a posted job to end, or withdraws it if it has not begun. Says whether it was withdrawn."""
+    withdrawn = Variable(False, BOOL)
+    with when(_atomic("load", mailbox, Mail.STATE).equals(POSTED)):
+        withdrawn.value = _atomic("replace", mailbox, Mail.STATE, POSTED, IDLE).equals(POSTED)
+    with forever():
+        stop(_atomic("load", mailbox, Mail.STATE).differs(RUNNING))
+        _pause()
+    return withdrawn.value
+
+
+def _is_asleep(mailbox: Buffer) -> Expression:
+    return _atomic("load", mailbox, Mail.ASLEEP).differs(0)
+
+
+def _wake(machine: Machine, mailbox: Buffer) -> None:
+    """A thread that falls asleep just now misses this job, and the next one wakes it."""
+    with when(_is_asleep(mailbox)):
+        _atomic("store", mailbox, Mail.ASLEEP, 0)
+        mailbox[Mail.WAKER] = call("sched_getcpu", result=INT).to(INDEX) if _is_linux(machine) else 0
+        call("PyThread_release_lock", mailbox[Mail.LOCK].to(POINTER))
+
+
+def _helpers(pool: Buffer, threads: Expression) -> Iterator[tuple[Dimension, Buffer]]:
+    for helper in loop(let(threads - 1)):
+        yield helper + 1, pool + (helper + 1) * WORDS
+
+
+def _nanoseconds() -> Expression:
+    time = local(INDEX, 2)
+    call("timespec_get", time.address(), lift(1, INT), result=INT)
+    return time[0] * 10**9 + time[1]
+
+
+def _are_near(machine: Machine, pool: Buffer, threads: Expression) -> Expression:
+    """Whether the other threads are awake and answer quickly, so that light work is worth sharing.
+
+    Cores that share no cache take several times longer, and a virtual machine's cores move. So now and then this
+    times a few empty jobs.
+    """
+    mailbox = pool + let(threads - 1) * WORDS
+    pool[Mail.UNTIL_PROBE] -= 1
+    with when(pool[Mail.UNTIL_PROBE] < 0):
+        for _, other in _helpers(pool, threads):
+            _wake(machine, other)
+        quickest = Variable(UNANSWERED)
+        for _ in loop(PROBES):
+            start = _nanoseconds()
+            _post(mailbox, 0, 0, 0, 0)
+            with forever():
+                stop(_atomic("load", mailbox, Mail.STATE).equals(IDLE))
+                stop((_nanoseconds() - start).to(np.uint64) > UNANSWERED)
+            quickest.value = no_more_than(quickest.value, _nanoseconds() - start)
+            _collect(mailbox)
+        pool[Mail.NEAR] = (quickest.value < NEAR_NANOSECONDS).to(INDEX)
+        pool[Mail.UNTIL_PROBE] = select(quickest.value < UNANSWERED, JOBS_BETWEEN_PROBES, JOBS_WHILE_WAKING)
+    return pool[Mail.NEAR].differs(0) & ~_is_asleep(mailbox)
+
+
 def share(
-    machine: Machine, pool: Buffer, function: Expression, record: Expression, count: Expression, threads: Expression
+    machine: Machine, pool: Buffer, function: Expression, record: Expression, count: Expression, worth: Expression
 ) -> None:
     """Runs `function(record, start, end, thread)` over `count` iterations. If the pool is taken, it runs alone."""
-    with when(count <= 0):
-        leave()
-    threads, alone = no_more_than(threads, count), Variable(1)
-    with when(threads > 1):
-        alone.value = _atomic("replace", pool, Mail.STATE, IDLE, RUNNING)
-    with when(alone.value.differs(IDLE)):
+    threads = no_more_than(count, machine.threads)
+    with (
+        when((threads > 1) & (worth > int(Worth.NEVER))),
+        when(_atomic("replace", pool, Mail.STATE, IDLE, RUNNING).equals(IDLE)),
+    ):
+        shared = choose(worth.equals(int(Worth.ALWAYS)), lambda: True, partial(_are_near, machine, pool, threads), BOOL)
+        with when(shared):
+            for thread in loop(let(threads)):
+                pool[thread * WORDS + Mail.NEXT] = 0
+            for _, mailbox in _helpers(pool, threads):
+                _post(mailbox, function, record, count, threads)
+                _wake(machine, mailbox)
+            _take_part(pool, 0, function, record, count, threads)
+            for helper, mailbox in _helpers(pool, threads):
+                with when(_collect(mailbox) & count.equals(threads)):
+                    call(function, record, helper, helper + 1, 0)
+        _atomic("store", pool, Mail.STATE, IDLE)
+        with when(shared):
+            leave()
+    with when(count > 0):
         call(function, record, 0, count, 0)
-        leave()
-    for thread in loop(let(threads)):
-        pool[thread * WORDS + Mail.NEXT] = 0
-    for helper in loop(let(threads - 1)):
-        mailbox = pool + (helper + 1) * WORDS
-        for word, value in zip(JOB, (function, record, count, threads), strict=True):
-            mailbox[word] = value.to(INDEX)
-        _atomic("store", mailbox, Mail.STATE, POSTED)
-        # A thread that falls asleep just now misses this job, and the next one wakes it.
-        with when(_atomic("load", mailbox, Mail.ASLEEP).differs(0)):
-            _atomic("store", mailbox, Mail.ASLEEP, 0)
-            mailbox[Mail.WAKER] = call("sched_getcpu", result=INT).to(INDEX) if _is_linux(machine) else 0
-            call("PyThread_release_lock", mailbox[Mail.LOCK].to(POINTER))
-    _take_part(pool, 0, function, record, count, threads)
-    for helper in loop(let(threads - 1)):
-        mailbox = pool + (helper + 1) * WORDS
-        with when(_atomic("load", mailbox, Mail.STATE).equals(POSTED)):
-            withdrawn = _atomic("replace", mailbox, Mail.STATE, POSTED, IDLE).equals(POSTED)
-            with when(withdrawn & count.equals(threads)):
-                call(function, record, helper + 1, helper + 2, 0)
-        with forever():
-            stop(_atomic("load", mailbox, Mail.STATE).differs(RUNNING))
-            _pause()
-    _atomic("store", pool, Mail.STATE, IDLE)
 
 
 def _is_linux(machine: Machine) -> bool:
@@ -137,7 +202,8 @@ def _serve(machine: Machine, address: Expression, number: Expression) -> None:
                 Buffer(mailbox[Mail.RECORD].to(POINTER), INDEX).prefetch(word)
             with when(_atomic("replace", mailbox, Mail.STATE, POSTED, RUNNING).equals(POSTED)):
                 function, record, count, threads = (mailbox[word] for word in JOB)
-                _take_part(pool, thread, function.to(POINTER), record.to(POINTER), count, threads)
+                with when(count > 0):
+                    _take_part(pool, thread, function.to(POINTER), record.to(POINTER), count, threads)
                 _atomic("store", mailbox, Mail.STATE, IDLE)
             spins.value = 0
         with when(spins.value > SPINS):
