@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusewright.ir import Array, Dimension, TensorType, Value, primitive
-from fusewright.ir.dimensions import ceil_divide, minimum, product
+from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
 from fusewright.kernels.dot import Tile
 from fusewright.kernels.language import (
     Buffer,
@@ -30,6 +30,7 @@ from fusewright.kernels.language import (
     lift,
     local,
     loop,
+    loops,
     otherwise,
     scratch,
     shuffle,
@@ -37,7 +38,7 @@ from fusewright.kernels.language import (
 )
 from fusewright.kernels.machine import CACHE_LINE
 from fusewright.kernels.matmul import product_cycles
-from fusewright.kernels.quantised.tiles import tile_height, write_tile
+from fusewright.kernels.quantised.tiles import line_of, tile_height, write_tile
 from fusewright.kernels.splitting import share, split, tasks_wanted
 from fusewright.kernels.work import Work, kernel, typical
 
@@ -115,27 +116,23 @@ class Panel:
         self.tile, self.rows, self.words, self.zero, self.results = tile, rows, words, zero, results
         self.cells = [(row, vector) for row in range(len(rows)) for vector in range(tile.vectors)]
 
-    def _line(self, line: Dimension) -> list[Expression]:
-        tile = self.tile
-        return [self.words.load(line * tile.width + vector * tile.lanes, tile.lanes) for vector in range(tile.vectors)]
-
     def _places(self) -> list[int]:
         return [row * self.tile.width + vector * self.tile.lanes for row, vector in self.cells]
 
     def _step(self, totals: list[Variable], place: Dimension, line: Dimension, add: Callable[..., Any]) -> None:
-        weights = self._line(line)
+        weights = line_of(self.tile, self.words, line)
         for (row, vector), total in zip(self.cells, totals, strict=True):
             total.value = add(lift(self.rows[row].load(place), lanes=self.tile.lanes), weights[vector], total.value)
 
     def extra_steps(self, line: Dimension, plan: Buffer) -> None:
         """Starts the results."""
-        starts = [sums * -self.zero for sums in self._line(line)]
+        starts = [sums * -self.zero for sums in line_of(self.tile, self.words, line)]
         steps = ((let(plan[1 + step].to(np.int64)), line + 1 + step) for step in loop(let(plan[0].to(np.int64))))
         self._wide_steps([starts[vector] for _, vector in self.cells], steps)
 
     def wide_run(self, run: Dimension) -> None:
         head, both = run * (STEPS + 1), (-self.zero & 0xFFFF) * 0x10001
-        sums, lanes = self._line(head), self.tile.lanes
+        sums, lanes = line_of(self.tile, self.words, head), self.tile.lanes
         places = zip(self.cells, self._places(), strict=True)
         starts = [dot_pairs(sums[vector], both, self.results.load(place, lanes)) for (_, vector), place in places]
         self._wide_steps(starts, ((run * STEPS + step, head + 1 + step) for step in loop(STEPS)))
@@ -149,7 +146,7 @@ class Panel:
 
     def narrow_run(self, run: Dimension) -> None:
         head = run * (STEPS + 1)
-        starts = [sums.bits_as(np.int16) * (-self.zero).to(np.int16) for sums in self._line(head)]
+        starts = [sums.bits_as(np.int16) * (-self.zero).to(np.int16) for sums in line_of(self.tile, self.words, head)]
         totals = [Variable(starts[vector]) for _, vector in self.cells]
         for block in loop(STEPS // UNROLLED):
             for step in (block * UNROLLED + within for within in range(UNROLLED)):
@@ -169,46 +166,52 @@ def _squared_norm(run: Buffer, zero: Expression, lanes: int) -> Expression:
     return total
 
 
+def _store_norms(tile: Tile, a: Buffer, rows: Dimension, runs: Dimension, zero: Expression, norms: Buffer) -> None:
+    """For each tile of rows and each run, the largest squared norm."""
+    for number, run in loops((ceil_divide(rows, tile.rows), runs)):
+        largest = Variable(0, np.int32, 2)
+        for row in loop(tile_height(tile, rows, number)):
+            start = a + ((number * tile.rows + row) * runs + run) * RUN
+            largest.value = at_least(largest.value, _squared_norm(start, zero, tile.lanes))
+        norms[number * runs + run] = at_least(largest.value.lane(0), largest.value.lane(1))
+
+
 @kernel(byte_matmul, in_memory=[0, 2, 3], flops=lambda node: 2 * node.output.size * node.inputs[0].shape[-1])
 def multiply(work: Work, *, columns: int, tile: Tile) -> None:
     (a, zero, panels, plans), machine = work.inputs, work.machine
     rows, depth, zero = product(a.shape[:-1]), a.shape[-1], zero[()].to(np.int32)
-    runs, panel_size = depth // RUN, panels.shape[1] * tile.width
-    cycles, most = product_cycles(tile, rows, depth // 4, columns), max(machine.level2_bytes // 3 // depth, 48)
-    # Byte weights are cheap to read, and rows that stay with their thread need not move between caches.
-    by_rows = typical(rows, 64) >= ROWS_WORTH_A_THREAD * machine.threads
-    row_parts = split(
-        rows, 2, tasks_wanted(machine, cycles, each=1) if by_rows else 1, most, machine.threads if by_rows else 1
+    runs, panel_size, run_size = depth // RUN, panels.shape[1] * tile.width, (STEPS + 1) * tile.width
+    cycles, most = (
+        product_cycles(tile, rows, depth // 4, columns),
+        max(machine.level2_bytes // 3 // depth, 8 * tile.rows),
     )
+    # Byte weights are cheap to read, and rows that stay with their thread need not move between caches.
+    if typical(rows, 64) >= ROWS_WORTH_A_THREAD * machine.threads:
+        wanted = minimum(tasks_wanted(machine, cycles, each=1), maximum(rows // ROWS_WORTH_A_THREAD, 1))
+        row_parts = split(rows, 2, wanted, most, machine.threads)
+    else:
+        row_parts = split(rows, 2, 1, most)
     panel_parts = split(panels.shape[0], 1, tasks_wanted(machine, cycles, row_parts.parts, 1))
     norms = scratch(np.int32, ceil_divide(row_parts.largest, tile.rows) * runs, machine.threads)
     for (first_panel, count), (first, height) in share(machine, cycles, panel_parts, row_parts, moved=rows * depth):
         own, tiles = a.memory + first * depth, let(ceil_divide(height, tile.rows))
-        for number in loop(tiles):
-            for run in loop(runs):
-                largest = Variable(0, np.int32, 2)
-                for row in loop(tile_height(tile, height, number)):
-                    start = own + (number * tile.rows + row) * depth + run * RUN
-                    largest.value = at_least(largest.value, _squared_norm(start, zero, tile.lanes))
-                norms[number * runs + run] = at_least(largest.value.lane(0), largest.value.lane(1))
-        results = local(np.int32, (tile.rows + 1) * tile.width)
-        pace, line = let(ceil_divide((STEPS + 1) * tile.width, tiles)), CACHE_LINE // 4
-        for step in loop(count):
+        _store_norms(tile, own, height, runs, zero, norms)
+        results, pace = local(np.int32, (tile.rows + 1) * tile.width), let(ceil_divide(run_size, tiles))
+        for step, number in loops((count, tiles)):
             panel = let(first_panel + step, panels.shape[0])
             words, plan = panels.memory + panel * panel_size, plans.memory + panel * plans.shape[1]
-            for number in loop(tiles):
-                for place, chosen in _row_groups(tile, height, number):
-                    located = [(own + row * depth).view(np.int32) for row in chosen]
-                    sums = Panel(tile, located, words, zero, results + place * tile.width)
-                    sums.extra_steps(runs * (STEPS + 1), plan + runs)
-                    for run in loop(runs):
-                        for part in range(-(-(STEPS + 1) * tile.width // typical(tiles, 5) // line)):
-                            words.prefetch(panel_size + (number * runs + run) * pace + part * line)
-                        with when(norms[number * runs + run] <= plan[run]):
-                            sums.narrow_run(run)
-                        with otherwise():
-                            sums.wide_run(run)
-                write_tile(work, tile, results, first + number * tile.rows, tile_height(tile, height, number), panel)
+            for place, chosen in _row_groups(tile, height, number):
+                located = [(own + row * depth).view(np.int32) for row in chosen]
+                sums = Panel(tile, located, words, zero, results + place * tile.width)
+                sums.extra_steps(runs * (STEPS + 1), plan + runs)
+                for run in loop(runs):
+                    for part in range(0, run_size // typical(tiles, 5), CACHE_LINE // 4):
+                        words.prefetch(panel_size + (number * runs + run) * pace + part)  # The next panel.
+                    with when(norms[number * runs + run] <= plan[run]):
+                        sums.narrow_run(run)
+                    with otherwise():
+                        sums.wide_run(run)
+            write_tile(work, tile, results, first + number * tile.rows, tile_height(tile, height, number), panel)
 
 
 def _row_groups(tile: Tile, rows: Dimension, number: Dimension) -> Iterable[tuple[Dimension, list[Dimension]]]:

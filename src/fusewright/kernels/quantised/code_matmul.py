@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from fusewright.ir import Dimension, TensorType, Value, primitive
 from fusewright.ir.dimensions import product
 from fusewright.kernels.dot import CHAINS, Depth, Product, Tile
 from fusewright.kernels.language import (
+    Buffer,
     Expression,
     Variable,
     below,
@@ -23,7 +25,7 @@ from fusewright.kernels.language import (
 )
 from fusewright.kernels.machine import CACHE_LINE
 from fusewright.kernels.matmul import product_cycles
-from fusewright.kernels.quantised.tiles import tile_height, write_tile
+from fusewright.kernels.quantised.tiles import line_of, tile_height, write_tile
 from fusewright.kernels.splitting import share, split, tasks_wanted
 from fusewright.kernels.work import Work, kernel
 
@@ -55,23 +57,21 @@ class Panel:
             item and item.memory + number * product(item.shape[1:]) for item in sources[1:]
         )
 
-    def _line(self, buffer: Any, line: Dimension) -> list[Expression]:
-        tile = self.tile
-        return [buffer.load(line * tile.width + vector * tile.lanes, tile.lanes) for vector in range(tile.vectors)]
-
-    def _codes(self, block: Dimension, word: Dimension) -> Any:
+    def _codes(self, block: Dimension, word: Dimension) -> Iterator[tuple[Dimension, list[Expression]]]:
         """Each place along the depth that a line of words covers, with the centred codes there."""
         line = block * self.block_words + word
         for start in range(0, self.tile.width, CACHE_LINE // 4):
             self.words.prefetch(line * self.tile.width + start + PREFETCH_BYTES // 4)
         for code in range(self.word_codes):
-            raised = [item << 32 - self.bits * (code + 1) for item in self._line(self.words, line)]
+            raised = [item << 32 - self.bits * (code + 1) for item in line_of(self.tile, self.words, line)]
             codes = [(item >> 32 - self.bits).to(np.float32) for item in raised]
             if self.offsets:
-                codes = [item - offset for item, offset in zip(codes, self._line(self.offsets, block), strict=True)]
+                codes = [
+                    item - offset for item, offset in zip(codes, line_of(self.tile, self.offsets, block), strict=True)
+                ]
             yield line * self.word_codes + code, codes
 
-    def times(self, row: Any) -> list[Expression]:
+    def times(self, row: Buffer) -> list[Expression]:
         """One row's results, straight from the codes."""
         tile, ways = self.tile, max(CHAINS // 2 // self.tile.vectors, 1) + 1
         totals = [Variable(0, np.float32, tile.lanes) for _ in range(tile.vectors)]
@@ -81,17 +81,23 @@ class Panel:
                 for turn, (place, codes) in enumerate(self._codes(block, word)):
                     for sums, code in zip(partials, codes, strict=True):
                         sums[turn % ways].value = multiply_add(code, row.load(place), sums[turn % ways].value)
-            for total, (first, *others), scale in zip(totals, partials, self._line(self.scales, block), strict=True):
+            for total, (first, *others), scale in zip(
+                totals, partials, line_of(self.tile, self.scales, block), strict=True
+            ):
                 total.value = multiply_add(sum((item.value for item in others), first.value), scale, total.value)
         return [total.value for total in totals]
 
-    def unpack(self, target: Any) -> None:
+    def unpack(self, target: Buffer) -> None:
         for block in loop(self.blocks):
-            scales = self._line(self.scales, block)
+            scales = line_of(self.tile, self.scales, block)
             for word in loop(self.block_words):
                 for place, codes in self._codes(block, word):
                     for vector, (code, scale) in enumerate(zip(codes, scales, strict=True)):
                         target.store(place * self.tile.width + vector * self.tile.lanes, code * scale)
+
+
+def _row(x: Buffer, depth: Dimension, row: Dimension) -> Buffer:
+    return x + row * depth
 
 
 @kernel(code_matmul, in_memory=[0, 1, 2, 3], flops=lambda node: 2 * node.output.size * node.inputs[0].shape[-1])
@@ -104,16 +110,13 @@ def multiply(work: Work, *, bits: int, columns: int, tile: Tile) -> None:
     row_parts = split(rows, tile.rows, 1, max(machine.level2_bytes // 2 // (4 * depth), 16 * tile.rows))
     for (first, height), (first_panel, count) in share(machine, cycles, row_parts, panel_parts, moved=4 * rows * depth):
         own, results = x.memory + first * depth, local(np.float32, (tile.rows + 1) * tile.width)
+        many = Product(tile, height, partial(_row, own, depth), Depth(depth))
         for step in loop(count):
-            number = let(first_panel + step, panels)
-            panel, many = (
-                Panel(work, number),
-                Product(tile, height, lambda row, own=own: own + row * depth, Depth(depth)),
-            )
+            panel = Panel(work, number := let(first_panel + step, panels))
             for group in loop(many.tiles):
                 with when(few):
                     for row in loop(0 if few is False else tile_height(tile, height, group)):
-                        for vector, total in enumerate(panel.times(own + (group * tile.rows + row) * depth)):
+                        for vector, total in enumerate(panel.times(many.locate(group * tile.rows + row))):
                             results.store(row * tile.width + vector * tile.lanes, total)
                 with otherwise():
                     if few is not True:

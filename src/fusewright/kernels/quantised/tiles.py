@@ -1,12 +1,16 @@
-"""Writing a tile of results, for the products that have inner loops of their own."""
+"""Reading panels and writing tiles, for the products that have inner loops of their own."""
 
 from __future__ import annotations
 
 from fusewright.ir import Dimension
 from fusewright.ir.dimensions import minimum, product
 from fusewright.kernels.dot import Tile, lanes_in, panel_columns
-from fusewright.kernels.language import Buffer, let, loop
+from fusewright.kernels.language import Buffer, Expression, let, loop
 from fusewright.kernels.work import Work
+
+
+def line_of(tile: Tile, panel: Buffer, line: Dimension) -> list[Expression]:
+    return [panel.load(line * tile.width + vector * tile.lanes, tile.lanes) for vector in range(tile.vectors)]
 
 
 def tile_height(tile: Tile, rows: Dimension, number: Dimension) -> Dimension:

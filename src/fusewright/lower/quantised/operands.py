@@ -26,9 +26,11 @@ def centred_weights(weights: Value, zero: Value | None, axis: int) -> Array | No
     """Constant bytes less their zero points, which may vary along `axis`."""
     if weights.constant is None or weights.dtype not in BYTES or not weights.constant.size:
         return None
-    if zero is not None and (zero.constant is None or zero.dtype not in BYTES or zero.rank > 1):
+    if zero is None:
+        return weights.constant
+    if zero.constant is None or zero.dtype not in BYTES or zero.rank > 1:
         return None
-    if zero is None or not zero.constant.any():
+    if not zero.constant.any():
         return weights.constant
     return weights.constant.astype(np.int16) - zero.constant.reshape(-1, *[1] * (weights.rank - 1 - axis))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -37,9 +37,11 @@ def lower_integer_conv(machine: Machine, node: Node, x: Value, weights: Value, x
     groups = attributes.pop("groups")
     if filters is None or not operands.is_bytes(x, x_zero) or x.shape[1] != filters.shape[1] * groups:
         return None
-    if x.op is ops.quantize and x.shape[1] < machine.lanes:  # Its few channels would leave most lanes idle.
+    if (
+        x.op is ops.quantize and groups * filters.shape[1] < machine.lanes
+    ):  # Its few channels would leave most lanes idle.
         x = stored(x)
-    zero = x_zero and ops.reshape(x_zero, shape=()) if x_zero and x_zero.rank else x_zero
+    zero = ops.reshape(x_zero, shape=()) if x_zero and x_zero.rank else x_zero
     layer = Layer(
         machine,
         ops.move_axis(x, 1, -1),
@@ -158,7 +160,7 @@ def _gain(transforms: Transforms) -> tuple[int, int]:
 
 def _in_whole_words(x: Value, weights: Value, placement: Placement) -> tuple[Value, Value, Placement]:
     """Adds taps or channels of zero weight, until each run of neighbouring elements fills whole 32-bit words."""
-    group, (*_, taps, channels) = pairing(x.dtype), map(int, weights.shape)
+    group, (*_, taps, channels) = pairing(x.dtype), cast(tuple[int, ...], weights.shape)
     if channels % group == 0:
         return x, weights, placement
     pixels = group // math.gcd(group, channels)
