@@ -135,3 +135,19 @@ def test_rescaling_is_exact_at_ties_and_at_every_shift(rounding, tmp_path):
         "words": random_array(np.random.default_rng(0), words.shape, "i4"),
     }
     check(graph, feed, on_host(graph, tmp_path))
+
+
+@pytest.mark.parametrize(("build", "options"), [(on_board, {}), (on_host, {"cpu": "cortex-m4"})])
+def test_depthwise_windows_on_wide_rows(build, options, tmp_path):
+    network, x = Network(0, "int8"), ops.input("x", (1, 8, 5, 101), np.int8)
+    windows = [((3, 3), 1), ((3, 3), 2), ((5, 5), 1), ((1, 11), 2)]
+    graph = fw.Graph([x], [network.conv(x, 8, window, 8, strides=stride, low=1, high=1) for window, stride in windows])
+    check(graph, {"x": random_array(network.random, x.shape, np.int8)}, build(graph, tmp_path, **options))
+
+
+def test_a_layer_whose_result_only_padding_hides_is_never_run(tmp_path):
+    x = ops.input("x", (2, 1, 1, 4))
+    y = ops.conv(ops.tanh(x), np.ones((1, 1, 1, 1), "f4"), np.ones(1, "f4"), strides=(3, 1), low=(1, 0), high=(1, 0))
+    assert_close(
+        on_host(fw.Graph([x], y), tmp_path).run({"x": np.ones(x.shape, "f4")})["output"], np.ones(y.shape, "f4")
+    )

@@ -23,7 +23,7 @@ from fusewright.kernels.language import (
     when,
 )
 from fusewright.kernels.narrow.intrinsics import WORD
-from fusewright.kernels.narrow.rows import RowWork, unrolled
+from fusewright.kernels.narrow.rows import RowWork, unrolled, words_of
 from fusewright.kernels.narrow.tiles import MultiplyTile, widen_inputs
 from fusewright.kernels.staging import Placement
 from fusewright.kernels.work import kernel
@@ -67,9 +67,9 @@ class Patches:
         work, units, pixels = self.work, self.units, self.tiling.pixels
         (height, taps), (_, stride), (_, gap), (_, low), (_, high) = work.placement
         if height == taps == 1 and not low and not high:
-            for unit in loop(units) if units > 2 else range(units):
-                for pixel in range(pixels):
-                    self._copy(work.pixel(0, (first + pixel) * stride), unit, pixel, 0)
+            for unit in unrolled(units, 2):
+                for place in range(pixels):
+                    self._copy(work.pixel(0, (first + place) * stride), unit, place, 0)
             return
         for pixel in loop(pixels):
             column = let((first + pixel) * stride - low)
@@ -91,7 +91,7 @@ class Patches:
     def _copy(self, source: Buffer, unit: Dimension, pixel: Dimension, start: Dimension) -> None:
         pixels, place = self.tiling.pixels, start + unit
         if self.tiling.by_words:
-            word = Buffer(source.pointer, WORD, source.offset // 4)[unit]
+            word = words_of(source)[unit]
             for half, pair in enumerate(widen_inputs(word, self.tiling.merged)):
                 self.memory[(2 * place + half) * pixels + pixel] = pair
         elif self.memory.dtype == WORD:

@@ -48,7 +48,27 @@ class DotPairs(Intrinsic):
     parameters = (WORD, WORD, WORD)
 
     def define(self, a: Expression, b: Expression, addend: Expression) -> Expression:
-        return addend + a.to(np.int16).to(WORD) * b.to(np.int16).to(WORD) + (a >> 16) * (b >> 16)
+        return MultiplyHighHalves().define(a, b, MultiplyLowHalves().define(a, b, addend))
+
+
+@dataclass(frozen=True)
+class MultiplyLowHalves(Intrinsic):
+    """Adds the product of the low int16 of `a` and `b`."""
+
+    parameters = (WORD, WORD, WORD)
+
+    def define(self, a: Expression, b: Expression, addend: Expression) -> Expression:
+        return addend + a.to(np.int16).to(WORD) * b.to(np.int16).to(WORD)
+
+
+@dataclass(frozen=True)
+class MultiplyHighHalves(Intrinsic):
+    """Adds the product of the high int16 of `a` and `b`."""
+
+    parameters = (WORD, WORD, WORD)
+
+    def define(self, a: Expression, b: Expression, addend: Expression) -> Expression:
+        return addend + (a >> 16) * (b >> 16)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusewright.ir import Dimension
 from fusewright.kernels.language import BYTE, INDEX, Buffer, Expression, let, lift, loop, select, table
-from fusewright.kernels.staging import Placement
+from fusewright.kernels.narrow.intrinsics import WORD
 from fusewright.kernels.work import Work
 
 
@@ -31,7 +31,8 @@ class RowWork(Work):
         self.source_shape = self.node.inputs[0].shape
 
     @property
-    def placement(self) -> Placement:
+    def placement(self) -> Any:
+        """A `Placement` of integers."""
         return self.node.attributes["placement"]
 
     def source(self, tap: Dimension) -> Buffer:
@@ -61,6 +62,11 @@ class RowWork(Work):
 
     def _elements(self, pointer: Expression) -> Buffer:
         return Buffer(pointer, self.node.inputs[0].dtype)
+
+
+def words_of(elements: Buffer) -> Buffer:
+    """Bytes from a multiple of four on, as words."""
+    return Buffer(elements.pointer, WORD, elements.offset // 4)
 
 
 def unrolled(count: int, most: int) -> Iterator[Dimension]:

@@ -24,8 +24,8 @@ from fusewright.kernels.language import (
     scratch,
     when,
 )
-from fusewright.kernels.narrow.intrinsics import WORD, Intrinsic
-from fusewright.kernels.narrow.rows import unrolled
+from fusewright.kernels.narrow.intrinsics import WORD, Intrinsic, MultiplyHighHalves, MultiplyLowHalves, WidenBytes
+from fusewright.kernels.narrow.rows import unrolled, words_of
 from fusewright.kernels.scalars import SCALARS
 from fusewright.kernels.staging import Placement
 from fusewright.kernels.work import kernel
@@ -47,41 +47,59 @@ def row_windows(
     fill: Any,
     combiner: str,
     dtype: DType,
+    by_words: bool = False,
 ) -> TensorType:
-    """Combines each window in `dtype`, after multiplying by `weights` of [*window, filters] if there are any."""
+    """Combines each window in `dtype`, after multiplying by `weights` of [*window, filters] if there are any.
+
+    `by_words` multiplies four int8 channels at once.
+    """
     return TensorType(dtype, shape)
 
 
 @kernel(row_windows, in_memory=[0, 1])
-def slide_row(work: Any, *, shape: Any, placement: Any, fill: Any, combiner: str, dtype: DType) -> None:
+def slide_row(work: Any, *, shape: Any, placement: Any, fill: Any, combiner: str, dtype: DType, by_words: bool) -> None:
     """A few taps at a time go over all the channels, so that their addresses are found once."""
     weights, (_, _, width, filters), (height, taps) = work.inputs[1], shape, placement.window
-    combine = SCALARS[getattr(ops, combiner)]
+    combine, together = SCALARS[getattr(ops, combiner)], 4 if by_words else 1
 
-    def combined(pixel: Dimension, channel: Dimension, places: Iterable[Any], total: Any = None) -> Expression:
+    def combined(pixel: Dimension, unit: Dimension, places: Iterable[Any], totals: list[Any]) -> list[Expression]:
         for row, tap in places:
-            column = let(pixel * placement.strides[1] + tap * placement.dilations[1] - placement.low[1])
-            element = work.pixel(row, column)[channel // (filters // work.source_shape[3])].to(dtype)
-            if weights:
-                element *= weights.memory[(row * taps + tap) * filters + channel].to(dtype)
-            total = element if total is None else combine(total, element)
-        return total
+            source = work.pixel(
+                row, let(pixel * placement.strides[1] + tap * placement.dilations[1] - placement.low[1])
+            )
+            factors = weights and weights.memory + (row * taps + tap) * filters
+            if by_words:
+                totals = _add_four_products(words_of(source)[unit], words_of(factors)[unit], totals)
+                continue
+            element = source[unit // (filters // work.source_shape[3])].to(dtype)
+            element = element * factors[unit].to(dtype) if factors else element
+            totals = [element if totals[0] is None else combine(totals[0], element)]
+        return totals
 
-    if height * taps <= UNROLLED_TAPS:
+    if height * taps <= UNROLLED_TAPS and not by_words:
         for pixel, channel in loops((width, filters)):
-            work.write_pixel(pixel, channel, combined(pixel, channel, np.ndindex(height, taps)))
+            work.write_pixel(pixel, channel, *combined(pixel, channel, np.ndindex(height, taps), [None]))
         return
-    totals, (blocks, rest) = scratch(dtype, filters), divmod(taps, UNROLLED_TAPS)
+    waiting, (blocks, rest) = scratch(dtype, filters), divmod(taps, UNROLLED_TAPS)
     for pixel in loop(width):
-        for channel in loop(filters):
-            totals[channel] = identity_element(combiner, dtype)
+        for channel in unrolled(filters, 4):
+            waiting[channel] = identity_element(combiner, dtype)
         for row in loop(height):
             for count, size, start in ((blocks, UNROLLED_TAPS, 0), (min(rest, 1), rest, taps - rest)):
-                for block, channel in loops((count, filters)):
-                    places = [(row, start + block * size + tap) for tap in range(size)]
-                    totals[channel] = combined(pixel, channel, places, totals[channel])
+                for block, unit in loops((count, filters // together)):
+                    places, own = [(row, start + block * size + tap) for tap in range(size)], waiting + unit * together
+                    for lane, total in enumerate(
+                        combined(pixel, unit, places, [own[lane] for lane in range(together)])
+                    ):
+                        own[lane] = total
         for channel in loop(filters):
-            work.write_pixel(pixel, channel, totals[channel])
+            work.write_pixel(pixel, channel, waiting[channel])
+
+
+def _add_four_products(inputs: Expression, weights: Expression, totals: list[Expression]) -> list[Expression]:
+    pairs = [(WidenBytes(first)(inputs), WidenBytes(first)(weights)) for first in (0, 1)]
+    multipliers = MultiplyLowHalves(), MultiplyHighHalves()
+    return [multipliers[byte // 2](*pairs[byte % 2], total) for byte, total in enumerate(totals)]
 
 
 @primitive

@@ -46,7 +46,7 @@ def _as_image(x: Value, placement: Any) -> tuple[Value, Placement]:
     x = ops.move_axis(x, 1, -1)
     if x.rank == 4 and (x.shape[2], *(item[1] for item in placement)) != (1, *(item[1] for item in POINTWISE)):
         return x, placement
-    row = Placement(*((idle[0], item[0]) for idle, item in zip(POINTWISE, placement, strict=True)))
+    row = Placement._make((idle[0], item[0]) for idle, item in zip(POINTWISE, placement, strict=True))
     return ops.reshape(x, shape=(x.shape[0], 1, x.shape[1], x.shape[-1])), row
 
 
@@ -104,9 +104,11 @@ def _depthwise(x: Value, weights: Array, placement: Any, fill: Any, has_pairs: b
     if x.dtype == np.float32:
         return row_windows(x, narrowest(by_taps), combiner="add", dtype=x.dtype, **attributes)
     slides = placement.window == (3, 3) and placement.dilations[1] == 1 and max(placement.low[1], placement.high[1]) < 3
-    if has_pairs and slides and x.dtype == np.int8 and x.shape[3] == len(weights) <= LARGEST_OFFSET // 2:
+    in_pairs = has_pairs and x.dtype == np.int8 and x.shape[3] == len(weights)
+    if in_pairs and slides and len(weights) <= LARGEST_OFFSET // 2:
         total = row_three_by_three(x, pack_columns(weights), **attributes)
     else:
+        attributes["by_words"] = in_pairs and len(weights) % 4 == 0
         total = row_windows(x, by_taps.astype(np.int8), combiner="add", dtype=np.dtype(np.int32), **attributes)
     return _plus(total, -fill * weights.sum((1, 2), np.int64))
 
@@ -119,7 +121,7 @@ def _without_padding(x: Value, placement: Any, fill: Any) -> tuple[Value, Any]:
     if not inner.node or inner.op is not ops.pad or inner.node.attributes["mode"] != "constant":
         return x, placement
     source, filling = inner.node.inputs
-    low, high = ([inner.node.attributes[side][axis] for axis in order] for side in ("low", "high"))
+    low, high = (tuple(inner.node.attributes[side][axis] for axis in order) for side in ("low", "high"))
     if (
         any(low[:2] + high[:2])
         or min(low + high) < 0
@@ -136,7 +138,7 @@ def _conv(node: Node, has_pairs: bool, x: Value, weights: Value, *rest: Any) -> 
     groups, (bias, *zeros) = attributes.pop("groups"), (*rest, None, None) if node.op is ops.conv else (None, *rest)
     if x.rank > 4 or (groups > 1 and weights.shape[1] != 1) or (node.op is ops.conv and x.dtype != np.float32):
         return None
-    if (numbers := _numbers(x, weights, *zeros, (-1, *[1] * (x.rank - 1)))) is None:
+    if (numbers := _numbers(x, weights, zeros[0], zeros[1], (-1, *[1] * (x.rank - 1)))) is None:
         return None
     filters, fill = np.moveaxis(numbers[0], 1, -1), numbers[1]
     x, placement = _as_image(*_without_padding(x, Placement(weights.shape[2:], **attributes), fill))

@@ -47,7 +47,8 @@ def _layer_range(node: Node, x: Range, weights: Range, x_zero: Range = (0, 0), z
 
 
 def _result_range(node: Node, known: Mapping[Value, Range]) -> Range | None:
-    op, ranges = node.op, [range_of(value, known) if value else (0, 0) for value in node.inputs]
+    op = node.op
+    ranges: list[Range] = [range_of(value, known) if value else (0, 0) for value in node.inputs]
     if op in (ops.integer_conv, ops.integer_matmul):
         return _layer_range(node, *ranges) if node.inputs[1].constant is not None else None
     if op is ops.cast:

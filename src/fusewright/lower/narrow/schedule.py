@@ -31,7 +31,7 @@ class Schedule:
     def live_bytes(self) -> Array:
         changes = np.zeros(len(self.calls) + 2, np.int64)
         for value, spans in self.lives.items():
-            size = value.tensor.bytes // len(spans)
+            size: Any = value.tensor.bytes // len(spans)
             np.add.at(changes, spans[:, 0], size)
             np.add.at(changes, spans[:, 1] + 1, -size)
         return changes.cumsum()[: len(self.calls)] + [task.scratch for task, _ in self.calls]

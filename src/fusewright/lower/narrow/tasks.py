@@ -60,6 +60,8 @@ def leading_axes(value: Value, rows: int) -> int | None:
 def _keeps_rows(node: Node, operand: Value, rows: int) -> bool:
     if node.op is ops.concatenate:
         return (axes := leading_axes(node.output, rows)) is not None and axes <= node.attributes["axis"]
+    if node.op is ops.gather:
+        return operand is not node.inputs[0] and node.inputs[0].rank == 1
     same_size = operand.size == node.output.size
     return keeps_order(node) or (node.op.elementwise and node.op is not ops.checked_index and same_size)
 

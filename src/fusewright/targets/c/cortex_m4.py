@@ -17,6 +17,8 @@ from fusewright.targets.c.expressions import type_name
 
 INSTRUCTIONS = {
     intrinsics.DotPairs: "smlad %0, %1, %2, %3",
+    intrinsics.MultiplyLowHalves: "smlabb %0, %1, %2, %3",
+    intrinsics.MultiplyHighHalves: "smlatt %0, %1, %2, %3",
     intrinsics.WidenBytes: "sxtb16 %0, %1, ror #(8 * {first})",
     intrinsics.AddWidenedBytes: "sxtab16 %0, %1, %2",
     intrinsics.HighProduct: "smmlar %0, %1, %2, %3",
@@ -42,7 +44,7 @@ def spell(intrinsic: Intrinsic) -> str:
 
 def _routine(intrinsic: Intrinsic, lines: Iterator[str]) -> str:
     parameters = (f"MAYBE_UNUSED {type_name(dtype)} p{number}" for number, dtype in enumerate(intrinsic.parameters))
-    header = f"__attribute__((naked)) APART static void {intrinsic.name}({', '.join(parameters)})"
+    header = f"__attribute__((naked, unused)) APART static void {intrinsic.name}({', '.join(parameters)})"
     text = "\n".join(f'        "{line}\\n"' for line in (".syntax unified", *lines))
     return f"{header}\n{{\n    __asm__(\n{text});\n}}"
 

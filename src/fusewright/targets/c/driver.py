@@ -57,10 +57,8 @@ class Driver:
             self._prepare(task)
         arena = plan_arena(tasks, graph.inputs if outermost else (), list(graph.outputs.values()))
         body = Body(f"run_{len(self.source.functions)}", graph, arena)
-        largest = max(
-            [arena.bytes, *(use.value.tensor.bytes for task in tasks for use in task.sources if use.parts > 1)]
-        )
-        if largest >= np.iinfo(self.offset_dtype).max:
+        spans = (use.row_bytes * use.parts for task in tasks for use in task.sources if use.parts > 1)
+        if max([arena.bytes, *spans, *(task.calls for task in tasks), len(tasks)]) >= np.iinfo(self.offset_dtype).max:
             raise OutOfReach
         parameters = [POINTER] * (2 if outermost else 2 + len(graph.inputs))
         self.source.add(define(body.name, parameters, lambda *pointers: _Run(self, body, *pointers).emit()))

@@ -61,7 +61,7 @@ class Source:
             portable = _definition("MAYBE_UNUSED static" + " inline" * (intrinsic.result != VOID), printer, True)
             yield f"#if HAS_DSP\n{self.spelling(intrinsic)}\n#else\n{portable}\n#endif" if self.spelling else portable
         for printer in self.functions.values():
-            yield _definition("APART static", printer)
+            yield _definition("MAYBE_UNUSED APART static", printer)
 
 
 def _definition(qualifiers: str, printer: FunctionPrinter, every_parameter: bool = False) -> str:
