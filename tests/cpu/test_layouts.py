@@ -99,3 +99,20 @@ def test_the_arena_is_reused():
         y = ops.tanh(y @ normal(64, 64, seed=seed)) @ normal(64, 64) + y
     blocks = lower(fw.Graph([x], y), MACHINES["avx2"]).arena({})
     assert max(block.offset + block.bytes for block in blocks) == 2 * 64 * 64 * 4
+
+
+@pytest.mark.parametrize("size", [36, "size"])
+@pytest.mark.parametrize(("grouped", "factor"), [((4, -1), (4, 1)), ((4, 8, -1), (4, 8, 1)), ((4, 8, -1), (8, 1))])
+def test_a_group_norm_keeps_the_layout(size, grouped, factor):
+    data, weights, x = normal(1, 3, 36, 36), normal(32, 3, 1, 1), ops.input("x", (1, 3, size, size))
+    image = ops.conv(x, weights)
+    axes = tuple(range(2, len(grouped) + 1))
+    normed = ops.layer_norm(
+        ops.reshape(image, shape=(1, *grouped)), normal(*factor), normal(*factor, seed=1), axes=axes
+    )
+    graph = fw.Graph([x], ops.conv(ops.relu(ops.reshape(normed, shape=image.shape)), normal(3, 32, 1, 1)))
+    groups = convolved(data, weights).reshape(1, *grouped).astype(np.float64)
+    expected = (groups - groups.mean(axes, keepdims=True)) / np.sqrt(groups.var(axes, keepdims=True) + 1e-5)
+    expected = (expected * normal(*factor) + normal(*factor, seed=1)).reshape(1, 32, 36, 36).astype(np.float32)
+    assert_close(run(graph, {"x": data})[0], convolved(np.maximum(expected, 0), normal(3, 32, 1, 1)))
+    assert "layer_norm" not in kinds(graph)

@@ -29,7 +29,7 @@ from fusewright.kernels.splitting import share, split, tasks_wanted
 from fusewright.kernels.work import Work, kernel, typical
 from fusewright.ops.reductions import COMBINERS, identity_element
 
-RUN = 512
+RUN = 256
 """Sums start afresh after this many terms, so that rounding errors grow slowly."""
 
 
@@ -45,17 +45,17 @@ class Totals:
     def add(self, position: int, element: Expression) -> None:
         self.variables[position].value = self.combine(self.variables[position].value, element)
 
-    def over(self, count: Dimension) -> Iterator[tuple[Dimension, Totals]]:
+    def over(self, count: Dimension, levels: int = 3) -> Iterator[tuple[Dimension, Totals]]:
         """A loop, with the totals that its body should add to."""
-        if self.op is not ops.reduce_sum or self.dtype.kind != "f" or at_most(count, RUN):
+        if self.op is not ops.reduce_sum or self.dtype.kind != "f" or levels == 1 or at_most(count, RUN):
             yield from ((step, self) for step in loop(count))
             return
-        for run in loop(ceil_divide(count, RUN)):
+        for run, outer in self.over(ceil_divide(count, RUN), levels - 1):
             partial = Totals(self.op, self.dtype, self.lanes, len(self.variables))
             for step in loop(minimum(RUN, count - run * RUN)):
                 yield let(run * RUN + step, count), partial
             for position, variable in enumerate(partial.variables):
-                self.add(position, variable.value)
+                outer.add(position, variable.value)
 
 
 def reduce_row(op: Op, dtype: DType, lanes: int, shape: Shape, read: Reader) -> Expression:

@@ -109,14 +109,16 @@ def _passed_on(node: Node, position: int, access: Hashable) -> Hashable:
 def _epilogue_candidates(graph: Graph, kernels: Mapping[Op, Kernel]) -> set[Node]:
     """The nodes that could be part of an epilogue, which is a better place for them than a reader's kernel."""
     found: set[Node] = set()
+
+    def flows_on(value: Value) -> bool:
+        users = graph.users[value]
+        aligned = all(_is_aligned(user, value) and (user.op.elementwise or len(users) == 1) for user in users)
+        return aligned and value not in graph.roots
+
     for node in graph.nodes:
-        continues = any(
-            value.node in found
-            and value not in graph.roots
-            and all(_is_aligned(user, value) for user in graph.users[value])
-            for value in node.operands
-        )
-        if continues or (node.op in kernels and kernels[node.op].epilogue):
+        if _is_fusible(node) and any(value.node in found and flows_on(value) for value in node.operands):
+            found.add(node)
+        if node.op in kernels and kernels[node.op].epilogue:
             found.add(node)
     return found
 

@@ -6,18 +6,21 @@ So a CNN turns to channels-last once, and back at most once.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Shape, Value, rebuild
 from fusewright.ir.dimensions import product
+from fusewright.lower.reductions import group_norm_channels_last
 from fusewright.ops.reductions import COMBINERS
 
 Order = tuple[int, ...]
 
 
-def sink_transposes(graph: Graph) -> Graph:
-    return rebuild(graph, _sink)
+def sink_transposes(graph: Graph, group_norms: bool = False) -> Graph:
+    """With `group_norms`, those are spelled out where that lets a transpose pass."""
+    return rebuild(graph, partial(_sink, group_norms))
 
 
 def transposed(x: Value, order: Sequence[int]) -> Value:
@@ -30,10 +33,23 @@ def _ranked(axes: Sequence[int]) -> list[int]:
     return [sorted(axes).index(axis) for axis in axes]
 
 
-def _sink(node: Node, inputs: list[Any]) -> Value | None:
+def _under_reshape(x: Value | None) -> Value | None:
+    """A transposed value that a reshape has stopped. A later reshape may undo that one."""
+    return x.node.inputs[0] if x and x.node and x.op is ops.reshape and x.node.inputs[0].op is ops.transpose else None
+
+
+def _sink(group_norms: bool, node: Node, inputs: list[Any]) -> Value | None:
     op, attributes = node.op, node.attributes
     if op is ops.transpose:
         return transposed(inputs[0], attributes["permutation"])
+    if inputs and (hidden := _under_reshape(inputs[0])):
+        if op is ops.reshape:
+            inputs = [hidden]
+        elif op.elementwise and not any(other and other.rank for other in inputs[1:]):
+            moved_node = node.with_inputs([hidden, *inputs[1:]])
+            return ops.reshape(_sink(group_norms, moved_node, list(moved_node.inputs)), shape=node.output.shape)
+    if op is ops.layer_norm and group_norms and (result := group_norm_channels_last(node, *inputs)):
+        return result
     joins = op.elementwise or op is ops.concatenate
     leaders = [
         x

@@ -16,8 +16,10 @@ from fusewright.kernels.winograd import transform_filters
 from fusewright.lower import products, windows
 from fusewright.lower.layouts import sink_transposes
 from fusewright.lower.quantised import lower_quantised
+from fusewright.lower.reductions import in_two_stages
 from fusewright.lower.simplify import expand_composites, fold_constants
 from fusewright.lower.transposed_conv import conv_transpose_by_phases
+from fusewright.ops.reductions import COMBINERS
 
 RESTATEMENTS: dict[Op, Callable[..., Any]] = {
     ops.conv_transpose: conv_transpose_by_phases,
@@ -66,6 +68,6 @@ def select_kernels(graph: Graph, machine: Machine, skip: frozenset[str]) -> Grap
     # Windows go first, since a dense layer can absorb the change of layout after them.
     for table in (window_lowerings, PRODUCT_LOWERINGS):
         graph = fold_constants(_apply(graph, table, machine), always=(ops.pad, transform_filters))
-        graph = graph if "lower.layouts" in skip else sink_transposes(graph)
+        graph = graph if "lower.layouts" in skip else sink_transposes(graph, group_norms=True)
     graph = expand_composites(graph, lambda node: node.op.elementwise or (node.op in ROW_OPS and _has_row_kernel(node)))
-    return fold_constants(graph)
+    return fold_constants(_apply(graph, dict.fromkeys(COMBINERS, in_two_stages), machine))
