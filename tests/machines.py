@@ -10,6 +10,7 @@ from support import assert_close, normal
 
 import fusewright as fw
 from fusewright.kernels.machine import host
+from fusewright.lower import lower
 from fusewright.targets.cpu import compile_for
 
 MACHINES = {
@@ -44,8 +45,6 @@ def integers(dtype, *shape, seed=0):
     return np.random.default_rng(seed).integers(limits.min, limits.max, shape, dtype, endpoint=True)
 
 
-def kinds(graph, machine="avx2"):
+def kinds(graph, machine=MACHINES["avx2"]):
     """The kinds of the steps that the optimised graph becomes."""
-    from fusewright.lower import lower
-
-    return [step.kind for step in lower(fw.optimize(graph), MACHINES[machine]).steps]
+    return [step.kind for step in lower(fw.optimize(graph), machine).steps]

@@ -13,6 +13,7 @@ from fusewright.evaluate import run_node
 from fusewright.ir import Graph, Node, Op, TensorType, Value, rebuild, subgraphs
 
 SMALL_TENSOR = 4096
+PACKING_GROWTH = 64
 
 
 def expand_composites(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
@@ -27,7 +28,10 @@ def expand_composites(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
 
 
 def fold_constants(graph: Graph, always: tuple[Op, ...] = ()) -> Graph:
-    """Computes what depends only on constants, unless that takes much more memory than they do."""
+    """Computes what depends only on constants, unless that takes more memory than they do.
+
+    The ops in `always` pack weights, and may grow them by `PACKING_GROWTH`.
+    """
 
     def fold(node: Node, inputs: list[Any]) -> list[Value] | None:
         arrays = [value and value.constant for value in inputs]
@@ -38,11 +42,11 @@ def fold_constants(graph: Graph, always: tuple[Op, ...] = ()) -> Graph:
             return None
         if node.symbols or not node.op.pure or subgraphs(node) or not (node.op.meaning or node.op.definition):
             return None
-        sizes = [value.size for value in node.outputs if isinstance(value.type, TensorType)]
+        sizes: list[Any] = [value.size if isinstance(value.type, TensorType) else None for value in node.outputs]
         allowed = sum(array.size for array in arrays if array is not None) + SMALL_TENSOR
-        if len(sizes) < len(node.outputs) or not all(isinstance(size, int) for size in sizes):
-            return None
-        if node.op not in always and sum(sizes) > allowed:  # type: ignore[operator]
+        if not all(isinstance(size, int) for size in sizes) or sum(sizes) > allowed * (
+            PACKING_GROWTH if node.op in always else 1
+        ):
             return None
         try:
             return [ops.constant(np.asarray(array)) for array in run_node(node.with_inputs(inputs), arrays)]

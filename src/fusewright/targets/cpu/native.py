@@ -13,7 +13,7 @@ from fusewright.errors import Error, InputError
 from fusewright.ir import Array, TensorType
 from fusewright.ir.types import LARGEST_TENSOR_BYTES
 from fusewright.kernels.machine import host
-from fusewright.targets.cpu import memory
+from fusewright.targets.cpu import fingerprints, memory
 from fusewright.targets.cpu.engine import Engine
 from fusewright.targets.cpu.interface import SCRATCH_REGIONS, Executable, Status, Table, Word
 from fusewright.targets.cpu.outputs import Lender
@@ -139,7 +139,7 @@ class NativeModel(Model):
         return self._run_positional(arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.executable,)
+        return _restore, (self.executable, fingerprints.of_own_source())
 
 
 def _with_defaults(run: Callable[[Any], Any], defaults: dict[str, Array], feed: Any) -> Any:
@@ -147,7 +147,9 @@ def _with_defaults(run: Callable[[Any], Any], defaults: dict[str, Array], feed: 
     return run(defaults | feed if type(feed) is dict else feed)
 
 
-def _restore(executable: Executable) -> NativeModel:
+def _restore(executable: Executable, source: object) -> NativeModel:
+    if source != fingerprints.of_own_source():
+        raise Error("this model was pickled by another version of Fusewright; compile it again")
     here, there = host(), executable.machine
     missing = [name[1:] for name in there.features.split(",") if name.startswith("+") and not here.has(name[1:])]
     if here.triple != there.triple or missing:
