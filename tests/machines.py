@@ -14,6 +14,7 @@ from fusewright.lower import lower
 from fusewright.targets.cpu import compile_for
 
 MACHINES = {
+    "host": host(),
     "avx2": replace(host(), vector_bytes=32, registers=16, level2_bytes=512 << 10, threads=2),
     "avx512": replace(host(), vector_bytes=64, registers=32, level2_bytes=64 << 10, threads=5),
     "neon": replace(host(), vector_bytes=16, registers=32, level2_bytes=16 << 10, threads=1),
@@ -45,6 +46,6 @@ def integers(dtype, *shape, seed=0):
     return np.random.default_rng(seed).integers(limits.min, limits.max, shape, dtype, endpoint=True)
 
 
-def kinds(graph, machine=MACHINES["avx2"]):
+def kinds(graph, machine="avx2"):
     """The kinds of the steps that the optimised graph becomes."""
-    return [step.kind for step in lower(fw.optimize(graph), machine).steps]
+    return [step.kind for step in lower(fw.optimize(graph), MACHINES[machine]).steps]

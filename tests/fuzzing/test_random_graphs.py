@@ -9,7 +9,6 @@ from machines import kinds
 from random_graphs import RandomGraph
 
 import fusewright as fw
-from fusewright.kernels.machine import host
 
 SEEDS = range(*map(int, os.environ.get("FUSEWRIGHT_SEEDS", "0:8").split(":")))
 
@@ -38,7 +37,7 @@ def test_every_way_agrees(seed, tmp_path):
     pairs = [*zip(case.feeds, case.expected, strict=True), (poisoned, list(ways["unoptimised"].run(poisoned).values()))]
     for way, model in ways.items():
         for feed, want in pairs:
-            if way == "cpu" and feed is poisoned and "winograd_conv" in kinds(graph, host()):
+            if way == "cpu" and feed is poisoned and "winograd_conv" in kinds(graph, "host"):
                 # Winograd spreads a NaN over its patch. The kernel tests check that it loses none.
                 model = fw.compile(graph, skip=["lower.winograd"])
             assert_all_close(model.run(feed), want, way + ", with NaN" * (feed is poisoned))
