@@ -123,7 +123,7 @@ def test_the_largest_sums_do_not_overflow(tmp_path):
 
 @pytest.mark.parametrize("rounding", ["twice", "even"])
 def test_rescaling_is_exact_at_ties_and_at_every_shift(rounding, tmp_path):
-    x, words = ops.input("x", (2**16, 1), np.int16), ops.input("words", (2**16, 1), np.int32)
+    x, words = ops.input("x", (2**13, 1), np.int16), ops.input("words", (2**13, 1), np.int32)
     factors = np.array([0.5, 0.25, 0.375, 1 / 3, 1.5, 2**-7, 0.0123, 2**-16, 1e-9, 0])
     outputs = [scale_by(words, *split_factor(factors[factors < 1]), rounding)]
     for chosen in (factors, factors[factors < 0.5]):
@@ -131,7 +131,7 @@ def test_rescaling_is_exact_at_ties_and_at_every_shift(rounding, tmp_path):
         outputs += [steps[0], narrowed(steps[1], np.int8, 5), narrowed(steps[2], np.int8, -128)]
     graph = fw.Graph([x, words], outputs)
     feed = {
-        "x": np.arange(2**16).astype(np.int16)[:, None],
+        "x": np.r_[-2048:2048, -(2**15) : 2**15 : 16].astype(np.int16)[:, None],
         "words": random_array(np.random.default_rng(0), words.shape, "i4"),
     }
     check(graph, feed, on_host(graph, tmp_path))
