@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,8 +16,10 @@ from fusewright.errors import InputError
 from fusewright.evaluate.inputs import prepare_inputs, type_fits
 from fusewright.evaluate.precision import widen_half_floats
 from fusewright.evaluate.sizes import Sizes, bind_arguments, bind_decided, check_requirements
-from fusewright.ir import Graph, Node, TensorType, Type, Value, subgraphs, trace
+from fusewright.ir import STRING, Graph, Node, TensorType, Type, Value, subgraphs, trace
 from fusewright.ir.attributes import substitute_in
+from fusewright.ir.dimensions import substitute
+from fusewright.ir.types import LARGEST_TENSOR_BYTES
 
 Observer = Callable[[Value, Any], None]
 _definitions: WeakKeyDictionary[Node, Graph] = WeakKeyDictionary()
@@ -26,13 +29,17 @@ def interpret(graph: Graph, feed: Mapping[str, Any], observe: Observer | None = 
     """Check the named inputs, run the graph, and return new arrays by name."""
     arguments, sizes = prepare_inputs(graph, feed)
     results = run_graph(widen_half_floats(graph), arguments, sizes, observe)
-    return {name: _copied(result) for name, result in zip(graph.outputs, results, strict=True)}
+    return {name: owned(result) for name, result in zip(graph.outputs, results, strict=True)}
 
 
-def _copied(result: Any) -> Any:
+def owned(result: Any) -> Any:
+    """A result that shares no memory with an input, a constant or another result."""
     if isinstance(result, list):
-        return [_copied(item) for item in result]
-    return result.copy() if isinstance(result, np.ndarray) else result
+        return [owned(item) for item in result]
+    try:
+        return result.copy() if isinstance(result, np.ndarray) else result
+    except MemoryError:
+        raise InputError(f"there is not enough memory for an output of shape {list(result.shape)}") from None
 
 
 def run_graph(
@@ -72,6 +79,8 @@ def run_node(node: Node, arguments: Sequence[Any], sizes: Sizes | None = None) -
     if node.symbols:
         attributes = {name: substitute_in(item, sizes) for name, item in attributes.items()}
     bodies = {name: partial(_run_body, body, sizes) for name, body in subgraphs(node).items()}
+    if node.symbols and any(_is_too_large(value.type, sizes) for value in node.outputs):
+        raise InputError(f"{node.label}: its result would be past the limit of {LARGEST_TENSOR_BYTES >> 30} GiB")
     try:
         with np.errstate(all="ignore"):
             result = node.op.meaning(*arguments, **{**attributes, **bodies})
@@ -79,12 +88,22 @@ def run_node(node: Node, arguments: Sequence[Any], sizes: Sizes | None = None) -
         raise InputError(f"{node.label}: {problem}") from None
     except MemoryError:
         raise InputError(f"{node.label}: there is not enough memory for its result") from None
+    except (TypeError, ValueError) as problem:
+        # Type rules keep numbers from coming here, but whether strings suit an op depends on their text.
+        if not any(isinstance(array, np.ndarray) and array.dtype == STRING for array in arguments):
+            raise
+        raise InputError(f"{node.label} cannot take these strings: {problem}") from None
     results = result if node.op.always_tuple or len(node.outputs) > 1 else [result]
     pairs = zip(node.outputs, results, strict=True)
     typed = [np.asarray(array, value.dtype) if isinstance(value.type, TensorType) else array for value, array in pairs]
     if node.op is ops.opaque:
         _check_shapes(node, attributes["types"], typed)
     return typed
+
+
+def _is_too_large(type: Type, sizes: Sizes) -> bool:
+    shape = [substitute(size, sizes) for size in type.shape] if isinstance(type, TensorType) else []
+    return math.prod(size or 1 for size in shape if isinstance(size, int)) > LARGEST_TENSOR_BYTES
 
 
 def _check_shapes(node: Node, types: Sequence[Type], results: Sequence[Any]) -> None:

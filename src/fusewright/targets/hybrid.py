@@ -11,6 +11,7 @@ import numpy as np
 from fusewright import ops
 from fusewright.errors import UnsupportedError
 from fusewright.evaluate import prepare_inputs, run_node, widen_half_floats
+from fusewright.evaluate.interpreter import owned
 from fusewright.evaluate.sizes import Sizes, bind_decided, check_requirements
 from fusewright.ir import Graph, Node, TensorType, Value, subgraphs, unknown
 from fusewright.ir.attributes import symbols_in
@@ -127,17 +128,7 @@ class HybridModel(Model):
             else:
                 check_requirements(graph, stage.requirements, sizes)
                 record(stage.outputs, run_node(stage, [arrays[value] for value in stage.inputs], sizes))
-        return {name: _owned(arrays[value]) for name, value in graph.outputs.items()}
-
-
-def _owned(result: Any) -> Any:
-    return (
-        list(map(_owned, result))
-        if isinstance(result, list)
-        else result.copy()
-        if isinstance(result, np.ndarray)
-        else result
-    )
+        return {name: owned(arrays[value]) for name, value in graph.outputs.items()}
 
 
 def build_around_host_nodes(

@@ -85,8 +85,6 @@ def _input_type(port: onnx.ValueInfoProto, default: Array | None, shapes: Shapes
         declared = _declared(size)
         return declared if isinstance(declared, int) else symbol(declared) if declared and name_sizes else unknown()
 
-    if not isinstance(port.name, str):
-        raise GraphError(f"the input's name {port.name!r} is not UTF-8")
     type = type_of(port.type, size_of)
     if default is not None:
         stored = TensorType(default.dtype, default.shape)

@@ -26,7 +26,8 @@ def domain_of(proto: Any) -> str:
 
 def label_of(proto: onnx.NodeProto) -> str:
     """A node's name, or else that of its first result."""
-    return proto.name or next(filter(None, proto.output), proto.op_type)
+    name: str | bytes = proto.name or next(filter(None, proto.output), proto.op_type)
+    return name.decode(errors="replace") if isinstance(name, bytes) else name  # Some exporters write no UTF-8.
 
 
 @dataclass(frozen=True)

@@ -87,14 +87,15 @@ def check_count(count: int) -> None:
 
 
 def check_limits(graph: GraphProto, functions: Functions) -> None:
-    """Refuse too many nodes or too deep a nesting, in time that is linear in the size of the file."""
+    """Refuse too many nodes, too deep a nesting or names that are no text, in time linear in the size of the file."""
     counts: dict[tuple[str, str, str], int] = {}
 
     def count(nodes: Sequence[NodeProto], depth: int) -> int:
         check_depth(depth)
         check_count(total := len(nodes))
         for node in nodes:
-            total += sum(count(body.node, depth + 1) for body in bodies(node))
+            _check_text((node.op_type, node.domain, *node.output))
+            total += sum(count_in(body, depth + 1) for body in bodies(node))
             if functions and (key := function_key(node)) in functions:
                 if key not in counts:
                     counts[key] = count(functions[key].node, depth + 1)
@@ -102,7 +103,19 @@ def check_limits(graph: GraphProto, functions: Functions) -> None:
         check_count(total)
         return total
 
-    count(graph.node, 0)
+    def count_in(body: GraphProto, depth: int) -> int:
+        sparse = (item.values for item in body.sparse_initializer)
+        _check_text(item.name for item in (*body.input, *body.output, *body.initializer, *sparse))
+        return count(body.node, depth)
+
+    count_in(graph, 0)
+
+
+def _check_text(names: Iterable[str | bytes]) -> None:
+    """Protobuf gives bytes in place of a string that it cannot decode."""
+    for name in names:
+        if isinstance(name, bytes):
+            raise GraphError(f"the name {name!r} is not UTF-8")
 
 
 def every_node(nodes: Iterable[NodeProto], functions: Functions) -> Iterator[NodeProto]:

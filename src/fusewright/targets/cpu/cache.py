@@ -1,7 +1,7 @@
-"""The disk cache of executables. It is disposable: whatever cannot be read or written is compiled again.
+"""The disk cache of compiled models. It is disposable: whatever cannot be read or written is compiled again.
 
-An entry is one file: a checksum, the length of a pickle, the pickle and the weights. Files appear by renaming,
-so concurrent and killed writers harm nobody.
+An entry is one file: a checksum, the length of a pickle, the pickle and the weights. A model with host nodes
+is all in the pickle. Files appear by renaming, so concurrent and killed writers harm nobody.
 """
 
 from __future__ import annotations
@@ -41,16 +41,15 @@ def cached(source: Any, settings: Any, build: Callable[[], Model]) -> Model:
     if entry is None:
         return build()
     with suppress(OSError, ValueError, struct.error):
-        return NativeModel(_read(entry))
+        return _read(entry)
     model = build()
-    with suppress(OSError):
-        if isinstance(model, NativeModel) and len(model.executable.weights) < LARGEST_CACHE_BYTES:
-            external = [Path(name) for name in model.metadata.get("onnx", {}).get("external_files", ())]
-            digests = {name: fingerprints.of_file(name) for name in external}
-            # A file that changed during the build must not get this code.
-            if _last_change(source) == before and all(name.stat().st_ctime < started for name in external):
-                _write(entry, model.executable, digests)
-                _evict(entry.parent)
+    with suppress(OSError, pickle.PicklingError):
+        external = [Path(name) for name in model.metadata.get("onnx", {}).get("external_files", ())]
+        digests = {name: fingerprints.of_file(name) for name in external}
+        # A file that changed during the build must not get this code.
+        if _last_change(source) == before and all(name.stat().st_ctime < started for name in external):
+            _write(entry, model, digests)
+            _evict(entry.parent)
     return model
 
 
@@ -75,27 +74,32 @@ def _checksums(weights: Any) -> list[int]:
     return fingerprints.in_chunks(zlib.crc32, weights)
 
 
-def _read(entry: Path) -> Executable:
+def _read(entry: Path) -> Model:
     with entry.open("rb") as file:
         checksum, length = HEADER.unpack(file.read(HEADER.size))
         if length > os.fstat(file.fileno()).st_size or zlib.crc32(description := file.read(length)) != checksum:
             raise ValueError("the entry is damaged")
-        executable, size, checksums, external = pickle.loads(description)
-        executable.weights = allocate(size)
-        if file.readinto(executable.weights) != size or _checksums(executable.weights) != checksums:
+        content, size, checksums, external = pickle.loads(description)
+        weights = allocate(size)
+        if file.readinto(weights) != size or _checksums(weights) != checksums:
             raise ValueError("the weights are damaged")
     if any(fingerprints.of_file(name) != digest for name, digest in external.items()):
         raise ValueError("the external data has changed")
     with suppress(OSError):
         entry.touch()
-    return executable
+    return NativeModel(replace(content, weights=weights)) if isinstance(content, Executable) else content
 
 
-def _write(entry: Path, executable: Executable, external: dict[Path, bytes]) -> None:
+def _write(entry: Path, model: Model, external: dict[Path, bytes]) -> None:
     import tempfile
 
-    weights = executable.weights
-    description = pickle.dumps((replace(executable, weights=weights[:0]), len(weights), _checksums(weights), external))
+    content: Any = model
+    weights = allocate(0)
+    if isinstance(model, NativeModel):
+        content, weights = replace(model.executable, weights=weights), model.executable.weights
+    description = pickle.dumps((content, len(weights), _checksums(weights), external), pickle.HIGHEST_PROTOCOL)
+    if len(description) + len(weights) > LARGEST_CACHE_BYTES:
+        return
     handle, name = tempfile.mkstemp(".partial", dir=entry.parent)
     try:
         with open(handle, "wb") as file:

@@ -62,7 +62,7 @@ def of_model(source: Any) -> Any:
 def of_compiler() -> Any:
     """Covers this package, the libraries that shape its code, and every package that offers it rules."""
     plugins = [(name, _of_package(name.partition(":")[0].partition(".")[0])) for name in _plugins()]
-    return sys.version, np.__version__, llvmlite.__version__, _of_own_source(), plugins
+    return sys.version, np.__version__, llvmlite.__version__, of_own_source(), plugins
 
 
 def _plugins() -> list[str]:
@@ -79,7 +79,7 @@ def _plugins() -> list[str]:
 
 
 @cache
-def _of_own_source() -> bytes:
+def of_own_source() -> bytes:
     return _of_package("fusewright")
 
 
