@@ -74,10 +74,8 @@ class Tile:
         return ramp(start, lanes, self.width, limit, aligned=lanes == self.width)
 
 
-def choose_tile(
-    machine: Machine, dtype: DType, columns: Dimension, rows: Dimension | None = None, sharers: int = 1
-) -> Tile:
-    """The tile that wastes least on loads and on padding, if `sharers` threads split the panels."""
+def choose_tile(machine: Machine, dtype: DType, columns: Dimension, rows: Dimension | None = None) -> Tile:
+    """The tile that wastes least on loads and on padding."""
     # Products of pairs pass through registers of their own.
     lanes, spare = machine.lanes_of(dtype), 4 if pairing(dtype) == 2 else 1
 
@@ -86,7 +84,7 @@ def choose_tile(
         whole, rest = divmod(height, tile.rows)
         steps = [(whole, tile.rows), (rest > 0, rest)]
         work = sum(count * (n * tile.vectors + LOAD_COST * (n + tile.vectors)) for count, n in steps)
-        return -(-width // (tile.width * sharers)) * work
+        return -(-width // tile.width) * work
 
     widths = range(1, machine.registers // 8 + 2)
     return min((Tile(min((machine.registers - count - spare) // count, 8), count, lanes) for count in widths), key=cost)
@@ -126,6 +124,12 @@ class Product:
     rows: Dimension
     locate: Callable[[Dimension], Buffer]
     depth: Depth
+    target_stride: Dimension | None = None
+    """Between the rows that `into` stores, if not the tile's width."""
+
+    @property
+    def stride(self) -> Dimension:
+        return self.tile.width if self.target_stride is None else self.target_stride
 
     @property
     def tiles(self) -> Dimension:
@@ -134,7 +138,7 @@ class Product:
     def into(
         self, target: Buffer, panel: Buffer, number: Dimension, prefetch: bool = False, initial: Any = None
     ) -> None:
-        """Stores tile `number` as rows of the tile's width, and may write a whole tile's worth.
+        """Stores tile `number` as rows `stride` apart, and may write a whole tile's worth.
 
         With `prefetch`, the tiles of a panel together fetch the panel behind it. `initial(place, vector)` gives
         the value to add to.
@@ -144,9 +148,7 @@ class Product:
 
         def run(first: Dimension, count: int, place: Dimension, exact: bool = True) -> None:
             chosen = [first + row if exact or not row else minimum(first + row, rows - 1) for row in range(count)]
-            self._multiply(
-                [self.locate(row) for row in chosen], panel, target + place * self.tile.width, ahead, initial
-            )
+            self._multiply([self.locate(row) for row in chosen], panel, target + place * self.stride, ahead, initial)
 
         if rows % height == 0:
             return run(number * height, height, 0)
@@ -171,7 +173,7 @@ class Product:
         unrolled = length if isinstance(length, int) and 0 < length <= 5 else max(ways, 2)
         totals = [{cell: Variable(0, dtype, lanes) for cell in cells} for _ in range(ways)]
         for row, vector in cells if initial else ():
-            totals[0][row, vector].value = initial(target + row * tile.width, vector)
+            totals[0][row, vector].value = initial(target + row * self.stride, vector)
         combine = {1: multiply_add, 2: dot_pairs, 4: dot_quads}[group]
 
         def advance(way: int, left: Dimension, right: Dimension) -> None:
@@ -198,7 +200,7 @@ class Product:
                 advance(0, left + position * depth.step, right + position)
         for row, vector in cells:
             first, *others = (total[row, vector].value for total in totals)
-            target.store(row * tile.width + vector * lanes, sum(others, first))
+            target.store(row * self.stride + vector * lanes, sum(others, first))
 
     def _prefetch(self, panel: Buffer, position: Dimension, steps: int, number: Dimension, tiles: Dimension) -> None:
         """Spreads the next panel's fetch evenly over this panel's arithmetic."""

@@ -5,13 +5,26 @@ from __future__ import annotations
 from typing import Any
 
 from fusewright.ir import Dimension, TensorType, Value, primitive
-from fusewright.ir.dimensions import maximum, minimum
-from fusewright.kernels.dot import Depth, Product, Tile, lanes_in, panel_columns
+from fusewright.ir.dimensions import maximum, minimum, product
+from fusewright.kernels.dot import Depth, Product, Tile
+from fusewright.kernels.elementwise import column_range
 from fusewright.kernels.fusion import evaluate
-from fusewright.kernels.language import Expression, flatten, let, loop, loops, same, scratch, vectors, when
+from fusewright.kernels.language import (
+    Buffer,
+    Expression,
+    flatten,
+    let,
+    loop,
+    loops,
+    otherwise,
+    same,
+    scratch,
+    vectors,
+    when,
+)
 from fusewright.kernels.machine import CACHE_LINE
 from fusewright.kernels.matmul import product_cycles
-from fusewright.kernels.splitting import each, share, split, tasks_wanted
+from fusewright.kernels.splitting import each, share
 from fusewright.kernels.work import Work, kernel
 from fusewright.ops.recurrent import Cell
 
@@ -27,13 +40,14 @@ def time_loop(
     *,
     cells: tuple[Cell, ...],
     tile: Tile,
+    units: Dimension,
     from_zero: bool,
 ) -> tuple[TensorType, ...]:
     """The results of `recurrent`, for cells that are alike but for their direction.
 
-    `inputs` is [time, batch, directions, gates, width], after the input weights. `panels` is [directions, panels,
-    gates, width, tile width], the hidden `bias` [directions, gates, width] and `peepholes` [directions, 3, width].
-    `from_zero` promises that the first step's products are zero.
+    `inputs` is [time, batch, directions, gates, width], after the input weights. A thread takes a block of `units`
+    of the width, and `panels` packs [directions, blocks, width, gates * units]. The hidden `bias` is [directions,
+    gates, width] and `peepholes` [directions, 3, width]. `from_zero` promises that the first step's products are zero.
     """
     time, batch, directions, _, width = inputs.shape
     return TensorType(inputs.dtype, (time, batch, directions * width)), *[first_hidden.tensor] * (
@@ -41,85 +55,112 @@ def time_loop(
     )
 
 
+class Layer:
+    def __init__(self, work: Work) -> None:
+        self.work, self.options = work, work.node.attributes
+        self.inputs, self.panels, self.bias, *self.first, self.peepholes = work.inputs
+        self.time, self.batch, self.directions, self.gates, self.width = self.inputs.shape
+        self.states, self.columns = self.first[0].shape, self.panels.shape[2] * self.options["tile"].width
+        self.halves = scratch(self.inputs.dtype, 2 * product(self.states))
+        self.products = scratch(
+            self.inputs.dtype, (self.batch + self.options["tile"].rows) * self.columns, work.machine.threads
+        )
+
+    def hidden(self, step: Dimension) -> Buffer:
+        """The state before a step. Steps read one half of the memory and write the other."""
+        return self.halves + let(step % 2) * product(self.states)
+
+    def begin(self) -> None:
+        for target, source in zip((self.halves, *self.work.outputs[2:]), self.first, strict=False):
+            for at in loops(self.states[:2]):
+                for unit in vectors(self.width, self.work.machine.lanes):
+                    target[flatten((*at, unit), self.states)] = source[(*at, unit)]
+
+    def advance(self, step: Dimension, direction: Dimension, block: Dimension) -> None:
+        backwards = direction if self.directions == 2 else int(self.options["cells"][0].reverse)
+        now = let(step + backwards * (self.time - 1 - 2 * step), maximum(self.time, 1))
+        if self.panels.shape[1] != 1:
+            self._fetch(step, now, direction, block)
+        self._multiply(step, direction, block)
+        units, lanes = self.options["units"], self.work.machine.lanes
+        lanes *= (
+            2 if units % (2 * lanes) == 0 else 1
+        )  # Two registers at a time hide the latency of the cell's long chains.
+        count = units if self.width % units == 0 else minimum(units, self.width - block * units)
+        for row in loop(self.batch):
+            for unit in column_range(block * units, count, self.width, lanes):
+                self._cell(step, now, direction, row, unit, self.products + (row * self.columns + unit - block * units))
+
+    def _fetch(self, step: Dimension, now: Dimension, direction: Dimension, block: Dimension) -> None:
+        """Other cores hold what this step reads and writes, so it asks for all of that at once."""
+        line, units = CACHE_LINE // self.inputs.dtype.itemsize, self.options["units"]
+        for offset in loop(self.batch * self.width // line):
+            self.hidden(step).prefetch(direction * self.batch * self.width + offset * line)
+        for row, offset in loops((self.batch, units // line)):
+            unit = block * units + offset * line
+            self.hidden(step + 1).prefetch(flatten((direction, row, unit), self.states), write=True)
+            self.work.outputs[0].prefetch(self._place(now, row, direction, unit), write=True)
+            for gate in range(self.gates if self.inputs.strides() else 0):
+                self.inputs.locate((now, row, direction, gate, unit)).prefetch(0)
+
+    def _multiply(self, step: Dimension, direction: Dimension, block: Dimension) -> None:
+        tile, count, hidden = self.options["tile"], self.panels.shape[2], self.hidden(step)
+        rows = Product(
+            tile,
+            self.batch,
+            lambda row: hidden + flatten((direction, row, 0), self.states),
+            Depth(self.width),
+            self.columns,
+        )
+        with when(self.options["from_zero"] and same(step, 0)):
+            for offset in vectors(self.batch * self.columns, tile.lanes):
+                self.products[offset] = 0.0
+        with otherwise():
+            for turn, number in loops((count, rows.tiles)):
+                # Going back and forth finds the latest weights still in the cache.
+                panel = let(turn + step % 2 * (count - 1 - 2 * turn), count)
+                weights = self.panels.memory + flatten((direction, block, panel, 0, 0), self.panels.shape)
+                rows.into(self.products + number * tile.rows * self.columns + panel * tile.width, weights, number)
+
+    def _cell(
+        self, step: Dimension, now: Dimension, direction: Dimension, row: Dimension, unit: Dimension, products: Buffer
+    ) -> None:
+        state, memories, gates = flatten((direction, row, unit), self.states), self.work.outputs[2:], range(self.gates)
+        operands = [
+            [self.inputs[now, row, direction, gate, unit] for gate in gates],
+            [products[gate * self.options["units"]] + self.bias[direction, gate, unit] for gate in gates],
+            [buffer[state] for buffer in (self.hidden(step), *memories)],
+            [self.peepholes[direction, gate, unit] for gate in range(3 if self.peepholes else 0)],
+        ]
+        results = advance_cell(self.options["cells"][0], self.inputs.value, operands)
+        for buffer, result in zip((self.hidden(step + 1), *memories), results, strict=True):
+            buffer[state] = result
+        self.work.outputs[0][self._place(now, row, direction, unit)] = results[0]
+
+    def _place(self, *at: Dimension) -> Dimension:
+        return flatten(at, (self.time, self.batch, self.directions, self.width))
+
+
 @kernel(time_loop, in_memory=[1], epilogue=False, flops=lambda node: 2 * node.inputs[0].size * node.inputs[0].shape[-1])
-def run_steps(work: Work, *, cells: tuple[Cell, ...], tile: Tile, from_zero: bool) -> None:
-    inputs, panels, bias, first_hidden, first_memory, peepholes = work.inputs
-    sequence, last_hidden, *memories = work.outputs
-    machine, (time, batch, directions, gates, width), count = work.machine, inputs.shape, panels.shape[1]
-    states, gate_size = first_hidden.shape, (batch + tile.rows) * tile.width
-    # Steps read one half of `hidden` and write the other.
-    hidden, products = (
-        scratch(inputs.dtype, 2 * first_hidden.value.size),
-        scratch(inputs.dtype, gates * gate_size, machine.threads),
+def run_steps(work: Work, *, tile: Tile, **options: Any) -> None:
+    layer, machine = Layer(work), work.machine
+    layer.begin()
+    blocks, cycles = (
+        layer.panels.shape[1],
+        layer.directions * layer.gates * product_cycles(tile, layer.batch, layer.width, layer.width),
     )
-
-    def half(step: Dimension) -> Any:
-        return hidden + let(step % 2) * first_hidden.value.size
-
-    for target, source in zip((hidden, *memories), (first_hidden, first_memory), strict=False):
-        for at in loops(states[:2]):
-            for unit in vectors(width, machine.lanes):
-                target[flatten((*at, unit), states)] = source[(*at, unit)]
-
-    def advance(now: Dimension, step: Dimension, direction: Dimension, panel: Dimension) -> None:
-        rows = Product(tile, batch, lambda row: half(step) + flatten((direction, row, 0), states), Depth(width))
-        # Another core may hold these, and they have the time of the product to arrive.
-        for row, line in loops((batch, -(-tile.width * inputs.dtype.itemsize // CACHE_LINE))):
-            unit = panel * tile.width + line * (CACHE_LINE // inputs.dtype.itemsize)
-            half(step + 1).prefetch(flatten((direction, row, unit), states), write=True)
-            sequence.prefetch(flatten((now, row, direction, unit), (time, batch, directions, width)), write=True)
-            for each_gate in range(gates if inputs.strides() else 0):
-                inputs.locate((now, row, direction, each_gate, unit)).prefetch(0)
-        with when(from_zero and same(step, 0)):
-            for offset in vectors(gates * gate_size, machine.lanes):
-                products[offset] = 0.0
-        for gate, number in loops((gates * minimum(step, 1) if from_zero else gates, rows.tiles)):
-            weights = panels.memory + flatten((direction, panel, gate, 0, 0), panels.shape)
-            rows.into(
-                products + gate * gate_size + number * tile.rows * tile.width,
-                weights,
-                number,
-            )
-        for row in loop(batch):
-            for place, unit in panel_columns(tile, panel, width):
-                here, state = products + row * tile.width + place, flatten((direction, row, unit), states)
-                operands: list[list[Expression]] = [
-                    [inputs[now, row, direction, gate, unit] for gate in range(gates)],
-                    [
-                        here.load(gate * gate_size, lanes_in(unit)) + bias[direction, gate, unit]
-                        for gate in range(gates)
-                    ],
-                    [buffer[state] for buffer in (half(step), *memories)],
-                    [peepholes[direction, gate, unit] for gate in range(3 if peepholes else 0)],
-                ]
-                results = advance_cell(cells[0], inputs.value, operands)
-                for buffer, result in zip((half(step + 1), *memories), results, strict=True):
-                    buffer[state] = result
-                sequence[flatten((now, row, direction, unit), (time, batch, directions, width))] = results[0]
-
-    cycles = directions * gates * product_cycles(tile, batch, width, width)
-    # Each thread gets the same panels at every step. Going back and forth finds the latest still in its cache.
-    parts = split(count, 1, tasks_wanted(machine, cycles, directions, 1))
-
-    def advance_all(step: Dimension, direction: Dimension, first: Dimension, size: Dimension) -> None:
-        backwards = direction if directions == 2 else int(cells[0].reverse)
-        now = let(step + backwards * (time - 1 - 2 * step), maximum(time, 1))
-        line = CACHE_LINE // inputs.dtype.itemsize
-        for offset in loop(batch * width // line):
-            half(step).prefetch(direction * batch * width + offset * line)
-        for turn in loop(size):
-            advance(now, step, direction, let(first + turn + step % 2 * (size - 1 - 2 * turn), count))
-
-    if machine.threads <= int(directions):  # No thread needs another's results.
-        for ((direction, _),) in share(machine, time * cycles, each(directions)):
-            for step in loop(time):
-                advance_all(step, direction, 0, count)
+    if blocks == 1:  # No thread needs another's results.
+        for ((direction, _),) in share(machine, layer.time * cycles, each(layer.directions)):
+            for step in loop(layer.time):
+                layer.advance(step, direction, 0)
     else:
-        for step in loop(time):
-            for (direction, _), chosen in share(machine, cycles, each(directions), parts, moved=4 * batch * width):
-                advance_all(step, direction, *chosen)
-    for offset in vectors(first_hidden.value.size, machine.lanes):
-        last_hidden[offset] = half(time)[offset]
+        for step in loop(layer.time):
+            for (direction, _), (block, _) in share(
+                machine, cycles, each(layer.directions), each(blocks), moved=4 * layer.batch * layer.width
+            ):
+                layer.advance(step, direction, block)
+    for offset in vectors(product(layer.states), machine.lanes):
+        work.outputs[1][offset] = layer.hidden(layer.time)[offset]
 
 
 def advance_cell(cell: Cell, like: Value, groups: list[list[Expression]]) -> list[Expression]:

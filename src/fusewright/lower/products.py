@@ -9,14 +9,18 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import DType, Node, Value, is_integer
-from fusewright.ir.dimensions import product
+from fusewright.ir.dimensions import ceil_divide, maximum, product
 from fusewright.kernels.attention import tiled_attention
 from fusewright.kernels.dot import choose_tile, pack
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.matmul import panel_matmul
 from fusewright.kernels.recurrent import time_loop
 from fusewright.kernels.work import typical
+from fusewright.ops.movement import pad_axis
 from fusewright.ops.recurrent import GATES, cells
+
+SMALLEST_BLOCK = 32
+"""The fewest units of a recurrent layer that a thread takes."""
 
 
 def arithmetic_dtype(dtype: DType) -> DType:
@@ -124,12 +128,21 @@ def lower_recurrent(
         halves = ops.reshape(bias, shape=(directions, 2, *shape[1:]))
         input_bias, hidden_bias = (ops.squeeze(ops.slice_axis(halves, 1, half, half + 1), 1) for half in (0, 1))
         inputs = inputs + input_bias
-    tile = choose_tile(machine, x.dtype, width, batch, -(-machine.threads // typical(directions, 1)))
-    panels = pack(ops.move_axis(ops.reshape(hidden_weights, shape=(*shape, width)), 2, 3), tile.width)
+    grain, sharers = 2 * machine.lanes, -(-machine.threads // typical(directions, 1))
+    units = (
+        maximum(ceil_divide(width, grain * sharers), SMALLEST_BLOCK // grain) * grain
+        if isinstance(width, int) and width > SMALLEST_BLOCK
+        else width
+    )
+    blocks = ceil_divide(width, units) if isinstance(width, int) else 1
+    weights = pad_axis(ops.reshape(hidden_weights, shape=(*shape, width)), 2, 0, blocks * units - width)
+    weights = ops.transpose(ops.reshape(weights, shape=(*shape[:2], blocks, units, width)), permutation=(0, 2, 4, 1, 3))
+    tile = choose_tile(machine, x.dtype, shape[1] * units, batch)
+    panels = pack(ops.reshape(weights, shape=(directions, blocks, width, shape[1] * units)), tile.width)
     first = [state or ops.full(states, 0, x.dtype) for state in (first_hidden, first_memory)]
     return time_loop(
         inputs,
-        ops.move_axis(panels, 1, 2),
+        panels,
         hidden_bias,
         ops.assume_shape(first[0], shape=states),
         first[1] if kind == "lstm" else None,
@@ -137,6 +150,7 @@ def lower_recurrent(
         from_zero=_is_zero(first[0])
         and hidden_weights.constant is not None
         and bool(np.isfinite(hidden_weights.constant).all()),
+        units=units,
         cells=tuple(cells(**node.attributes)),
         tile=tile,
     )
