@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -11,12 +13,14 @@ import torch
 
 from fusewright import api
 from fusewright.errors import Error, UnsupportedError
+from fusewright.frontends.pytorch_layers import SpelledOut
 from fusewright.ir import Array, Graph
 from fusewright.targets.model import Model
 from fusewright.transforms.gradients.named_weights import inputs_as_weights
 
 MOST_FREEZES = 3
 """Weights that have changed this often will change again, so they become inputs."""
+MOST_VARIANTS = 8
 WATCHED_ELEMENTS = 32
 
 
@@ -36,8 +40,13 @@ class Region:
 
     def __init__(self, module: torch.fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> None:
         self.module, self.freeze, self.options = module, options.pop("freeze", True), options
-        self.traced = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-        self.tensors = [place for place, item in enumerate(examples) if isinstance(item, torch.Tensor)]
+        parameters = module.graph.find_nodes(op="placeholder")
+        self.traced = [node.meta.get("example_value") for node in parameters]
+        self.tensors = [
+            place
+            for place, (item, node) in enumerate(zip(examples, parameters, strict=True))
+            if isinstance(item, torch.Tensor) and not _is_wrapped_float(item, node)
+        ]
         if devices := {str(examples[place].device) for place in self.tensors} - {"cpu"}:
             raise UnsupportedError(f"the backend takes tensors on the CPU, not on {', '.join(sorted(devices))}")
         self.written = [place for place in self.tensors if self.traced[place]._version]
@@ -54,6 +63,7 @@ class Region:
         """The arguments that repeat a tensor's size, each with that tensor's place and the axis."""
         self.settings = [place for place in numbers if place not in self.sizes]
         self.variants: list[Variant] = []
+        self.given_up = False
 
     def __call__(self, *arguments: Any) -> Sequence[torch.Tensor]:
         if torch.is_grad_enabled() and any(arguments[place].requires_grad for place in self.tensors):
@@ -62,23 +72,47 @@ class Region:
 
     def _run(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
         variant = next((variant for variant in self.variants if variant.suits(arguments)), None)
-        if variant is None:
-            self.variants.append(variant := Variant(self, arguments))
+        if variant is None and (variant := self._new_variant(arguments)) is None:
+            return tuple(self.module(*arguments))
         results = [_as_tensor(array) for array in variant.run(arguments)]
         for place in reversed(self.written):
             arguments[place].copy_(results.pop())
         return tuple(results)
 
+    def _new_variant(self, arguments: Sequence[Any]) -> Variant | None:
+        """What cannot be compiled is left to PyTorch, as its own backend would leave it."""
+        if self.given_up:
+            return None
+        try:
+            if len(self.variants) == MOST_VARIANTS:
+                raise UnsupportedError("a number or a size that must be fixed keeps changing")
+            self.variants.append(Variant(self, arguments))
+        except Error as problem:
+            if self.options.get("strict") or type(problem) is Error:  # That is a mistake in the options.
+                raise
+            warnings.warn(f"PyTorch will run a part of this model itself: {problem}", stacklevel=2)
+            self.given_up = True
+            return None
+        return self.variants[-1]
+
+    def numbers(self, arguments: Sequence[Any]) -> list[Any]:
+        given = (arguments[place] for place in self.settings)
+        return [item.item() if isinstance(item, torch.Tensor) else item for item in given]
+
     def export(self, arguments: Sequence[Any]) -> Graph:
         """A graph from the tensors to the outputs, then to the new contents of the tensors that are written."""
-        region = self
+        region, numbers = self, dict(zip(self.settings, self.numbers(arguments), strict=True))
 
         class Pure(torch.nn.Module):
             def forward(self, tensors: list[torch.Tensor]) -> Any:
                 given = {**dict(enumerate(arguments)), **dict(zip(region.tensors, tensors, strict=True))}
                 given |= {place: given[place].clone() for place in region.written}
                 given |= {place: given[holder].shape[axis] for place, (holder, axis) in region.sizes.items()}
-                results = (*region.module(*given.values()), *(given[place] for place in region.written))
+                for place in region.settings:
+                    if isinstance(given[place], torch.Tensor):
+                        given[place] = SimpleNamespace(item=numbers[place].__float__)
+                with SpelledOut():
+                    results = (*region.module(*given.values()), *(given[place] for place in region.written))
                 return [result.clone() for result in results]  # The exporter would merge equal outputs.
 
         shapes = [
@@ -87,7 +121,11 @@ class Region:
         ]
         with torch.no_grad():
             tensors = [arguments[place].detach().contiguous() for place in self.tensors]
-            return api.load(torch.export.export(Pure(), (tensors,), dynamic_shapes=(shapes,), strict=False))
+            try:
+                program = torch.export.export(Pure(), (tensors,), dynamic_shapes=(shapes,), strict=False)
+            except Exception as problem:  # Its errors share no narrower base.
+                raise UnsupportedError(f"torch.export failed: {str(problem).partition(chr(10))[0]}") from problem
+            return api.load(program)
 
 
 class Variant:
@@ -96,14 +134,14 @@ class Variant:
     def __init__(self, region: Region, arguments: Sequence[Any]) -> None:
         self.region, self.graph = region, region.export(arguments)
         self.inputs = dict(zip(region.tensors, self.graph.inputs, strict=True))
-        self.settings = [(place, arguments[place]) for place in region.settings]
+        self.numbers = region.numbers(arguments)
         sizes = ((place, axis, self.inputs[place].shape[axis]) for place, axis in region.free_axes)
         self.fixed = [(place, axis, size) for place, axis, size in sizes if isinstance(size, int)]
         self.freezes_left = MOST_FREEZES * region.freeze
         self.compiled = self._compile(arguments)
 
     def suits(self, arguments: Sequence[Any]) -> bool:
-        return all(arguments[place] == setting for place, setting in self.settings) and all(
+        return self.region.numbers(arguments) == self.numbers and all(
             arguments[place].shape[axis] == size for place, axis, size in self.fixed
         )
 
@@ -153,6 +191,12 @@ class WithoutGradient(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
         raise Error('backend="fusewright" is for inference, and gives no gradients')
+
+
+def _is_wrapped_float(tensor: torch.Tensor, parameter: torch.fx.Node) -> bool:
+    """PyTorch passes a Python float that may vary, such as an epsilon, as a tensor."""
+    unwrapped = parameter.users and all(user.target == "item" for user in parameter.users)
+    return bool(unwrapped) and tensor.dtype == torch.float64 and not tensor.ndim
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:

@@ -79,6 +79,31 @@ def test_graph_breaks_numbers_and_writes():
         assert_same(*totals)
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_fused_transformer_layers_with_every_size_dynamic(norm_first, compiles):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True, norm_first=norm_first).eval()
+
+    def model(x, padding):
+        x = layer(x, src_key_padding_mask=padding)
+        return torch.cat([part.flatten() for part in layer.self_attn(x, x, x)])
+
+    fast = torch.compile(model, backend="fusewright", dynamic=True, options={"strict": True})
+    for batch, length in [(3, 5), (4, 7)]:
+        x, padding = torch.randn(batch, length, 16), torch.arange(length) > torch.arange(batch)[:, None]
+        assert_same(fast(x, padding), model(x, padding))
+    assert len(compiles) == 1
+
+
+@torch.no_grad()
+def test_what_cannot_be_exported_is_left_to_pytorch():
+    module, x = nn.BatchNorm1d(4), torch.randn(5, 4)
+    with pytest.warns(UserWarning, match=r"call eval\(\)"):
+        y = torch.compile(module, backend="fusewright")(x)
+    assert_same(module.running_mean, x.mean(0) / 10)
+    assert_same(y, module(x))
+
+
 def test_there_are_no_gradients():
     module, x = nn.Linear(4, 3), torch.randn(2, 4)
     y = torch.compile(module, backend="fusewright")(x)

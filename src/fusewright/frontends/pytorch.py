@@ -17,6 +17,10 @@ def as_onnx(program: Any) -> Any:
     """The `onnx.ModelProto` of a `torch.export.ExportedProgram`."""
     import torch
 
+    for node in program.graph.nodes:
+        # The exporter would use the running statistics in silence.
+        if "batch_norm" in str(node.target) and any(argument is True for argument in node.args[3:6]):
+            raise UnsupportedError(f"{node.name} normalises by its batch's statistics; call eval() on the module first")
     try:
         exported = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
     except ImportError as problem:
