@@ -119,3 +119,14 @@ def test_hybrid_weights_stay_bytes(tmp_path):
         return y @ ops.move_axis(ops.dequantize(steps.reshape(32, -1), np.array(0.1, "f4")), 0, 1)
 
     assert check(tmp_path, results, normal(1, 32, 5, 5)).emitted.constant_bytes < 2.2 * steps.size
+
+
+def test_recurrent_layers(tmp_path):
+    def results(x):
+        layers = [("lstm", 4, 6), ("gru", 3, 5), ("rnn", 1, 4)]
+        weights = {
+            cell: (normal(1, gates * width, 3), normal(1, gates * width, width)) for cell, gates, width in layers
+        }
+        return [ops.recurrent(x, *pair, cell=cell)[0] for cell, pair in weights.items()]
+
+    check(tmp_path, results, normal(5, 2, 3))

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from fusewright.errors import UnsupportedError
 from fusewright.ir import DType
 from fusewright.kernels.language import BOOL, VOID, Block, Function, Instruction, walk
 from fusewright.kernels.narrow.intrinsics import DotPairs, Intrinsic
@@ -79,6 +80,10 @@ class FunctionPrinter(ExpressionPrinter):
         for item in block.instructions:
             if item not in self.needed:
                 continue
+            if item.lanes > 1:
+                raise UnsupportedError(
+                    f"the kernel {self.function.name} uses vectors, which the C target does not have"
+                )
             self.names[item] = f"v{len(self.names)}"
             if statement := getattr(self, f"print_{item.opcode}", None):
                 statement(item, *item.operands)
