@@ -234,7 +234,7 @@ def _type_name(type: Type) -> str:
     if isinstance(type, OptionalType):
         return f"optional({_type_name(type.element)})"
     if isinstance(type, SequenceType):
-        return f"seq({_type_name(type.element or TensorType(type.dtype, ()))})"
+        return f"seq({_type_name(type.element or TensorType(type.dtype or np.float32, ()))})"
     from fusewright.frontends.onnx_import.tensors import type_name, type_proto
 
     return type_name(type_proto(type))

@@ -166,7 +166,7 @@ class Variant:
 
 
 class Frozen:
-    """A weight as it was compiled in. Writes through `.data` escape PyTorch's count, so some elements are watched too."""
+    """A weight as it was compiled in. Writes through `.data` go uncounted, so some elements are watched too."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         array = _as_array(tensor)

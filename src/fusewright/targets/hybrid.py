@@ -104,10 +104,10 @@ class HybridModel(Model):
         self.graph = graph = widen_half_floats(graph)
         self.constants = {node.output: node.output.constant for node in graph.nodes if node.op is ops.constant_op}
         self.stages: list[Node | Part] = []
-        for hosted, nodes in itertools.groupby(
-            (node for node in graph.nodes if node.op is not ops.constant_op), on_host
-        ):
-            self.stages += nodes if hosted else [Part(graph, list(nodes), compile_part)]
+        computing = (node for node in graph.nodes if node.op is not ops.constant_op)
+        for hosted, group in itertools.groupby(computing, on_host):
+            nodes = list(group)
+            self.stages += nodes if hosted else [Part(graph, nodes, compile_part)]
         super().__init__(
             Signature.of(graph), self._run, tuple(_label(stage) for stage in self.stages if isinstance(stage, Node))
         )

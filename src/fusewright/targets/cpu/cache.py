@@ -81,7 +81,7 @@ def _read(entry: Path) -> Model:
             raise ValueError("the entry is damaged")
         content, size, checksums, external = pickle.loads(description)
         weights = allocate(size)
-        if file.readinto(weights) != size or _checksums(weights) != checksums:
+        if file.readinto(weights.data) != size or _checksums(weights) != checksums:
             raise ValueError("the weights are damaged")
     if any(fingerprints.of_file(name) != digest for name, digest in external.items()):
         raise ValueError("the external data has changed")

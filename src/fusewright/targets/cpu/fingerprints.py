@@ -66,7 +66,7 @@ def of_compiler() -> Any:
 
 
 def _plugins() -> list[str]:
-    """`importlib.metadata` would take a third of a cache hit's time, so it is asked only if a package names the group."""
+    """`importlib.metadata` is slow to import, so it is asked only if some package names the group."""
     for folder in sys.path:
         for information in os.listdir(folder or ".") if os.path.isdir(folder or ".") else ():
             if information.endswith("-info"):
