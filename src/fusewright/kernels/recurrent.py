@@ -83,9 +83,8 @@ class Layer:
             self._fetch(step, now, direction, block)
         self._multiply(step, direction, block)
         units, lanes = self.options["units"], self.work.machine.lanes
-        lanes *= (
-            2 if units % (2 * lanes) == 0 else 1
-        )  # Two registers at a time hide the latency of the cell's long chains.
+        if lanes > 1 and units % (2 * lanes) == 0:
+            lanes *= 2  # Two registers at a time hide the latency of the cell's long chains.
         count = units if self.width % units == 0 else minimum(units, self.width - block * units)
         for row in loop(self.batch):
             for unit in column_range(block * units, count, self.width, lanes):
