@@ -28,3 +28,12 @@ def test_strings_that_do_not_suit_an_op(target):
     words = ops.input("words", [1], object)
     with pytest.raises(fw.Error, match="three"):
         fw.compile(fw.Graph([words], ops.cast(words, dtype=np.int32)), target=target)(["three"])
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("type: DT_FLOAT", 's: "tall"'), ('s: "wide"', "shape {}")])
+def test_a_placeholder_with_attributes_of_the_wrong_kind(dtype, shape, tmp_path):
+    attributes = f'attr {{ key: "dtype" value {{ {dtype} }} }} attr {{ key: "shape" value {{ {shape} }} }}'
+    text = f'node {{ name: "x" op: "Placeholder" {attributes} }} node {{ name: "y" op: "Neg" input: "x" }}'
+    (path := tmp_path / "model.pbtxt").write_text(text)
+    with pytest.raises(fw.Error, match="'x'.*another kind"):
+        fw.load(path)

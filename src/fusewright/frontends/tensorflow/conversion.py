@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fusewright import ops
 from fusewright.errors import Error, GraphError, UnsupportedError
 from fusewright.frontends.selection import Shapes, check_outputs, sizes_fixed_by
@@ -133,6 +135,10 @@ def _inputs(placeholders: Sequence[SourceNode], shapes: Shapes, version: int) ->
     for node in placeholders:
         with converting(node.kind, node.name):
             shape, dtypes[node.name] = node.attribute("shape", None), node.attribute("dtype")
+            if not isinstance(dtypes[node.name], np.dtype) or not (
+                shape is None or node.fields["shape"].HasField("shape")
+            ):
+                raise GraphError("its dtype or its shape is an attribute of another kind")
             given = shapes.get(node.name) if isinstance(shapes, Mapping) else None
             if given is not None and (shape is None or (shape == () and version < SCALAR_SHAPES_SINCE)):
                 shape = (-1,) * len(given)
