@@ -46,12 +46,8 @@ def varying_shapes(path):
         times[run].append([timeit.timeit(lambda run=run, feed=feed: run(feed), number=1) for feed in feeds])
     own, peer = (np.median(times[run], axis=0) for run in (ours, theirs))
     ratios = peer / own
-    print(
-        f"{SHAPES} shapes: {own.sum():.2f} s against ONNX Runtime's {peer.sum():.2f} s, {peer.sum() / own.sum():.2f}x"
-    )
-    print(
-        f"By shape: {statistics.geometric_mean(ratios):.2f}x on average, from {ratios.min():.2f}x to {ratios.max():.2f}x"
-    )
+    print(f"{SHAPES} shapes: {own.sum():.2f} s, ONNX Runtime {peer.sum():.2f} s, {peer.sum() / own.sum():.2f}x")
+    print(f"By shape: {statistics.geometric_mean(ratios):.2f}x, from {ratios.min():.2f}x to {ratios.max():.2f}x")
 
 
 if __name__ == "__main__":

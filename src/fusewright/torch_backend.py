@@ -31,7 +31,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: Any = None,
 ) -> Callable[..., Any]:
-    """`options` are those of `fusewright.compile`, and `freeze=False`, which reads the weights anew in every call."""
+    """`options` are those of `fusewright.compile`, and `freeze=True`, which compiles the weights in."""
     return Region(module, example_inputs, dict(options or {}))
 
 
@@ -39,7 +39,7 @@ class Region:
     """One graph that PyTorch has captured. Its arguments are the inputs, the weights and some sizes, in any order."""
 
     def __init__(self, module: torch.fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> None:
-        self.module, self.freeze, self.options = module, options.pop("freeze", True), options
+        self.module, self.freeze, self.options = module, options.pop("freeze", False), options
         parameters = module.graph.find_nodes(op="placeholder")
         self.traced = [node.meta.get("example_value") for node in parameters]
         self.tensors = [

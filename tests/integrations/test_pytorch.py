@@ -48,9 +48,18 @@ def test_varying_shapes_share_one_compile(compiles):
 
 
 @torch.no_grad()
-def test_changes_of_weights_are_seen(compiles):
+def test_a_write_that_pytorch_does_not_count_is_seen(compiles):
     module, x = network(), torch.randn(2, 3, 9, 9)
     fast = torch.compile(module, backend="fusewright")
+    for place in range(3):
+        module[0].weight.data[0, 0, 0, place].fill_(5)
+        assert_same(fast(x), module(x))
+    assert len(compiles) == 1
+
+
+def test_changes_of_frozen_weights_are_seen(compiles):
+    module, x = network(), torch.randn(2, 3, 9, 9)
+    fast = torch.compile(module, backend="fusewright", options={"freeze": True})
     for change in [
         lambda: None,
         lambda: module[0].weight.data.mul_(2),

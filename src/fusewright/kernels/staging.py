@@ -67,7 +67,7 @@ def _whole_vectors(count: Dimension, lanes: int) -> Iterator[Dimension]:
 
 
 def overlap(start: Dimension, size: Dimension, length: Dimension, gap: int = 1) -> tuple[Dimension, Dimension]:
-    """Of `size` positions from `start`, `gap` apart: how many precede an axis of this length, and how many are in it."""
+    """Of `size` positions from `start`, `gap` apart: how many precede an axis of `length`, and how many are in it."""
     before = let(minimum(ceil_divide(maximum(-start, 0), gap), size))
     return before, let(maximum(minimum(size, ceil_divide(length - start, gap)) - before, 0))
 
