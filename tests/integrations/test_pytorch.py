@@ -40,7 +40,7 @@ def test_an_exported_program_loads():
 @torch.inference_mode()
 def test_varying_shapes_share_one_compile(compiles):
     module = network()
-    fast = torch.compile(module, backend="fusewright", options={"strict": True})
+    fast = torch.compile(module, backend="fusewright", options={"strict": True, "freeze": True})
     for batch, side in [(2, 9), (3, 12), (4, 7), (7, 20)]:
         x = torch.randn(batch, 3, side, side)
         assert_same(fast(x), module(x))
@@ -57,6 +57,7 @@ def test_a_write_that_pytorch_does_not_count_is_seen(compiles):
     assert len(compiles) == 1
 
 
+@torch.no_grad()
 def test_changes_of_frozen_weights_are_seen(compiles):
     module, x = network(), torch.randn(2, 3, 9, 9)
     fast = torch.compile(module, backend="fusewright", options={"freeze": True})
