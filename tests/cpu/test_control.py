@@ -55,7 +55,10 @@ def test_a_size_from_data_must_be_valid(target):
         model(-2)
 
 
-def test_an_interrupt_stops_an_endless_loop():
+def test_an_interrupt_stops_an_endless_loop(request):
+    # A process started in the background inherits a handler that ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     x = ops.input("x", [])
     model = fw.compile(fw.Graph([x], ops.while_loop(lambda _, state: [state < 1, state * 0.5], [x], 2**62)))
     threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
