@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from fusewright.ir import Dimension, Shape, TensorType, Value, primitive
-from fusewright.ir.dimensions import ceil_divide, maximum, product
+from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
 from fusewright.kernels.dot import Depth, Product, Tile, pairing, product_dtype
 from fusewright.kernels.language import Buffer, flatten, let, loop, scratch, unflatten, vectors
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.splitting import Split, each, share, split, tasks_wanted
 from fusewright.kernels.views import stretched
 from fusewright.kernels.work import Source, Work, kernel, typical
+
+MANY_ROWS = 96
 
 
 @primitive
@@ -41,7 +43,14 @@ def split_product(
         row_parts = split(rows, unit, tasks_wanted(machine, cycles, batch), most, machine.threads)
         few = typical(ceil_divide(rows, unit), 64) * typical(batch, 1) < 2 * machine.threads
         return split(panels, 1, tasks_wanted(machine, cycles, batch * row_parts.parts, 1) if few else 1), row_parts
-    return split(panels, 1, tasks_wanted(machine, cycles, batch, 1 if staged else 4)), split(rows, unit, 1, most)
+    # With many rows each, threads hardly notice reading all the weights, and their rows stay in their own caches.
+    many = let(minimum(batch * rows // (MANY_ROWS * machine.threads), 1)) if machine.threads > 1 else 0
+    wanted = tasks_wanted(machine, cycles, batch, 1 if staged else 4)
+    blocks = split(rows, unit, 1, most).parts
+    shared = ceil_divide(blocks, machine.threads) * machine.threads
+    return split(panels, 1, let(wanted - many * (wanted - 1))), split(
+        rows, unit, let(blocks + many * (shared - blocks))
+    )
 
 
 @kernel(panel_matmul, in_memory=[1], flops=lambda node: 2 * node.output.size * node.inputs[0].shape[-1])
