@@ -86,6 +86,8 @@ def choose_tile(machine: Machine, dtype: DType, columns: Dimension, rows: Dimens
         work = sum(count * (n * tile.vectors + LOAD_COST * (n + tile.vectors)) for count, n in steps)
         return -(-width // tile.width) * work
 
+    if rows == 1 and lanes > 1 and spare == 1:  # One row uses each vector once, so the registers can all hold sums.
+        return min((Tile(1, count, lanes) for count in (1, 2, 4, CHAINS)), key=cost)
     widths = range(1, machine.registers // 8 + 2)
     return min((Tile(min((machine.registers - count - spare) // count, 8), count, lanes) for count in widths), key=cost)
 
