@@ -22,7 +22,6 @@ from fusewright.kernels.language import (
     ramp_in,
 )
 from fusewright.kernels.movers import MOVERS
-from fusewright.kernels.movers import checked_index as checked_index
 from fusewright.kernels.scalars import SCALARS
 from fusewright.kernels.views import VIEWS, stretched
 
