@@ -10,6 +10,7 @@ from gradient_checks import graph_of
 from support import assert_close, normal, run
 from torch.nn import functional
 
+import fusewright as fw
 from fusewright import ops
 
 SPECIAL = np.float32([-np.inf, -200, -2.5, -1, -0.5, -1e-6, 0, 1e-6, 0.5, 1, 1.5, 2.5, 200, np.inf, np.nan])
@@ -253,3 +254,9 @@ def test_integer_products_subtract_zero_points_first():
     check(ops.integer_matmul, [a, b, np.uint8(1), np.int8(-1)], np.int32([[254 * -127 - 128]]))
     filters, zeros = np.int8([[[1, 2]], [[3, 4]]]), np.int8([0, 3])
     check(partial(ops.integer_conv, low=1), [a[None], filters, np.uint8(5), zeros], np.int32([[[500, 240], [250, -5]]]))
+
+
+def test_a_pool_far_larger_than_its_image_visits_only_the_image():
+    x = np.arange(12, dtype=np.float32).reshape(1, 1, 3, 4)
+    pooled = ops.sum_pool(x, window=10**6, strides=10**6, ceil_mode=True)
+    assert fw.compile(fw.Graph([], pooled), target="interpreter")().item() == 66

@@ -22,6 +22,8 @@ from fusewright.ops.sources import iota
 
 Steps = tuple[int, ...]
 
+AXIS_SETTINGS = ("window", "strides", "dilations", "low", "high")
+
 
 def respell_window(x: Value, *others: Any, **attributes: Any) -> dict[str, Any]:
     """Fills in `strides`, `dilations`, `low` and `high`, and repeats a lone integer for each axis."""
@@ -228,12 +230,23 @@ def pool_placement(space: Shape, *, ceil_mode: bool, **placement: Any) -> dict[s
     if not ceil_mode:
         return placement
     high = []
-    spans = zip(space, *(placement[name] for name in ("window", "strides", "dilations", "low", "high")), strict=True)
+    spans = zip(space, *(placement[name] for name in AXIS_SETTINGS), strict=True)
     for size, taps, step, gap, before, after in spans:
         reach = (taps - 1) * gap + 1
         last = minimum(ceil_divide(size + before + after - reach, step), (size + before - 1) // step)
         high.append(maximum(last * step + reach - size - before, 0))
     return {**placement, "high": tuple(high)}
+
+
+def _pool_first_axis(x: Array, combiner: str, count: int, taps: int, step: int, gap: int, before: int) -> Array:
+    """Only taps that meet the image are visited, as a window may be far larger than it."""
+    total = np.full_like(x, identity_element(combiner, x.dtype), shape=(count, *x.shape[1:]))
+    for tap in range(max((before - (count - 1) * step) // gap, 0), min(taps, -(-(len(x) + before) // gap))):
+        first = max(-((tap * gap - before) // step), 0)
+        under = x[first * step + tap * gap - before :: step][: max(count - first, 0)]
+        reached = total[first : first + len(under)]
+        getattr(np, combiner)(reached, under, out=reached)
+    return total
 
 
 def _pool(name: str, combiner: str) -> Op:
@@ -253,10 +266,13 @@ def _pool(name: str, combiner: str) -> Op:
         return TensorType(common_dtype(x, kind="numbers"), (*x.shape[:2], *space))
 
     def meaning(x: Array, **attributes: Any) -> Array:
-        total = fill = identity_element(combiner, x.dtype)
-        for _, under in _taps(x, fill, **pool_placement(x.shape[2:], **attributes)):
-            total = getattr(np, combiner)(total, under)
-        return total
+        placed = pool_placement(x.shape[2:], **attributes)
+        spans = zip(window_counts(x.shape[2:], **placed), *(placed[name] for name in AXIS_SETTINGS), strict=True)
+        for axis, (count, taps, step, gap, before, _) in enumerate(spans, 2):
+            x = np.moveaxis(
+                _pool_first_axis(np.moveaxis(x, axis, 0), combiner, count, taps, step, gap, before), 0, axis
+            )
+        return x
 
     op = Op(type_rule, name)
     op.type_rule, op.meaning = type_rule, meaning
