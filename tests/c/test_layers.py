@@ -121,7 +121,7 @@ def test_the_largest_sums_do_not_overflow(tmp_path):
         check(graph, {"x": np.resize(np.int8(pair), x.shape)}, model)
 
 
-@pytest.mark.parametrize("rounding", ["twice", "even"])
+@pytest.mark.parametrize("rounding", ["twice", "even", "exact"])
 def test_rescaling_is_exact_at_ties_and_at_every_shift(rounding, tmp_path):
     x, words = ops.input("x", (2**13, 1), np.int16), ops.input("words", (2**13, 1), np.int32)
     factors = np.array([0.5, 0.25, 0.375, 1 / 3, 1.5, 2**-7, 0.0123, 2**-16, 1e-9, 0])

@@ -77,6 +77,12 @@ CONVOLUTIONS = {
     "winograd": ((2, 34, 13, 18), (20, 34, 3, 3), {"low": (1, 1), "high": (1, 0)}),
     "winograd in a line": ((1, 32, 70), (40, 32, 3), {"low": (1,), "high": (1,)}),
     "stem": ((1, 3, 17, 15), (8, 3, 7, 7), {"low": (3, 3), "high": (3, 3), "strides": (2, 2)}),
+    "crossed": ((1, 36, 14, 9), (37, 36, 3, 3), {"low": (1, 1), "high": (1, 1)}),
+    "wide stem": ((1, 3, 61, 50), (64, 3, 7, 7), {"low": (3, 3), "high": (3, 3), "strides": (2, 2)}),
+    "five taps": ((1, 64, 90, 1), (64, 64, 5, 1), {"low": (2, 0)}),
+    "long filter": ((1, 48, 120), (48, 48, 11), {"low": (10,), "high": (10,), "dilations": (2,)}),
+    "dilated winograd": ((1, 32, 17, 21), (32, 32, 3, 3), {"low": (2, 2), "high": (2, 2), "dilations": (2, 2)}),
+    "strided pointwise": ((2, 10, 7, 8), (12, 10, 1, 1), {"strides": (2, 3)}),
     "one channel": ((2, 1, 9, 11), (6, 1, 5, 5), {}),
     "dilated": ((1, 5, 9, 11), (6, 5, 3, 3), {"dilations": (2, 2), "low": (2, 1), "high": (0, 2)}),
     "pointwise": ((1, 64, 5, 6), (64, 64, 1, 1), {}),
@@ -99,6 +105,41 @@ def test_convolutions(name, machine, dtype, axes, quads):
     )
 
 
+@on_x86
+@pytest.mark.parametrize("zero", [-128, 3], ids=["rectified", "centred"])
+def test_strided_windows_of_bytes(machine, symbolic, no_quads, zero):
+    x, weights = bell(25, 2, 28, 11, 9, centre=zero), bell(18, 43, 28, 3, 3, seed=1)
+    x[1, :, 4:7], weights[5, 8:10], weights[40, 2:4, 1] = 127, 127, -128
+
+    def convolve(x):
+        return ops.integer_conv(x, weights, np.array(zero, np.int8), strides=2, low=1, high=(1, 0))
+
+    assert "byte_conv" in kinds(graph_of(convolve, x), machine)
+    exactly(convolve, x, machine=machine, symbolic=(0, 2, 3) * symbolic)
+
+
+@on_x86
+@pytest.mark.parametrize("pattern", [[64], [-64], [100, -100], [127, 0, -5, -120]])
+def test_short_sums_at_the_edge_of_their_range(no_quads, pattern):
+    """Rows that are zero under the weights of one sign meet the bound, and there is one of every size."""
+    weights = np.tile(np.resize(np.int8(pattern), (32, 1)), 32)
+    sizes = np.arange(256, dtype=np.uint8).repeat(10)[:, None]
+    a = np.concatenate([sizes * (weights[:, 0] > 0), sizes * (weights[:, 0] < 0)])
+    assert "byte_matmul" in kinds(graph_of(lambda a: ops.integer_matmul(a, weights), a))
+    exactly(lambda a: ops.integer_matmul(a, weights), a)
+
+
+@pytest.mark.parametrize("window", [(3, 3), (4, 4), (4, 2), (3,), (5,), (9,)])
+@pytest.mark.parametrize("dtype", ["i1", "u1"])
+def test_winograd_on_extreme_bytes(no_quads, window, dtype):
+    """Every element and weight is at a limit, so transformed ones reach their bounds."""
+    limits, space = np.iinfo(dtype), (22, 23) if len(window) > 1 else (400,)
+    x = np.where(normal(1, 32, *space) > 0, limits.max, limits.min).astype(dtype)
+    weights = np.where(normal(32, 32, *window, seed=1) > 1, 127, -128).astype(np.int8)
+    assert "winograd_conv" in kinds(graph_of(lambda x: ops.integer_conv(x, weights), x))
+    exactly(lambda x: ops.integer_conv(x, weights), x)
+
+
 @pytest.mark.parametrize(("channels", "weights_zero"), [(114, 0), (116, 0), (32, 127)])
 def test_winograd_at_the_limits_of_its_integers(no_quads, channels, weights_zero):
     """114 channels are the most whose extreme sums fit the larger transform."""
@@ -113,7 +154,7 @@ def test_winograd_at_the_limits_of_its_integers(no_quads, channels, weights_zero
     exactly(convolve, x)
 
 
-@pytest.mark.parametrize("rounding", ["twice", "even"])
+@pytest.mark.parametrize("rounding", ["twice", "even", "exact"])
 def test_requantize(machine, rounding):
     random, count = np.random.default_rng(0), 20_003
     x = integers(np.int32, count) >> random.integers(0, 32, count, np.int32)
@@ -124,7 +165,7 @@ def test_requantize(machine, rounding):
     exactly(lambda *values: ops.requantize(*values, rounding=rounding), x, multiplier, shift, machine=machine)
 
 
-@pytest.mark.parametrize("rounding", ["twice", "even"])
+@pytest.mark.parametrize("rounding", ["twice", "even", "exact"])
 @pytest.mark.parametrize(("dtype", "zero", "low"), [("i1", -128, None), ("i1", 5, None), ("u1", 255, 3), ("u1", 9, 9)])
 def test_rescaling_around_every_threshold(rounding, dtype, zero, low):
     factors = np.concatenate([0.5 ** np.random.default_rng(0).uniform(0, 22, 200), [0.5, 0.25, 1 / 6, 0.999]])

@@ -22,15 +22,17 @@ def even(x, multiplier, shift):
     return round(Fraction(x * multiplier, 2 ** (31 + shift)))
 
 
-@pytest.mark.parametrize("oracle", [twice, even])
-def test_requantize(oracle, target):
+@pytest.mark.parametrize(("rounding", "oracle"), [("twice", twice), ("even", even), ("exact", even)])
+def test_requantize(rounding, oracle, target):
     random = np.random.default_rng(0)
     ties = [(x, 2**30, shift) for x in range(-13, 14) for shift in (0, 1, 2)]
     extremes = [(x, m, shift) for x in (-(2**31), 2**31 - 1) for m in (0, 2**31 - 1) for shift in (0, 1, 31)]
     drawn = random.integers([-(2**31), 2**30, 0], [2**31, 2**31, 32], (500, 3)).tolist()
     rows = [*ties, *extremes, *drawn]
+    if rounding == "exact":
+        rows += [(x, 2**30 + near, shift) for x, _, shift in ties for near in (-1, 1)]
     inputs = [fw.ops.input(name, [len(rows)], np.int32) for name in "xms"]
-    graph = fw.Graph(inputs, fixed_point.requantize(*inputs, rounding=oracle.__name__))
+    graph = fw.Graph(inputs, fixed_point.requantize(*inputs, rounding=rounding))
     (got,) = run(graph, dict(zip("xms", np.array(rows, np.int32).T, strict=True)), target)
     assert got.tolist() == [oracle(*row) for row in rows]
 

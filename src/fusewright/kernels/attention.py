@@ -180,7 +180,7 @@ class Panels:
                 sums + number * tile.rows * across,
                 weights,
                 number,
-                initial=lambda row, vector: row[places[vector]] * factors[places[vector]],
+                initial=lambda _, row, vector: row[places[vector]] * factors[places[vector]],
             )
 
     def end(self, image: Dimension, head: Dimension, slot: Dimension, first: Dimension) -> None:

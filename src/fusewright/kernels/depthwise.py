@@ -22,7 +22,6 @@ from fusewright.kernels.language import (
     let,
     lift,
     local,
-    loop,
     loops,
     multiply_add,
     ramp_in,
@@ -59,6 +58,8 @@ class Windows:
             work.node.attributes["combiner"],
         )
         self.x, self.weights = work.inputs
+        narrow = work.machine.vector_bytes // self.x.dtype.itemsize
+        self.lanes = narrow if narrow > work.machine.lanes > 1 and work.shape[-1] % narrow == 0 else work.machine.lanes
         self.stage = Stage(work.machine, self.x, self.placement, most, padded=False)
         pixels, widest = typical(work.shape[-2], 240), work.machine.registers // 2
         self.block = min(range(1, widest + 1), key=lambda block: -(-pixels // block) * max(block + 2, 6))
@@ -71,7 +72,7 @@ class Windows:
 
     def run(self, origin: Buffer, image: Dimension, at: Shape, write: Writer) -> None:
         """The block at an index into `grid`."""
-        placement, block, lanes, shape = self.placement, self.block, self.work.machine.lanes, self.work.shape
+        placement, block, lanes, shape = self.placement, self.block, self.lanes, self.work.shape
         *outer, left = (*at[:-1], at[-1] * block)
         *corner, column = (
             let(place * step - low)
@@ -89,9 +90,13 @@ class Windows:
 
         for channel in vectors(shape[-1], lanes):
             either(inside, partial(compute, channel, False), partial(compute, channel, True))
-            for pixel in loop(block if exact else minimum(block, shape[-2] - left)):
-                offset = flatten((image, *outer, let(left + pixel, shape[-2]), channel), shape)
-                write(offset, results.load(pixel * lanes, lanes_in(channel)))
+            for pixels in self.work.groups(block if exact else minimum(block, shape[-2] - left), lanes_in(channel)):
+                offsets = [flatten((image, *outer, let(left + pixel, shape[-2]), channel), shape) for pixel in pixels]
+                write(
+                    list(
+                        zip(offsets, [results.load(pixel * lanes, lanes_in(channel)) for pixel in pixels], strict=True)
+                    )
+                )
 
     def _taps_inside(self, axis: int, start: Dimension) -> tuple[Dimension, Dimension]:
         """The first tap that lies on the image, and how many do."""
@@ -105,10 +110,7 @@ class Windows:
         length, step, gap = placement.window[-1], placement.strides[-1], placement.dilations[-1]
         unrolled = length if isinstance(length, int) and length <= LONGEST_UNROLLED_WINDOW else 1
         identity = identity_element(self.combiner, self.x.dtype)
-        totals = [
-            Variable(identity, self.x.dtype, self.work.machine.lanes if ramp_in(channel) else 1)
-            for _ in range(self.block)
-        ]
+        totals = [Variable(identity, self.x.dtype, self.lanes if ramp_in(channel) else 1) for _ in range(self.block)]
         for *steps, run in loops(
             (*(count for _, count in taps), length // unrolled * (minimum(width, 1) if guarded else 1))
         ):
@@ -167,7 +169,7 @@ def slide(work: Work, *, shape: Shape, placement: Placement, combiner: str) -> N
         grid = (shape[0], *windows.grid)
         for number in each_row(work, product(grid), cycles):
             image, *at = map(let, unflatten(number, grid), grid)
-            windows.run(windows.origin(image, 0, shape[1]), image, tuple(at), work.write)
+            windows.run(windows.origin(image, 0, shape[1]), image, tuple(at), work.write_all)
         return
     cycles += KERNELS[x.feeder.node.op].flops(x.feeder.node) // (4 * machine.lanes)
     row_bytes = maximum(placement.strides[0] * product(x.shape[2:]) * x.dtype.itemsize, 1)
@@ -176,4 +178,4 @@ def slide(work: Work, *, shape: Shape, placement: Placement, combiner: str) -> N
     rows = split(shape[1], 1, tasks_wanted(machine, cycles, shape[0], 1), most, machine.threads)
     band = _bands(work, rows.largest)
     for (image, _), (first, count) in share(machine, cycles, each(shape[0]), rows):
-        band(image, first, count, work.write)
+        band(image, first, count, work.write_all)

@@ -17,7 +17,6 @@ from fusewright.ir import Dimension, DType, Shape, Value
 from fusewright.ir.dimensions import ceil_divide, minimum, product
 from fusewright.kernels.language import (
     Buffer,
-    Expression,
     Variable,
     all_of,
     below,
@@ -38,6 +37,7 @@ from fusewright.kernels.language import (
     when,
 )
 from fusewright.kernels.machine import CACHE_LINE, Machine
+from fusewright.kernels.quantised.crossing import crossed
 from fusewright.kernels.work import Work, Writer, typical
 
 LOAD_COST = 0.3
@@ -77,7 +77,7 @@ class Tile:
 def choose_tile(machine: Machine, dtype: DType, columns: Dimension, rows: Dimension | None = None) -> Tile:
     """The tile that wastes least on loads and on padding."""
     # Products of pairs pass through registers of their own.
-    lanes, spare = machine.lanes_of(dtype), 4 if pairing(dtype) == 2 else 1
+    lanes, spare = machine.lanes_of(dtype), 6 if pairing(dtype) == 2 else 1
 
     def cost(tile: Tile) -> float:
         width, height = typical(columns, 960), typical(960 if rows is None else rows, 960)
@@ -128,6 +128,8 @@ class Product:
     depth: Depth
     target_stride: Dimension | None = None
     """Between the rows that `into` stores, if not the tile's width."""
+    crosses: bool = False
+    """Whether pairs of int16 go by `crossed`, whose corrections the caller then supplies."""
 
     @property
     def stride(self) -> Dimension:
@@ -142,15 +144,15 @@ class Product:
     ) -> None:
         """Stores tile `number` as rows `stride` apart, and may write a whole tile's worth.
 
-        With `prefetch`, the tiles of a panel together fetch the panel behind it. `initial(place, vector)` gives
-        the value to add to.
+        With `prefetch`, the tiles of a panel together fetch the panel behind it. `initial(row, place, vector)`
+        gives the value to add to.
         """
         height, rows = self.tile.rows, self.rows
         ahead = (number, self.tiles) if prefetch else None
 
         def run(first: Dimension, count: int, place: Dimension, exact: bool = True) -> None:
             chosen = [first + row if exact or not row else minimum(first + row, rows - 1) for row in range(count)]
-            self._multiply([self.locate(row) for row in chosen], panel, target + place * self.stride, ahead, initial)
+            self._multiply(chosen, panel, target + place * self.stride, ahead, initial)
 
         if rows % height == 0:
             return run(number * height, height, 0)
@@ -164,37 +166,42 @@ class Product:
 
         either(below(number, rows // height), lambda: run(number * height, height, 0), last_rows)
 
-    def _multiply(self, rows: list[Buffer], panel: Buffer, target: Buffer, ahead: Any, initial: Any) -> None:
-        tile, depth, group = self.tile, self.depth, pairing(panel.dtype)
-        dtype, length, lanes = product_dtype(panel.dtype), depth.length // group, tile.lanes
+    def _multiply(self, chosen: list[Dimension], panel: Buffer, target: Buffer, ahead: Any, initial: Any) -> None:
+        tile, depth, group, rows = self.tile, self.depth, pairing(panel.dtype), list(map(self.locate, chosen))
+        words = 2 if self.crosses else 1
+        dtype, length, lanes = product_dtype(panel.dtype), depth.length // (group * words), tile.lanes
         if group > 1:
             rows, panel = [row.view(dtype) for row in rows], panel.view(dtype)
         cells = [(row, vector) for row in range(len(rows)) for vector in range(tile.vectors)]
         # Few rows would wait for their own sums, so alternate steps go to separate sets of them.
         ways = max(min(CHAINS // len(cells), typical(length, 64) // 4), 1) if lanes > 1 else 1
-        unrolled = length if isinstance(length, int) and 0 < length <= 5 else max(ways, 2)
+        unrolled = length if isinstance(length, int) and 0 < length <= 6 else max(ways, 2)
         totals = [{cell: Variable(0, dtype, lanes) for cell in cells} for _ in range(ways)]
         for row, vector in cells if initial else ():
-            totals[0][row, vector].value = initial(target + row * self.stride, vector)
+            totals[0][row, vector].value = initial(chosen[row], target + row * self.stride, vector)
         combine = {1: multiply_add, 2: dot_pairs, 4: dot_quads}[group]
 
         def advance(way: int, left: Dimension, right: Dimension) -> None:
-            scalars: dict[int, Expression] = {}
-            columns: dict[int, Expression] = {}
+            scalars: dict[int, Any] = {}
+            columns: dict[int, Any] = {}
             for row, vector in cells if len(rows) >= tile.vectors else sorted(cells, key=lambda cell: cell[1]):
                 if vector not in columns:
-                    columns[vector] = panel.load(right * tile.width + vector * lanes, lanes)
+                    columns[vector] = [
+                        panel.load((right * words + word) * tile.width + vector * lanes, lanes) for word in range(words)
+                    ]
                 if row not in scalars:
-                    scalars[row] = lift(rows[row].load(left), lanes=lanes)
-                total = totals[way][row, vector]
-                total.value = combine(scalars[row], columns[vector], total.value)
+                    scalars[row] = [lift(rows[row].load(left * words + word), lanes=lanes) for word in range(words)]
+                total, a, b = totals[way][row, vector], scalars[row], columns[vector]
+                total.value = crossed(a, b, total.value) if self.crosses else combine(a[0], b[0], total.value)
 
         for run in loops(depth.runs):
-            left = sum(position * stride for position, stride in zip(run, depth.strides, strict=True)) // group
+            left = sum(position * stride for position, stride in zip(run, depth.strides, strict=True)) // (
+                group * words
+            )
             right = flatten(run, depth.runs) * length
             for block in loop(length // unrolled):
                 if ahead:
-                    self._prefetch(panel, right + block * unrolled, unrolled, *ahead)
+                    self._prefetch(panel, (right + block * unrolled) * words, unrolled * words, *ahead)
                 for step in range(unrolled):
                     advance(step % ways, left + (block * unrolled + step) * depth.step, right + block * unrolled + step)
             for extra in loop(length % unrolled):
@@ -239,12 +246,31 @@ class Product:
                 for last in range(tile.width - 1, -1, -line):
                     work.anticipate(offset(number * tile.rows + row) + panel * tile.width + last)
             self.into(results, panels + panel * panel_size, number, streams)
-            for row in loop(height):
-                for place, column in panel_columns(tile, panel, columns):
-                    (write or work.write)(
-                        offset(number * tile.rows + row) + column,
-                        results.load(row * tile.width + place, lanes_in(column)),
-                    )
+            write_tile(work, tile, results, height, panel, columns, lambda row: offset(number * tile.rows + row), write)
+
+
+def write_tile(
+    work: Work,
+    tile: Tile,
+    results: Buffer,
+    height: Dimension,
+    panel: Dimension,
+    columns: Dimension,
+    offset: Callable[[Dimension], Dimension],
+    write: Writer | None = None,
+) -> None:
+    """Passes `height` rows of a panel's results through the epilogue. `offset` says where each row begins."""
+    for rows in work.groups(height, tile.width if _spans_registers(tile, columns) else tile.lanes):
+        for place, column in panel_columns(tile, panel, columns):
+            elements = [
+                (offset(row) + column, results.load(row * tile.width + place, lanes_in(column))) for row in rows
+            ]
+            (write or work.write_all)(elements)
+
+
+def _spans_registers(tile: Tile, columns: Dimension) -> bool:
+    """Whether enough panels are full to be worth code of their own."""
+    return tile.lanes > 1 and (columns % tile.width == 0 or typical(columns, 0) >= 4 * tile.width)
 
 
 def lanes_in(column: Dimension) -> int:
@@ -259,7 +285,7 @@ def panel_columns(
     A `wide` one spans several registers. Their instructions then alternate, which hides the latency of long chains.
     """
     lanes, whole, exact = tile.lanes, columns // tile.lanes, columns % tile.width == 0
-    wide = wide and lanes > 1 and (exact or typical(columns, 0) >= 4 * tile.width)
+    wide = wide and _spans_registers(tile, columns)
     with when(full := wide and (exact or below(panel, columns // tile.width))):
         if full is not False:
             yield 0, tile.across(panel * tile.width, columns)

@@ -19,7 +19,11 @@ def requantize(x: Expression, multiplier: Expression, shift: Expression, *, roun
         return (((magnitude + ((1 << places) >> 1)) >> places).to(np.int32) ^ sign) - sign
     high, low = _high_product(x, multiplier, 0), (x * (multiplier << 1)).to(np.uint32)
     whole, fraction = high >> shift, ((high.to(np.uint32) << 1) << (31 - places)) | (low >> places)
-    rises = (fraction >> 32 - TIE_BITS).to(np.int32) + (whole & 1) * 2 > 1 << TIE_BITS - 1
+    if rounding == "exact":
+        beyond = ((low << 1) << (31 - places)).differs(0)
+        rises = (fraction | beyond.to(np.uint32) | (whole & 1).to(np.uint32)) > 1 << 31
+    else:
+        rises = (fraction >> 32 - TIE_BITS).to(np.int32) + (whole & 1) * 2 > 1 << TIE_BITS - 1
     return whole + rises.to(np.int32)
 
 

@@ -17,6 +17,7 @@ from fusewright.kernels.language import (
     Buffer,
     Expression,
     flatten,
+    join,
     lane_by_lane,
     lift,
     ramp_in,
@@ -42,7 +43,7 @@ class Fusion:
 
     def __init__(self, buffers: Mapping[Value, Buffer], given: Mapping[Value, Reader] | None = None) -> None:
         self.buffers, self.given = buffers, given or {}
-        self._known: dict[tuple[Value, Shape], Expression] = {}
+        self._known: dict[tuple[Value, Any], Expression] = {}
 
     def knowing(self, given: Mapping[Value, Reader]) -> Fusion:
         return Fusion(self.buffers, {**self.given, **given})
@@ -52,6 +53,17 @@ class Fusion:
         if known is None or not known.block.open:
             known = self._known[value, at] = self._compute(value, at)
         return known
+
+    def nodes_of(self, value: Value, *known: Value) -> set[Node]:
+        """The nodes that reading a value computes, short of the `known` ones."""
+        nodes: set[Node] = set()
+        pending = [value]
+        while pending:
+            value = pending.pop()
+            if value.node and value.node not in nodes and value not in self.buffers and value not in known:
+                nodes.add(value.node)
+                pending += value.node.operands
+        return nodes
 
     def locate(self, value: Value, at: Shape) -> Buffer | None:
         """Where an element lies, if the value is a view of memory."""
@@ -78,6 +90,31 @@ class Fusion:
             return MOVERS[node.op](self, node, at)
         operands = [item and self.read(item, stretched(at, value.shape, item.shape)) for item in node.inputs]
         return scalar(node, operands)
+
+    def read_together(self, value: Value, places: tuple[Shape, ...], lanes: int) -> Expression:
+        """The vectors at several places, joined. What is `given` must be joined already."""
+        known = self._known.get((value, places))
+        if known is None or not known.block.open:
+            known = self._known[value, places] = self._compute_together(value, places, lanes)
+        return known
+
+    def _compute_together(self, value: Value, places: tuple[Shape, ...], lanes: int) -> Expression:
+        node = value.node
+        if value in self.given:
+            return self.given[value](places[0])
+        if node and value not in self.buffers and value.size != 0 and not is_literal(value):
+            if node.op in VIEWS:
+                return self.read_together(node.inputs[0], tuple(VIEWS[node.op](node, at) for at in places), lanes)
+            if node.op.elementwise and node.op not in MOVERS:
+                operands = [
+                    item
+                    and self.read_together(item, tuple(stretched(at, value.shape, item.shape) for at in places), lanes)
+                    for item in node.inputs
+                ]
+                return scalar(node, operands)
+        parts = [self.read(value, at) for at in places]
+        repeated = all(part is parts[0] and part.lanes == 1 for part in parts)
+        return parts[0] if repeated else join([lift(part, lanes=lanes) for part in parts])
 
     def read_each_lane(self, value: Value, at: Shape) -> Expression:
         """The slow way, for when lanes take different paths."""

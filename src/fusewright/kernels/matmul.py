@@ -79,7 +79,7 @@ def multiply_rows(work: Work, a: Source, panels: Buffer, panel_batch: Shape, col
 
         for row in loop(height if staged else 0):
             position = unflatten(let(first + row, rows), row_shape)
-            for step in vectors(depth, machine.lanes):
+            for step in vectors(depth, a.lanes(machine)):
                 locate(row)[step] = a[(*at, *position, step)]
         number = flatten(stretched(at, batch_shape, panel_batch), panel_batch)
         own = panels + number * ceil_divide(columns, tile.width) * depth * tile.width

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from fusewright.ir import Dimension, Node, Shape
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
-from fusewright.kernels.language import Buffer, Expression, flatten, let, loop, loops, scratch, unflatten, vectors
+from fusewright.kernels.language import Buffer, flatten, let, loop, loops, scratch, unflatten, vectors
 from fusewright.kernels.machine import Machine
-from fusewright.kernels.work import KERNELS, Source, typical
+from fusewright.kernels.work import KERNELS, Elements, Source, typical
 
 
 class Placement(NamedTuple):
@@ -82,6 +82,17 @@ def copy_box(
             target[flatten((*offsets, channel), shape)] = x[(image, *at, channel)]
 
 
+def copy_window(
+    machine: Machine, x: Source, image: Dimension, corner: Shape, window: Shape, gaps: Shape, fill: int, target: Buffer
+) -> None:
+    """One window of an image as [*window, channels], with `fill` where it lies outside."""
+    before, sizes = zip(*map(overlap, corner, window, x.shape[1:-1], gaps), strict=True)  # type: ignore[arg-type]
+    shape, lanes = (*window, x.shape[-1]), x.lanes(machine)
+    fill_margins(target, shape, before, sizes, fill, lanes)
+    starts = tuple(start + skipped * gap for start, skipped, gap in zip(corner, before, gaps, strict=True))
+    copy_box(x, image, starts, sizes, target + flatten((*before, 0), shape), shape, lanes, gaps)
+
+
 class Stage:
     """Presents the rows under a band of windows as plain memory. Make it outside the parallel loop.
 
@@ -107,7 +118,7 @@ class Stage:
 
     def __call__(self, image: Dimension, first: Dimension, count: Dimension) -> Buffer:
         """Where the first of `count` rows of windows begins."""
-        x, low, lanes = self.x, self.placement.low, self.machine.lanes
+        x, low, lanes = self.x, self.placement.low, self.x.lanes(self.machine)
         start, rows = first * self.placement.strides[0] - low[0], self.placement.rows_under(count)
         if self.room is None:
             return x.locate((image, *[0] * (len(x.shape) - 1))) + start * self.strides[0]
@@ -121,9 +132,10 @@ class Stage:
             copy_box(x, image, (top, *[0] * len(low[1:])), sizes, target, shape, lanes)
             return self.room
 
-        def write(offset: Dimension, element: Expression) -> None:
-            within = unflatten(offset - (image * x.shape[1] + top) * product(x.shape[2:]), (2, *x.shape[2:]))
-            target[flatten(within, shape)] = feeder.finish(offset, element)
+        def write(elements: Elements) -> None:
+            for offset, element in feeder.finish(elements):
+                within = unflatten(offset - (image * x.shape[1] + top) * product(x.shape[2:]), (2, *x.shape[2:]))
+                target[flatten(within, shape)] = element
 
         self.produce(image, top, inside, write)
         return self.room

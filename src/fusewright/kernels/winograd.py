@@ -15,7 +15,7 @@ import numpy as np
 
 from fusewright.ir import Array, Dimension, DType, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
-from fusewright.kernels.dot import Depth, Product, Tile, lanes_in, pairing, panel_columns, product_dtype
+from fusewright.kernels.dot import Depth, Product, Tile, lanes_in, panel_columns, product_dtype
 from fusewright.kernels.language import (
     Buffer,
     Expression,
@@ -36,8 +36,9 @@ from fusewright.kernels.language import (
 )
 from fusewright.kernels.machine import CACHE_LINE
 from fusewright.kernels.matmul import product_cycles
+from fusewright.kernels.quantised.crossing import row_correction
 from fusewright.kernels.splitting import each, share, split, tasks_wanted
-from fusewright.kernels.staging import Placement, copy_box, fill_margins, overlap, row_major_strides
+from fusewright.kernels.staging import Placement, copy_window, row_major_strides
 from fusewright.kernels.winograd_matrices import Transform
 from fusewright.kernels.work import Work, kernel, typical
 from fusewright.ops.movement import replaced
@@ -67,12 +68,22 @@ def _(weights: Array, *, transforms: Transforms) -> Array:
 
 @primitive
 def winograd_conv(
-    x: Value, panels: Value, *, shape: Shape, placement: Placement, tile: Tile, transforms: Transforms, fill: int = 0
+    x: Value,
+    panels: Value,
+    corrections: Value | None = None,
+    *,
+    shape: Shape,
+    placement: Placement,
+    tile: Tile,
+    transforms: Transforms,
+    segments: int = 1,
+    fill: int = 0,
 ) -> Any:
     """`panels` is [panels, places, channels, tile width], in the dtype of transformed data.
 
-    The padding holds `fill`. Panels with several times the image's channels hold a long filter of one axis in
-    segments, each of which applies to the next patch.
+    The padding holds `fill`. A long filter of one axis comes in `segments`, one after the other along the
+    channels, each of which applies to the next patch. With `corrections`, of [panels, places, tile width], products
+    are `crossed`.
     """
     return TensorType(product_dtype(panels.dtype), shape)
 
@@ -84,9 +95,13 @@ def _separably(
     dtype: DType,
     lanes: int,
     load: Callable[[Shape], Expression],
-    store: Callable[[Shape, Expression], None],
+    store: Callable[[list[tuple[Shape, Expression]]], None],
+    together: bool = False,
 ) -> None:
-    """Applies a function along each axis in turn. Of each result but the last only `counts` places go further."""
+    """Applies a function along each axis in turn. Of each result only `counts` places go further.
+
+    `together` stores a line of results at once. Those past the count then come first, at the last place within it.
+    """
 
     def from_room(room: Buffer, at: Shape) -> Expression:
         return room.load(flatten(at, spans) * lanes, lanes)
@@ -94,13 +109,18 @@ def _separably(
     for axis, function in enumerate(functions):
         room = local(dtype, math.prod(spans) * lanes)
         for at in loops((*counts[:axis], 1, *spans[axis + 1 :])):
-            results = function([load(replaced(at, axis, place)) for place in range(spans[axis])])
-            for place, result in enumerate(results):
-                if axis < len(spans) - 1:
+            results = list(enumerate(function([load(replaced(at, axis, place)) for place in range(spans[axis])])))
+            if axis < len(spans) - 1:
+                for place, result in results:
                     room.store(flatten(replaced(at, axis, place), spans) * lanes, result)
-                else:
+            elif together:
+                store(
+                    [(replaced(at, axis, minimum(place, counts[axis] - 1)), result) for place, result in results[::-1]]
+                )
+            else:
+                for place, result in results:
                     with when(below(place, counts[axis])):
-                        store(replaced(at, axis, place), result)
+                        store([(replaced(at, axis, place), result)])
         load = partial(from_room, room)
 
 
@@ -112,12 +132,16 @@ class Patches:
         self.tile, self.transforms = work.node.attributes["tile"], work.node.attributes["transforms"]
         self.spans, self.channels = tuple(item.span for item in self.transforms), self.x.shape[-1]
         self.gaps = work.node.attributes["placement"].dilations
-        self.places, threads, line = product(self.spans), work.machine.threads, CACHE_LINE // self.panels.dtype.itemsize
+        dtype = self.panels.dtype
+        self.places, threads, line = product(self.spans), work.machine.threads, CACHE_LINE // dtype.itemsize
         # An odd number of cache lines between places keeps them out of each other's cache sets.
         self.data_stride = let(ceil_divide((most + _lookahead(work.node)) * self.channels, 2 * line) * 2 * line + line)
         self.result_stride = let(ceil_divide(most, self.tile.rows) * self.tile.rows * self.tile.width + line)
-        self.data = scratch(self.panels.dtype, self.places * self.data_stride, 1 if shared else threads)
+        self.data = scratch(dtype, self.places * self.data_stride, 1 if shared else threads)
         self.results = scratch(work.node.output.dtype, self.places * self.result_stride, threads)
+        self.most, self.corrections = most, work.inputs[2] and work.inputs[2].memory
+        if self.corrections:
+            self.row_corrections = scratch(np.int32, self.places * most, 1 if shared else threads)
         self.patch = scratch(self.x.dtype, self.places * self.channels, threads)
 
     def corner(self, number: Dimension) -> tuple[Dimension, list[Dimension]]:
@@ -148,10 +172,8 @@ class Patches:
                 for step, stride, gap in zip(steps, x.strides()[1:], self.gaps, strict=False):
                     step.value = stride * gap
         with otherwise():
-            before, sizes = zip(*map(overlap, corner, spans, space, self.gaps), strict=True)
-            fill_margins(self.patch, shape, before, sizes, self.work.node.attributes["fill"], lanes)
-            starts = tuple(start + skipped * gap for start, skipped, gap in zip(corner, before, self.gaps, strict=True))
-            copy_box(x, image, starts, sizes, self.patch + flatten((*before, 0), shape), shape, lanes, self.gaps)
+            fill = self.work.node.attributes["fill"]
+            copy_window(self.work.machine, x, image, tuple(corner), spans, self.gaps, fill, self.patch)
         source, strides = Buffer(pointer.value, x.dtype), [let(step.value) for step in steps]
         strides[-1] = self.channels if self.gaps[-1] == 1 else strides[-1]
         for channel in vectors(self.channels, lanes):
@@ -161,29 +183,58 @@ class Patches:
                 source.prefetch(offset + self.transforms[-1].outputs * self.channels)  # For the next patch.
                 return source[offset]
 
-            def store(at: Shape, value: Expression) -> None:
-                self.data[flatten(at, spans) * self.data_stride + slot * self.channels + channel] = value
+            def store(results: list[tuple[Shape, Expression]]) -> None:
+                for at, value in results:
+                    self.data[flatten(at, spans) * self.data_stride + slot * self.channels + channel] = value
 
             functions = [transform.of_data for transform in self.transforms]
             _separably(functions, spans, spans, self.data.dtype, lanes if ramp_in(channel) else 1, load, store)
+        for place in loop(self.places if self.corrections else 0):
+            row = self.data + place * self.data_stride + slot * self.channels
+            self.row_corrections[place * self.most + slot] = row_correction(row, self.channels, self.tile.lanes)
+
+    def multiply(self, first: Dimension, count: Dimension, panel: Dimension) -> None:
+        """The products of the transformed patches and one panel of filters, for every place."""
+        tile, channels = self.tile, self.channels
+        depth = Depth(channels, (self.work.node.attributes["segments"],), (self.gaps[-1] * channels,))
+        for place in loop(self.places):
+            rows = self.data + place * self.data_stride
+            products = Product(tile, count, lambda row: rows + row * channels, depth, crosses=bool(self.corrections))
+            weights = self.panels + (panel * self.places + place) * depth.size * tile.width
+            for number in loop(self.tiles_needed(first, products.tiles, place)):
+                target = self.results + place * self.result_stride + number * tile.rows * tile.width
+                products.into(
+                    target, weights, number, True, self.corrections and partial(self.correction, panel, place)
+                )
+
+    def tiles_needed(self, first: Dimension, tiles: Dimension, place: Dimension) -> Dimension:
+        """The last places along an axis serve only a patch's last result, which the lowest patches may not have."""
+        (batch, down, *others), outputs = _grid(self.work.node), self.transforms[0].outputs
+        if (
+            batch != 1
+            or not others
+            or self.gaps[0] > 1
+            or self.work.shape[1] % outputs == 0
+            or not isinstance(down, int)
+        ):
+            return tiles
+        whole = ceil_divide(maximum((down - 1) * product(others) - first, 0), self.tile.rows)
+        is_last = place // (self.places - self.places // self.spans[0])
+        return let(tiles - is_last * maximum(tiles - whole, 0))
+
+    def correction(self, panel: Dimension, place: Dimension, row: Dimension, _: Buffer, vector: int) -> Expression:
+        offset = (panel * self.places + place) * self.tile.width + vector * self.tile.lanes
+        return self.corrections.load(offset, self.tile.lanes) + self.row_corrections[place * self.most + row]
 
     def finish(self, first: Dimension, count: Dimension, panel: Dimension) -> None:
         """One panel of filters, for the `count` transformed patches from `first`."""
-        tile, shape, channels = self.tile, self.work.shape, self.channels
-        depth = Depth(channels, (_segments(self.work.node),), (self.gaps[-1] * channels,))
-        for place in loop(self.places):
-            rows = self.data + place * self.data_stride
-            products = Product(tile, count, lambda row: rows + row * channels, depth)
-            weights = self.panels + (panel * self.places + place) * depth.size * tile.width
-            for number in loop(products.tiles):
-                products.into(
-                    self.results + place * self.result_stride + number * tile.rows * tile.width, weights, number, True
-                )
+        tile, shape = self.tile, self.work.shape
+        self.multiply(first, count, panel)
         for slot in loop(count):
             image, corner = self.corner(first + slot)
             counts = tuple(
                 item.outputs
-                if size % (item.outputs * gap) == 0 and depth.size == channels
+                if size % (item.outputs * gap) == 0 and not _lookahead(self.work.node)
                 else let(minimum(item.outputs, ceil_divide(size - start, gap)))
                 for item, start, gap, size in zip(self.transforms, corner, self.gaps, shape[1:-1], strict=True)
             )
@@ -193,32 +244,22 @@ class Patches:
                 def load(at: Shape) -> Expression:
                     return here.load(flatten(at, self.spans) * self.result_stride, lanes)
 
-                def store(at: Shape, value: Expression) -> None:
-                    position = [
-                        let(start + step * gap, size)
-                        for start, step, gap, size in zip(corner, at, self.gaps, shape[1:-1], strict=True)
-                    ]
-                    self.work.write(flatten((image, *position, column), shape), value)
+                def offset(at: Shape) -> Dimension:
+                    spans = zip(corner, at, self.gaps, shape[1:-1], strict=True)
+                    return flatten(
+                        (image, *(let(start + step * gap, size) for start, step, gap, size in spans), column), shape
+                    )
 
-                _separably(
-                    [transform.of_products for transform in self.transforms],
-                    self.spans,
-                    counts,
-                    here.dtype,
-                    lanes,
-                    load,
-                    store,
-                )
+                def store(results: list[tuple[Shape, Expression]]) -> None:
+                    self.work.write_all([(offset(at), value) for at, value in results])
 
-
-def _segments(node: Node) -> Dimension:
-    _, _, steps, _ = node.inputs[1].shape
-    return steps * pairing(node.inputs[1].dtype) // node.inputs[0].shape[-1]
+                functions = [transform.of_products for transform in self.transforms]
+                _separably(functions, self.spans, counts, here.dtype, lanes, load, store, self.work.ways(lanes) > 1)
 
 
 def _lookahead(node: Node) -> Dimension:
     """How many further patches the segments of a filter reach."""
-    return (_segments(node) - 1) * node.attributes["placement"].dilations[-1]
+    return (node.attributes["segments"] - 1) * node.attributes["placement"].dilations[-1]
 
 
 def _grid(node: Node) -> Shape:
@@ -229,16 +270,32 @@ def _grid(node: Node) -> Shape:
 
 
 def _flops(node: Node) -> Dimension:
-    return 2 * product(_grid(node)) * product(node.inputs[1].shape[1:3]) * node.output.shape[-1]
+    places = product(item.span for item in node.attributes["transforms"])
+    return (
+        2
+        * product(_grid(node))
+        * places
+        * node.attributes["segments"]
+        * node.inputs[0].shape[-1]
+        * node.output.shape[-1]
+    )
 
 
-@kernel(winograd_conv, in_memory=[1], flops=_flops)
-def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile, transforms: Transforms, fill: int) -> None:
-    machine, (panels, places, channels, _) = work.machine, work.inputs[1].shape
+@kernel(winograd_conv, in_memory=[1, 2], flops=_flops)
+def convolve(
+    work: Work,
+    *,
+    tile: Tile,
+    **others: Any,
+) -> None:
+    machine, (panels, places, steps, _), channels = work.machine, work.inputs[1].shape, work.inputs[0].shape[-1]
     grid = _grid(work.node)
     total, usual = let(product(grid)), typical(grid[0], 1) * math.prod(typical(size, 12) for size in grid[1:])
-    cycles = places * product_cycles(tile, total, channels, shape[-1])
-    most = maximum(machine.level2_bytes // 2 // (4 * places * work.inputs[0].shape[-1]), 4 * tile.rows)
+    cycles = places * product_cycles(tile, total, steps, work.shape[-1])
+    most = maximum(
+        machine.level2_bytes // 2 // (4 * places * channels),
+        4 * tile.rows,
+    )
     by_rows = usual >= 3 * tile.rows * machine.threads
     if by_rows or machine.threads <= MOST_REPEATS:
         runs = split(

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from fusewright.ir import Dimension, Node, Op, Shape, Symbol, Value
-from fusewright.ir.dimensions import substitute, symbols_of
+from fusewright.ir.dimensions import ceil_divide, minimum, substitute, symbols_of
 from fusewright.kernels.conversions import storage
 from fusewright.kernels.fusion import Fusion, everywhere
-from fusewright.kernels.language import Buffer, Expression, unflatten
+from fusewright.kernels.language import Buffer, Expression, join, let, lift, loop, shuffle, unflatten
 from fusewright.kernels.machine import Machine
+from fusewright.kernels.movers import MOVERS
 
-Writer = Callable[[Dimension, Expression], None]
-"""Takes an element of a result, by its row-major offset."""
+Elements = Sequence[tuple[Dimension, Expression]]
+"""Elements of a result, by their row-major offsets. Of two at one offset, the later one counts."""
+
+Writer = Callable[[Elements], None]
+
+LONG_EPILOGUE = 6
+"""With so many ops, an epilogue waits for its own results unless it takes several registers at a time."""
+INTERLEAVED_REGISTERS = 8
 
 Bands = Callable[[Dimension, Dimension, Dimension, Writer], None]
 """Given an image, a first row and a number of rows, computes that band of a result and passes it to a writer."""
@@ -50,6 +58,15 @@ class Source:
         strides = [substitute(place.offset, {axis: 1}) - substitute(place.offset, {axis: 0}) for axis in axes]
         rest = place.offset - sum(stride * axis.dimension for stride, axis in zip(strides, axes, strict=True))
         return None if any({*axes} & symbols_of(item) for item in (rest, *strides)) else tuple(strides)
+
+    def lanes(self, machine: Machine) -> int:
+        """For copying: a whole register of narrow elements, unless lanes might then take different paths."""
+        plain = self.feeder is None and not any(node.op in MOVERS for node in self.fusion.nodes_of(self.value))
+        return (
+            max(machine.vector_bytes // self.dtype.itemsize, machine.lanes)
+            if plain and machine.lanes > 1
+            else machine.lanes
+        )
 
     def is_dense(self, axes: int) -> bool:
         """Whether the last so many axes lie in memory in row-major order."""
@@ -93,13 +110,37 @@ class Work:
     def shape(self) -> Shape:
         return self.node.output.shape
 
-    def finish(self, offset: Dimension, element: Expression) -> Expression:
-        """An element of the node's result, after the epilogue."""
+    @cached_property
+    def epilogue_length(self) -> int:
+        return sum(node.op.elementwise for node in self.fusion.nodes_of(self.root, self.node.output))
+
+    def ways(self, lanes: int) -> int:
+        """How many vectors of so many lanes are best finished together: a power of two."""
+        if lanes == 1 or self.epilogue_length < LONG_EPILOGUE:
+            return 1
+        return 1 << max(INTERLEAVED_REGISTERS * self.machine.lanes // lanes, 1).bit_length() - 1
+
+    def groups(self, count: Dimension, lanes: int) -> Iterator[list[Dimension]]:
+        """A loop over `count` vectors, in groups for `finish`. The last vector may come more than once."""
+        ways = min(self.ways(lanes), 1 << max(typical(count, 8), 1).bit_length() - 1)
+        for group in loop(ceil_divide(count, ways)):
+            steps = [group * ways + step for step in range(ways)]
+            yield steps if count % ways == 0 else [let(minimum(step, count - 1), count) for step in steps]
+
+    def finish(self, elements: Elements) -> Elements:
+        """The elements of the node's result, after the epilogue."""
         if self.root is self.node.output:
-            return element
-        return self.fusion.knowing({self.node.output: everywhere(element)}).read(
-            self.root, unflatten(offset, self.root.shape)
+            return elements
+        # Vectors have a power of two lanes. LLVM drops the work on those that only fill up.
+        offsets, values = zip(
+            *elements, *elements[: -len(elements) % (1 << (len(elements) - 1).bit_length())], strict=True
         )
+        places, lanes = tuple(unflatten(offset, self.root.shape) for offset in offsets), values[0].lanes
+        fusion = self.fusion.knowing({self.node.output: everywhere(join(values))})
+        if len(places) == 1:
+            return [(offsets[0], fusion.read(self.root, places[0]))]
+        joined = lift(fusion.read_together(self.root, places, lanes), lanes=lanes * len(places))
+        return [(offset, shuffle(joined, range(n * lanes, (n + 1) * lanes))) for n, (offset, _) in enumerate(elements)]
 
     def anticipate(self, offset: Dimension) -> None:
         """Starts to fetch what writing this element will touch."""
@@ -108,7 +149,11 @@ class Work:
             buffer.prefetch(offset)
 
     def write(self, offset: Dimension, element: Expression) -> None:
-        self.outputs[0][offset] = self.finish(offset, element)
+        self.write_all([(offset, element)])
+
+    def write_all(self, elements: Elements) -> None:
+        for offset, element in self.finish(elements):
+            self.outputs[0][offset] = element
 
 
 @dataclass(frozen=True)

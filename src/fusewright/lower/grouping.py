@@ -112,6 +112,8 @@ def _epilogue_candidates(graph: Graph, kernels: Mapping[Op, Kernel]) -> set[Node
 
     def flows_on(value: Value) -> bool:
         users = graph.users[value]
+        if len(users) > 1 and all(user.op is ops.cast for user in users):  # Bytes are stored, and widened when read.
+            return False
         aligned = all(_is_aligned(user, value) and (user.op.elementwise or len(users) == 1) for user in users)
         return aligned and value not in graph.roots
 

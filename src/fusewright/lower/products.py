@@ -30,6 +30,9 @@ def arithmetic_dtype(dtype: DType) -> DType:
 
 def centred(x: Value, zero: Value | None) -> Value:
     """A quantised operand as int16, in which pairs of products cannot saturate."""
+    if x.constant is None and zero is not None and zero.constant is not None and x.dtype.itemsize == 1:
+        # By way of int32, in which the rescaling before it may have left the bytes.
+        return ops.cast(ops.cast(x, dtype=np.int32) - ops.cast(zero, dtype=np.int32), dtype=np.int16)
     return ops.as_dtype(x, np.int16) if zero is None else ops.as_dtype(x, np.int16) - ops.as_dtype(zero, np.int16)
 
 

@@ -38,6 +38,11 @@ def padded(size: Dimension) -> Dimension:
     return ceil_divide(size, CACHE_LINE) * CACHE_LINE
 
 
+def place_in_slot(size: Dimension, slot_size: Dimension) -> Dimension:
+    """Values lie in the middle. Two threads that each take half of them then always write the same memory."""
+    return (slot_size - size) // (2 * CACHE_LINE) * CACHE_LINE
+
+
 @dataclass(eq=False)
 class Program:
     """`requirements` are the source graph's, to be checked as soon as their sizes are known."""
@@ -49,11 +54,15 @@ class Program:
 
     def arena(self, sizes: Mapping[Symbol, int]) -> list[Block]:
         blocks: list[Block] = []
-        spans, offset = lifetimes(self.steps), 0
+        spans = lifetimes(self.steps)
+        offset: Any = 0
         for slot in self.slots:
-            own = [Block(value, offset, substitute(value.tensor.bytes, sizes), *spans[value]) for value in slot.values]
-            offset += padded(max(block.bytes for block in own))  # type: ignore[assignment]
-            blocks += own
+            own: dict[Value, Any] = {value: substitute(value.tensor.bytes, sizes) for value in slot.values}
+            room: Any = padded(max(own.values()))
+            blocks += [
+                Block(value, offset + place_in_slot(size, room), size, *spans[value]) for value, size in own.items()
+            ]
+            offset += room
         return blocks
 
 

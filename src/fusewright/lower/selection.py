@@ -16,6 +16,7 @@ from fusewright.kernels.winograd import transform_filters
 from fusewright.lower import products, windows
 from fusewright.lower.layouts import sink_transposes
 from fusewright.lower.quantised import lower_quantised
+from fusewright.lower.quantised.epilogues import shorten_epilogues
 from fusewright.lower.reductions import in_two_stages
 from fusewright.lower.simplify import expand_composites, fold_constants
 from fusewright.lower.transposed_conv import conv_transpose_by_phases
@@ -62,12 +63,11 @@ def select_kernels(graph: Graph, machine: Machine, skip: frozenset[str]) -> Grap
         ops.max_pool: windows.lower_pool,
         ops.sum_pool: windows.lower_pool,
     }
-    graph = fold_constants(
-        _apply(expand_composites(lower_quantised(graph, machine), _stays_whole), RESTATEMENTS), always=(ops.pad,)
-    )
+    graph = lower_quantised(_apply(graph, {ops.integer_conv: windows.conv_without_idle_axes}), machine)
+    graph = fold_constants(_apply(expand_composites(graph, _stays_whole), RESTATEMENTS), always=(ops.pad,))
     # Windows go first, since a dense layer can absorb the change of layout after them.
     for table in (window_lowerings, PRODUCT_LOWERINGS):
         graph = fold_constants(_apply(graph, table, machine), always=(ops.pad, transform_filters))
         graph = graph if "lower.layouts" in skip else sink_transposes(graph, group_norms=True)
     graph = expand_composites(graph, lambda node: node.op.elementwise or (node.op in ROW_OPS and _has_row_kernel(node)))
-    return fold_constants(_apply(graph, dict.fromkeys(COMBINERS, in_two_stages), machine))
+    return fold_constants(_apply(shorten_epilogues(graph), dict.fromkeys(COMBINERS, in_two_stages), machine))

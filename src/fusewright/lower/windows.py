@@ -77,7 +77,7 @@ def _convolve(machine: Machine, node: Node, x: Value, weights: Value, winograd: 
     return direct_conv(x, pack(matrices, tile.width), shape=shape, placement=placement, tile=tile)
 
 
-def conv_without_idle_axes(node: Node, x: Value, weights: Value, bias: Value | None) -> Value | None:
+def conv_without_idle_axes(node: Node, x: Value, weights: Value, *others: Any) -> Value | None:
     """Some frameworks spell a 1-D convolution as a 2-D one with an axis of length 1."""
     attributes = node.attributes
     spans = zip(x.shape[2:], weights.shape[2:], attributes["low"], attributes["high"], strict=True)
@@ -85,7 +85,6 @@ def conv_without_idle_axes(node: Node, x: Value, weights: Value, bias: Value | N
     if x.rank == 3 or not idle or product(weights.shape[2:]) == 1:
         return None
     changes = {name: replaced(attributes[name], idle[0]) for name in ("strides", "dilations", "low", "high")}
-    axis = 2 + idle[0]
-    return ops.unsqueeze(
-        ops.conv(ops.squeeze(x, axis), ops.squeeze(weights, axis), bias, **{**attributes, **changes}), axis
-    )
+    axis, array = 2 + idle[0], weights.constant
+    weights = ops.squeeze(weights, axis) if array is None else ops.constant(array.squeeze(axis))
+    return ops.unsqueeze(node.op(ops.squeeze(x, axis), weights, *others, **{**attributes, **changes}), axis)

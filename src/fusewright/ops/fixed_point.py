@@ -17,7 +17,7 @@ from fusewright.ops.indexing import gather
 from fusewright.ops.sources import constant
 
 TIE_BITS = 22
-"""A multiplier is itself rounded, so a result within 2**-TIE_BITS of a half is taken for that half."""
+"""Where a multiplier is itself rounded, a result within 2**-TIE_BITS of a half is taken for that half."""
 
 
 @elementwise_composite
@@ -39,16 +39,20 @@ def requantize(accumulator: Value, multiplier: Value, shift: Value, *, rounding:
     """`accumulator * multiplier / 2**(31 + shift)` in int32, for a multiplier >= 0 and a shift from 0 to 31.
 
     `rounding` is "twice", as TFLite Micro does it: halves up after the product, then away from zero after the
-    shift. Or it is "even", as ONNX does it: once, with halves to the even neighbour.
+    shift. Or it is "exact", as ONNX does it: once, with halves to the even neighbour. "even" is like "exact", for a
+    multiplier that only approximates a fraction such as 1/6: see `TIE_BITS`.
     """
     if rounding == "twice":
         return rounding_shift_right(rounding_high_multiply(accumulator, multiplier), shift)
-    if rounding != "even":
-        raise GraphError(f'the rounding must be "twice" or "even", not {rounding!r}')
     product, bits = _wide(accumulator) * _wide(multiplier), _wide(shift) + 31
-    margin = shift_left(1, bits - TIE_BITS)
-    if_odd = shift_right(product, TIE_BITS - 1) & (margin * 2)
-    return cast(shift_right(product + (shift_left(1, bits - 1) - margin) + if_odd, bits), dtype=np.int32)
+    if rounding == "exact":
+        addend = shift_left(1, bits - 1) - 1 + (shift_right(product, bits) & 1)
+    elif rounding == "even":
+        margin = shift_left(1, bits - TIE_BITS)
+        addend = shift_left(1, bits - 1) - margin + (shift_right(product, TIE_BITS - 1) & (margin * 2))
+    else:
+        raise GraphError(f'the rounding must be "twice", "exact" or "even", not {rounding!r}')
+    return cast(shift_right(product + addend, bits), dtype=np.int32)
 
 
 @elementwise_composite

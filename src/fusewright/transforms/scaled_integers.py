@@ -18,6 +18,8 @@ LARGEST_SUM = 2**31 - 2**17
 LARGEST_ERROR = 2.0**-12
 """How much of a step the integers may be off before they are rounded. A long float32 sum is no nearer."""
 FLOAT32_ROUNDING = 2.0**-22
+EXACT_IN_FLOAT32 = 2**24
+"""float32 holds every integer up to this one."""
 
 
 class NeedsFloats(Exception):
@@ -127,11 +129,15 @@ def plus(x: Scaled, y: Scaled) -> Scaled:
     """Each is multiplied up to a common scale, from the best fraction for the ratio of the two."""
     need(x.uniform and y.uniform and x.bound + y.bound <= LARGEST_SUM)
     coarse, fine = (x, y) if x.scale >= y.scale else (y, x)
-    ratio = Fraction(float(fine.scale / coarse.scale)).limit_denominator(LARGEST_SUM // (x.bound + y.bound))
-    scale = coarse.scale / ratio.denominator
+    for largest_sum in (EXACT_IN_FLOAT32, LARGEST_SUM):
+        ratio = Fraction(float(fine.scale / coarse.scale)).limit_denominator(max(largest_sum // (x.bound + y.bound), 1))
+        scale = coarse.scale / ratio.denominator
+        if (error := abs(scale * ratio.numerator - fine.scale) * fine.bound) <= coarse.scale * LARGEST_ERROR / 16:
+            break
     total = _times(coarse.centred(), ratio.denominator) + _times(fine.centred(), ratio.numerator)
-    error = x.error + y.error + abs(scale * ratio.numerator - fine.scale) * fine.bound
-    return wide(total, scale, coarse.bound * ratio.denominator + fine.bound * ratio.numerator, error)
+    return wide(
+        total, scale, coarse.bound * ratio.denominator + fine.bound * ratio.numerator, x.error + y.error + error
+    )
 
 
 def times(x: Scaled, y: Scaled) -> Scaled:
@@ -146,10 +152,25 @@ def stored(x: Scaled, grid: Grid) -> Value:
     if x.uniform and (x.steps.dtype, x.scale, x.zero) == (grid.dtype, grid.scale, grid.zero_point):
         return x.steps if (low, high) == (limits.min, limits.max) else ops.clip(x.steps, low, high)
     steps = replace(x, low=-math.inf, high=math.inf).centred()
-    multiplier, exponent = split_factor(x.scale / np.float64(grid.scale))
+    factor, rounding = _factor_and_rounding(x.scale / np.float64(grid.scale), grid)
+    multiplier, exponent = split_factor(factor)
     if np.any(exponent > 0):
         need(exponent.max() <= 12)
         # What would overflow on the way up saturates in any case.
         reach = compact(np.where(exponent > 0, 2**30 >> np.maximum(exponent, 0), LARGEST_SUM)).astype(np.int32)
         steps = steps if x.bound <= reach.min() else ops.clip(steps, np.asarray(-reach), reach)
-    return narrowed(scale_by(steps, multiplier, exponent, "even"), grid.dtype, int(grid.zero_point), low, high)
+    return narrowed(scale_by(steps, multiplier, exponent, rounding), grid.dtype, int(grid.zero_point), low, high)
+
+
+def _factor_and_rounding(factor: Array, grid: Grid) -> tuple[Array, str]:
+    """Bytes get a factor that float32 holds, so that one fused multiply-add can apply it.
+
+    The exception is a fraction such as 1/6, whose results can be true halves that its rounding would tip.
+    """
+    if grid.dtype.itemsize > 1 or not np.all((factor > 2.0**-100) & (factor < 2.0**100)):
+        return factor, "even"
+    short = factor.astype(np.float32).astype(np.float64)
+    sums = (np.arange(256) + 0.5) / np.unique(factor[short != factor])[:, None]
+    # Scales such as 0.1 and 0.6 are rounded themselves, and are taken at their word for small sums.
+    slack = sums * np.where(sums <= 128, FLOAT32_ROUNDING, 2.0**-50)
+    return (factor, "even") if np.any((np.abs(sums - np.rint(sums)) <= slack) & (sums < 2**24)) else (short, "exact")

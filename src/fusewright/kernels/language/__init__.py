@@ -57,6 +57,7 @@ from fusewright.kernels.language.values import (
     dot_pairs,
     dot_quads,
     emit,
+    join,
     library,
     lift,
     multiply_add,

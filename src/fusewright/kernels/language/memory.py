@@ -17,6 +17,9 @@ from fusewright.kernels.language.indices import Ramp, each_lane, first_lane, lan
 from fusewright.kernels.language.values import Expression, emit, lift, vector
 from fusewright.kernels.machine import CACHE_LINE
 
+LINES_BETWEEN_THREADS = 65
+"""More than a page, so that one core's prefetcher does not take the lines that another is writing."""
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -136,7 +139,7 @@ def scratch(dtype: DTypeLike, count: Dimension, threads: int = 1) -> Buffer:
     """Memory until the kernel ends. Ask outside `parallel`; given `threads`, each thread sees a part of its own."""
     dtype, state = np.dtype(dtype), builder()
     line = CACHE_LINE // dtype.itemsize
-    part = let(ceil_divide(count, line) * line) if threads > 1 else count
+    part = let((ceil_divide(count, line) + LINES_BETWEEN_THREADS) * line) if threads > 1 else count
     operands = [first_lane(part * threads * dtype.itemsize)]
     pointer = emit("scratch", POINTER, 1, operands, state.scratch_count, Effect.ORDERED)
     state.scratch_count += 1

@@ -166,6 +166,14 @@ def shuffle(x: Expression, lanes: Sequence[int], other: Expression | None = None
     return emit("shuffle", x.dtype, len(lanes), [x, x if other is None else other], tuple(lanes))
 
 
+def join(parts: Sequence[Expression]) -> Expression:
+    """One vector from a power of two scalars, or vectors of equal length."""
+    if len(parts) == 1 or parts[0].lanes == 1:
+        return vector(parts)
+    first, second = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
+    return shuffle(first, range(2 * first.lanes), second)
+
+
 def across_lanes(combine: Callable[[Expression, Expression], Expression], x: Expression) -> Expression:
     """All lanes combined into a scalar."""
     while x.lanes > 1:

@@ -25,7 +25,7 @@ from fusewright.kernels.language import (
 )
 from fusewright.kernels.machine import CACHE_LINE
 from fusewright.kernels.matmul import product_cycles
-from fusewright.kernels.quantised.tiles import line_of, tile_height, write_tile
+from fusewright.kernels.quantised.tiles import line_of, tile_height, write_rows
 from fusewright.kernels.splitting import share, split, tasks_wanted
 from fusewright.kernels.work import Work, kernel
 
@@ -123,4 +123,4 @@ def multiply(work: Work, *, bits: int, columns: int, tile: Tile) -> None:
                         with when(below(group, 1)):
                             panel.unpack(room)
                         many.into(results, room, group)
-                write_tile(work, tile, results, first + group * tile.rows, tile_height(tile, height, group), number)
+                write_rows(work, tile, results, first + group * tile.rows, tile_height(tile, height, group), number)

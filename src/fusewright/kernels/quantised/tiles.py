@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from fusewright.ir import Dimension
 from fusewright.ir.dimensions import minimum, product
-from fusewright.kernels.dot import Tile, lanes_in, panel_columns
-from fusewright.kernels.language import Buffer, Expression, let, loop
+from fusewright.kernels.dot import Tile, write_tile
+from fusewright.kernels.language import Buffer, Expression, let
 from fusewright.kernels.work import Work
 
 
@@ -17,10 +17,7 @@ def tile_height(tile: Tile, rows: Dimension, number: Dimension) -> Dimension:
     return tile.rows if rows % tile.rows == 0 else minimum(tile.rows, rows - number * tile.rows)
 
 
-def write_tile(work: Work, tile: Tile, results: Buffer, first: Dimension, height: Dimension, panel: Dimension) -> None:
+def write_rows(work: Work, tile: Tile, results: Buffer, first: Dimension, height: Dimension, panel: Dimension) -> None:
     """Passes `height` rows of a panel's results, from row `first` of the product on, through the epilogue."""
     rows, columns = product(work.shape[:-1]), work.shape[-1]
-    for row in loop(height):
-        for place, column in panel_columns(tile, panel, columns):
-            element = results.load(row * tile.width + place, lanes_in(column))
-            work.write(let(first + row, rows) * columns + column, element)
+    write_tile(work, tile, results, height, panel, columns, lambda row: let(first + row, rows) * columns)

@@ -9,7 +9,7 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Array, Graph, Node, Value, rebuild
 from fusewright.kernels.narrow.scalars import drop_zeros, high_product, saturate, shift_down
-from fusewright.lower.narrow.ranges import Range, find_ranges, is_fixed_rescaling, range_of, requantized
+from fusewright.lower.ranges import Range, find_ranges, is_fixed_rescaling, range_of, requantized
 from fusewright.ops.fixed_point import TIE_BITS, requantize
 from fusewright.transforms.scaled_integers import compact
 
@@ -61,9 +61,10 @@ def _rounded_to_even(node: Node, x: Value) -> Value | None:
         return None
     product = ops.cast(x, dtype=np.int64) * ops.cast(node.inputs[1], dtype=np.int64)
     half, margin = 1 << shift + 30, 1 << shift + 31 - TIE_BITS
+    addends = (half, half - 1) if node.attributes["rounding"] == "exact" else (half + margin, half - margin)
     above, below = (
         shift_down(ops.cast(ops.shift_right(product + np.asarray(addend), 32), dtype=np.int32), _word(shift - 1))
-        for addend in (half + margin, half - margin)
+        for addend in addends
     )
     return above & ~(above - below)
 
@@ -77,7 +78,7 @@ def shorten_rescaling(graph: Graph) -> Graph:
             return saturate(inputs[0], bits=bits) if bits else None
         if not is_fixed_rescaling(node) or inputs[0].shape != node.output.shape or not node.output.size:
             return None
-        if node.attributes["rounding"] == "even":
+        if node.attributes["rounding"] != "twice":
             return _rounded_to_even(node, inputs[0])
         return _rounded_twice(node, inputs[0], range_of(node.inputs[0], known), *_destination(graph, node.output))
 

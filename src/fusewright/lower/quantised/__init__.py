@@ -12,21 +12,27 @@ from fusewright import ops
 from fusewright.ir import Graph, Node, Op, rebuild
 from fusewright.kernels.machine import Machine
 from fusewright.lower.quantised import elements, products, windows
+from fusewright.lower.ranges import find_ranges
 
 LOWERINGS: dict[Op, Callable[..., Any]] = {
     ops.dynamic_quantize: products.lower_dynamic_quantize,
     ops.integer_matmul: products.lower_integer_matmul,
     ops.packed_matmul: products.lower_packed_matmul,
-    ops.cast: elements.lower_narrowing,
     ops.gather: elements.lower_look_up,
     ops.integer_conv: windows.lower_integer_conv,
 }
 
 
 def lower_quantised(graph: Graph, machine: Machine) -> Graph:
+    if machine.lanes == 1:
+        return graph
+    ranges = find_ranges(graph) if any(node.attributes.get("rounding") == "exact" for node in graph.nodes) else {}
+
     def lower(node: Node, inputs: list[Any]) -> Any:
+        if node.op is ops.cast:
+            return elements.lower_narrowing(machine, ranges, node, *inputs)
         if node.op is ops.max_pool:
             return elements.pool_before_rescaling(graph, node, *inputs)
         return LOWERINGS[node.op](machine, node, *inputs) if node.op in LOWERINGS else None
 
-    return rebuild(graph, lower) if machine.lanes > 1 else graph
+    return rebuild(graph, lower)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Graph, Node, Value
+from fusewright.ir import Array, Graph, Node, Value
 from fusewright.ir.dimensions import at_most, maximum
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.quantised.rescaling import approximation, rescaled
+from fusewright.kernels.quantised.rounding import ROUNDER_REACH, float_rescaled, fuses
 from fusewright.kernels.quantised.tables import tabulated
+from fusewright.kernels.winograd import winograd_conv
 from fusewright.lower.quantised.operands import BYTES
+from fusewright.lower.ranges import Range, range_of
+from fusewright.transforms.scaled_integers import EXACT_IN_FLOAT32
 
 
 def lower_look_up(machine: Machine, node: Node, table: Value, indices: Value) -> Value | None:
@@ -26,8 +32,8 @@ def _number(value: Value | None) -> int | None:
     return None if value is None or value.constant is None or value.rank else int(value.constant)
 
 
-def lower_narrowing(machine: Machine, node: Node, x: Value) -> Value | None:
-    """The cast that ends `ops.fixed_point.narrowed` of a `requantize`."""
+def lower_narrowing(machine: Machine, ranges: Mapping[Value, Range], node: Node, x: Value) -> Value | None:
+    """The cast that ends `ops.fixed_point.narrowed` of a `requantize`. `ranges` are for the graph of `node`."""
     if node.output.dtype not in BYTES or x.dtype != np.int32 or not x.node or x.op is not ops.clip:
         return None
     zero: int | None
@@ -48,16 +54,41 @@ def lower_narrowing(machine: Machine, node: Node, x: Value) -> Value | None:
         or np.any(multiplier.constant >> shift.constant > 2**31 - 256)
     ):
         return None  # The cast or the zero point could wrap.
+    if fuses(machine) and (factor := _float_factor(node, steps.node, ranges)) is not None:
+        return float_rescaled(sums, factor, zero=zero, low=low, high=high, dtype=node.output.dtype)
     settings = {"rounding": steps.node.attributes["rounding"], "zero": zero, "low": low}
     others = approximation(multiplier.constant, shift.constant, **settings)
     return rescaled(sums, multiplier, shift, *others, high=high, dtype=node.output.dtype, **settings)
 
 
+def _float_factor(narrowing: Node, rescaling: Node, ranges: Mapping[Value, Range]) -> Array | None:
+    """The factor in float32, if that gives the same bytes: sums too large for it must saturate or vanish."""
+    multiplier, shift = (value.constant for value in rescaling.inputs[1:])
+    source = narrowing
+    while source.op is not ops.requantize:
+        source = source.inputs[0].node
+    least, greatest = range_of(source.inputs[0], ranges)
+    factor, largest = multiplier * 0.5 ** (31 + shift), np.maximum(-least, greatest)
+    fits = (factor.astype(np.float32) == factor) & (largest * factor < ROUNDER_REACH)
+    fits &= (largest <= EXACT_IN_FLOAT32) | (factor * EXACT_IN_FLOAT32 >= 256) | (largest * factor < 0.25)
+    return factor.astype(np.float32) if rescaling.attributes["rounding"] == "exact" and fits.all() else None
+
+
 def pool_before_rescaling(graph: Graph, node: Node, x: Value) -> Value | None:
     """Rescaling keeps the order of a channel's sums, so only the greatest in each window need it."""
-    if not x.node or x.op is not rescaled or len(graph.users[node.inputs[0]]) > 1 or node.inputs[0] in graph.roots:
+    if (
+        not x.node
+        or x.op not in (rescaled, float_rescaled)
+        or len(graph.users[node.inputs[0]]) > 1
+        or node.inputs[0] in graph.roots
+    ):
         return None
     (sums, *constants), placed = x.node.inputs, node.attributes
+    source = sums
+    while source.node and (source.op.elementwise or source.op is ops.transpose):
+        source = source.node.inputs[0]
+    if source.op is winograd_conv:  # It cannot hand its sums to the pool, and bytes are cheaper to store.
+        return None
     by_channel = all(size == 1 for item in constants if item for size in item.shape[2 - x.rank :])
     margins = zip(placed["low"], placed["high"], placed["window"], placed["dilations"], strict=True)
     never_empty = all(at_most(maximum(low, high) + 1, window) and gap == 1 for low, high, window, gap in margins)

@@ -42,10 +42,13 @@ def as_int8(weights: Array) -> Array | None:
 
 def unsigned(x: Value, zero: Value | None) -> tuple[Value, Value]:
     """The same real values as uint8, with a scalar zero point."""
-    zero = ops.constant(0, x.dtype) if zero is None else ops.reshape(zero, shape=())
-    return (
-        (x, zero) if x.dtype == np.uint8 else (ops.cast(x, dtype=np.uint8) ^ 128, ops.cast(zero, dtype=np.uint8) ^ 128)
-    )
+    zero = ops.constant(0, x.dtype) if zero is None else zero
+    flip = 0 if x.dtype == np.uint8 else 128
+    if zero.constant is not None:
+        zero = ops.constant(zero.constant.item() + flip, np.uint8)
+    else:
+        zero = ops.reshape(ops.cast(zero, dtype=np.uint8) ^ flip if flip else zero, shape=())
+    return ops.cast(x, dtype=np.uint8) ^ flip if flip else x, zero
 
 
 def pad_last_axis(x: Value, size: int, fill: Value | None = None) -> Value:

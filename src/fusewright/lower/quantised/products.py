@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Array, Node, Value
+from fusewright.ir import Array, Dimension, Node, Value
 from fusewright.ir.dimensions import product
-from fusewright.kernels.dot import choose_tile, pack
+from fusewright.kernels.dot import Tile, choose_tile, pack
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.matmul import panel_matmul
-from fusewright.kernels.quantised.byte_matmul import RUN, byte_matmul, pack_bytes
+from fusewright.kernels.quantised.byte_matmul import byte_matmul
+from fusewright.kernels.quantised.byte_packing import CENTRED_RUNS, RECTIFIED_RUNS, Packed, Runs, pack_bytes
 from fusewright.kernels.quantised.code_matmul import code_matmul
 from fusewright.kernels.quantised.ranges import range_quantize
 from fusewright.lower.quantised import operands
 from fusewright.lower.quantised.operands import pad_last_axis, rounded_up
 
-MOST_EXTRA_STEPS = 0.2
-"""Past this share, or as much padding, 16-bit sums gain nothing over 32-bit ones."""
-FEWEST_COLUMNS = 64
+MOST_PADDING = 0.2
+"""Past this share, 16-bit sums gain nothing over 32-bit ones."""
+FEWEST_COLUMNS = 32
 """Enough work on a row to pay for its norms."""
 
 
@@ -42,19 +43,36 @@ def byte_product(machine: Machine, a: Value, zero: Value | None, centred: Array)
         return None
     (depth, columns), rows = weights.shape, product(a.shape[:-1])
     a, zero = operands.unsigned(ops.assume_shape(a, shape=(*a.shape[:-1], depth)) if a.shape[-1] != depth else a, zero)
-    tile = choose_tile(machine, a.dtype, columns, rows)
     if operands.has_quads(machine):
+        tile = choose_tile(machine, a.dtype, columns, rows)
         a, panels = pad_last_axis(a, rounded_up(depth, 4)), pack(ops.constant(weights), tile.width)
         sums = ops.constant(weights.sum(0, np.int32))
         return panel_matmul(a, panels, columns=columns, tile=tile) - ops.cast(zero, dtype=np.int32) * sums
-    padded = rounded_up(depth, RUN)
-    if not machine.has("ssse3") or columns < FEWEST_COLUMNS or padded > depth * (1 + MOST_EXTRA_STEPS):
+    if (packed := packed_for_short_sums(machine, weights, zero, rows)) is None:
         return None
-    # Each product passes through a register of its own.
-    tile = choose_tile(replace(machine, registers=machine.registers - 1), a.dtype, columns, rows)
-    if (packed := pack_bytes(weights, tile.width, MOST_EXTRA_STEPS)) is None:
+    arrays, tile, runs = packed
+    return byte_matmul(
+        pad_last_axis(a, rounded_up(depth, runs.depth), zero), zero, *arrays, columns=columns, tile=tile, runs=runs
+    )
+
+
+def packed_for_short_sums(
+    machine: Machine, weights: Array, zero: Value, rows: Dimension
+) -> tuple[Packed, Tile, Runs] | None:
+    """int8 of [depth, columns] for `byte_matmul`, if that pays. `zero` is the zero point of its uint8 rows."""
+    (depth, columns), runs = weights.shape, RECTIFIED_RUNS if zero.constant == 0 else CENTRED_RUNS
+    if (
+        not machine.has("ssse3")
+        or columns < FEWEST_COLUMNS
+        or rounded_up(depth, runs.depth) > depth * (1 + MOST_PADDING)
+    ):
         return None
-    return byte_matmul(pad_last_axis(a, padded, zero), zero, *packed, columns=columns, tile=tile)
+    # Each product passes through a register of its own, and short runs, which are unrolled, need another.
+    tile = choose_tile(
+        replace(machine, registers=machine.registers - (1 if runs.centred else 2)), zero.dtype, columns, rows
+    )
+    packed = pack_bytes(weights, tile, runs)
+    return packed and (packed, tile, runs)
 
 
 def lower_packed_matmul(machine: Machine, node: Node, x: Value, weights: Value, scales: Value, zero_points: Any) -> Any:

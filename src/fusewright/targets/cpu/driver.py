@@ -32,7 +32,7 @@ from fusewright.kernels.language import (
 from fusewright.kernels.machine import CACHE_LINE, Machine
 from fusewright.lower import Program, Step
 from fusewright.lower.generation import function_of, structure, symbols_of_step
-from fusewright.lower.program import depends_on_data, padded
+from fusewright.lower.program import depends_on_data, padded, place_in_slot
 from fusewright.targets.cpu import guards
 from fusewright.targets.cpu.control import CONTROL
 from fusewright.targets.cpu.interface import Status, Word
@@ -152,22 +152,19 @@ class Driver:
         return later
 
     def _place_arena(self, program: Program, pointers: dict[Value, Expression]) -> None:
-        offsets: list[Dimension] = [0]
+        end: Dimension = 0
+        offsets: dict[Value, Dimension] = {}
         for slot in program.slots:
             sizes = list(dict.fromkeys(value.tensor.bytes for value in slot.values))
             largest: Any = max((size for size in sizes if isinstance(size, int)), default=0)
             for size in (size for size in sizes if not isinstance(size, int)):
                 largest = at_least(size, largest)
-            offsets.append(let(offsets[-1] + padded(let(largest))))
+            room = padded(let(largest))
+            offsets |= {value: end + place_in_slot(value.tensor.bytes, room) for value in slot.values}
+            end = let(end + room)
         if program.slots:
-            arena = Buffer(reserve(self.workspace, self.new_region(), offsets[-1]), BYTE)
-            pointers.update(
-                {
-                    value: arena.address(offset)
-                    for slot, offset in zip(program.slots, offsets, strict=False)
-                    for value in slot.values
-                }
-            )
+            arena = Buffer(reserve(self.workspace, self.new_region(), end), BYTE)
+            pointers.update({value: arena.address(offset) for value, offset in offsets.items()})
 
     def _weight(self, array: Array) -> Expression:
         if id(array) not in self.weights:

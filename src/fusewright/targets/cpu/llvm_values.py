@@ -31,7 +31,8 @@ BINARY = {
     "not_equal": ("fcmp une", "icmp ne", "icmp ne"),
 }
 INTRINSICS = {
-    "multiply_add": "fmuladd", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "rint", "absolute": "fabs",
+    "multiply_add": "fmuladd", "fused_multiply_add": "fma", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil",
+    "round": "rint", "absolute": "fabs",
 }  # fmt: skip
 # By the number of 32-bit lanes and a feature of the machine.
 PAIR_PRODUCTS = {

@@ -10,6 +10,7 @@ import numpy as np
 from fusewright import ops
 from fusewright.evaluate import run_node
 from fusewright.ir import Array, Graph, Node, Value
+from fusewright.ir.dimensions import product
 from fusewright.ops.fixed_point import requantize
 
 Range = tuple[Any, Any]
@@ -36,28 +37,37 @@ def is_fixed_rescaling(node: Node) -> bool:
     )
 
 
-def _layer_range(node: Node, x: Range, weights: Range, x_zero: Range = (0, 0), zero: Range = (0, 0)) -> Range:
+def _layer_range(node: Node, known: Mapping[Value, Range]) -> Range | None:
+    if (weights := node.inputs[1].constant) is None or weights.dtype.itemsize > 1:
+        return None
+    x, x_zero, zero = (range_of(value, known) if value else (0, 0) for value in (node.inputs[0], *node.inputs[2:]))
     largest = np.max(np.maximum(x[1] - x_zero[0], x_zero[1] - x[0]))
-    reach = np.abs(weights[0]) + np.max(np.abs(zero))
+    reach = np.abs(weights, dtype=np.int16) + int(np.max(np.abs(zero)))
     if node.op is ops.integer_conv:
-        bound = largest * reach.reshape(len(reach), -1).sum(1).reshape(-1, *[1] * (reach.ndim - 2))
+        bound = largest * reach.reshape(len(reach), -1).sum(1, np.int64).reshape(-1, *[1] * (reach.ndim - 2))
     else:
-        bound = largest * reach.sum(max(reach.ndim - 2, 0)).max()
+        sums = reach.sum(max(reach.ndim - 2, 0), np.int64)
+        bound = largest * (sums if reach.ndim == 2 else sums.max())
     return -bound, bound
 
 
 def _result_range(node: Node, known: Mapping[Value, Range]) -> Range | None:
     op = node.op
-    ranges: list[Range] = [range_of(value, known) if value else (0, 0) for value in node.inputs]
     if op in (ops.integer_conv, ops.integer_matmul):
-        return _layer_range(node, *ranges) if node.inputs[1].constant is not None else None
+        return _layer_range(node, known)
+    ranges: list[Range] = [range_of(value, known) if value else (0, 0) for value in node.inputs]
     if op is ops.cast:
         return ranges[0]
     if op in (ops.transpose, ops.reshape, ops.slice):
         return np.min(ranges[0][0]), np.max(ranges[0][1])
-    if op is ops.reduce_sum:
-        count = node.inputs[0].size // node.output.size
-        return np.min(ranges[0][0]) * count, np.max(ranges[0][1]) * count
+    if op in (ops.reduce_sum, ops.sum_pool):
+        count = product(
+            node.attributes.get("window") or [node.inputs[0].shape[axis] for axis in node.attributes["axes"]]
+        )
+        known_count = isinstance(count, int) and count < 2**31
+        return (
+            (np.min(ranges[0][0], initial=0) * count, np.max(ranges[0][1], initial=0) * count) if known_count else None
+        )
     if is_fixed_rescaling(node):
         return requantized(node, ranges[0][0]), requantized(node, ranges[0][1])
     if (

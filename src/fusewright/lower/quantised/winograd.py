@@ -1,0 +1,104 @@
+"""Winograd convolutions of bytes, where the weights prove that nothing overflows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.ir import Array, Graph, Shape, Value
+from fusewright.kernels.dot import Tile, choose_tile
+from fusewright.kernels.machine import Machine
+from fusewright.kernels.quantised.crossing import column_corrections
+from fusewright.kernels.quantised.winograd import POINTS, IntegerTransform
+from fusewright.kernels.staging import Placement
+from fusewright.kernels.winograd import transform_filters, winograd_conv
+from fusewright.lower.quantised import operands
+from fusewright.lower.simplify import fold_constants
+from fusewright.lower.winograd import Arithmetic, Axis, fastest_axes, filter_panels, without_strides
+
+Axes = tuple[Axis, ...]
+
+PAIR_PACE, FUSED_PAIR_PACE, QUAD_PACE = 0.31, 0.25, 0.125
+"""See `Arithmetic`. Without VNNI, each multiplication of pairs needs an addition of its own."""
+CROSSED_TILE = Tile(4, 2, 8)
+FEWEST_CROSSED = 32
+"""Channels and filters. With fewer, the corrections cost what crossing saves."""
+
+
+def _transforms(axes: Axes) -> Any:
+    return tuple(axis.transform for axis in axes)
+
+
+def _gain(axes: Axes) -> tuple[int, int]:
+    """How much too large the results are, as an odd factor and a power of two."""
+    gain = math.prod(item.gain for item in _transforms(axes))
+    twos = (gain & -gain).bit_length() - 1
+    return gain >> twos, twos
+
+
+def _folded(value: Value) -> Any:
+    (result,) = fold_constants(Graph([], [value]), always=(ops.pad, transform_filters)).outputs.values()
+    return result.constant
+
+
+class IntegerWinograd:
+    """For a channels-last image. `reach` is the most that the sizes of a filter's weights add up to."""
+
+    def __init__(
+        self, machine: Machine, x: Value, filters: Array, reach: int, shape: Shape, placement: Placement
+    ) -> None:
+        self.machine, self.x, self.filters, self.reach = machine, x, filters, reach
+        self.shape, self.placement = shape, placement
+        self.element, self.weight = 128 if x.dtype == np.int8 else 255, max(-int(filters.min()), int(filters.max()))
+        self.channels = filters.shape[1] * math.prod(placement.strides)
+
+    def _largest(self, axes: Axes) -> tuple[int, int]:
+        """Of transformed data, and of transformed filters."""
+        matrices = zip(*((item.data_matrix, item.filter_matrix()) for item in _transforms(axes)), strict=True)
+        data, weights = (math.prod(int(np.abs(matrix).sum(1).max()) for matrix in each) for each in matrices)
+        return data * self.element, weights * self.weight
+
+    def _is_exact(self, axes: Axes, depth: int) -> bool:
+        """Whether transformed data and filters fit 16 bits, and the results 32."""
+        return max(self._largest(axes)) < 2**15 and self.element * self.reach << _gain(axes)[1] < 2**31
+
+    def _fastest(self) -> Axes | None:
+        quads = operands.has_quads(self.machine)
+        pace = FUSED_PAIR_PACE if quads else PAIR_PACE
+        direct = (1, QUAD_PACE) if quads and operands.as_int8(self.filters) is not None else (2, pace)
+        arithmetic = Arithmetic(IntegerTransform, POINTS, self._is_exact, 2, pace, *direct)
+        return fastest_axes(self.machine, self.shape, self.filters.shape[1], self.placement, arithmetic)
+
+    def _crosses(self, axes: Axes) -> bool:
+        machine, enough = self.machine, min(self.channels, len(self.filters)) >= FEWEST_CROSSED
+        pays = (
+            enough and machine.has("avx2") and machine.lanes == CROSSED_TILE.lanes and not operands.has_quads(machine)
+        )
+        return pays and axes[-1].segments == 1 and self.channels % 4 == 0 and sum(self._largest(axes)) < 2**15
+
+    def sums(self, fill: int) -> Value | None:
+        """Of the image padded with `fill`, and not centred. None if the direct form is better."""
+        if self.channels % 2 or (axes := self._fastest()) is None:
+            return None
+        crosses = self._crosses(axes)
+        tile = CROSSED_TILE if crosses else choose_tile(self.machine, np.dtype(np.int16), len(self.filters))
+        panels = _folded(filter_panels(ops.constant(self.filters, np.int16), axes, tile))
+        x, placement = without_strides(self.x, axes, self.shape, self.placement, ops.constant(fill, self.x.dtype))
+        result = winograd_conv(
+            x,
+            panels,
+            column_corrections(panels) if crosses else None,
+            shape=self.shape,
+            placement=placement,
+            tile=tile,
+            transforms=_transforms(axes),
+            segments=axes[-1].segments,
+            fill=fill,
+        )
+        odd, twos = _gain(axes)
+        if odd > 1:  # An odd number has an inverse among the wrapping integers.
+            result = result * np.array(pow(odd, -1, 2**32), np.uint32).view(np.int32)
+        return ops.shift_right(result, twos)

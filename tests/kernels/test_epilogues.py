@@ -1,0 +1,137 @@
+"""Rescaling in float32 gives exactly the integers of the interpreter, which does it in 64 bits."""
+
+import numpy as np
+import pytest
+from machines import MACHINES, check, integers
+from support import normal, run
+
+import fusewright as fw
+from fusewright import ops
+from fusewright.kernels.machine import host
+from fusewright.kernels.quantised.rounding import fuses
+from fusewright.lower import lower
+from fusewright.ops.fixed_point import every_byte, look_up, narrowed, scale_by, split_factor
+from fusewright.targets.cpu import compile_for
+from fusewright.transforms.integer_arithmetic import integer_arithmetic
+
+needs_fusing = pytest.mark.skipif(not fuses(host()), reason="the machine has no fused multiply-add")
+
+
+def lowered_ops(function, array):
+    x = ops.input("x", array.shape, array.dtype)
+    return {node.op.name for step in lower(fw.Graph([x], function(x)), MACHINES["avx2"]).steps for node in step.nodes}
+
+
+@needs_fusing
+@pytest.mark.parametrize("widened", [None, "i2", "f4"])
+@pytest.mark.parametrize(("dtype", "zero", "low"), [("i1", -128, None), ("i1", 5, None), ("u1", 255, 3), ("u1", 9, 9)])
+def test_around_every_threshold(dtype, zero, low, widened):
+    factors = np.float32([*0.5 ** np.random.default_rng(0).uniform(4, 15, 61), 2**-4, 2**-10, 3 * 2**-12])
+    thresholds = np.rint((np.arange(-260, 260) + 0.5)[:, None] / factors)
+    sums = np.concatenate([*(thresholds + step for step in range(-2, 3)), [[-(2**24) - 1] * 64, [2**24 + 1] * 64]])
+    halves = np.stack(np.divmod(sums, 1024)).astype(np.int16)
+
+    def rescale(halves):
+        high, rest = (ops.cast(ops.slice_axis(halves, 0, part, part + 1), dtype=np.int32) for part in (0, 1))
+        steps = narrowed(scale_by(high * 1024 + rest, *split_factor(factors), "exact"), dtype, zero, low)
+        return ops.cast(ops.cast(steps, dtype=np.int32) - 7, dtype=widened) if widened else steps
+
+    assert "fused" in lowered_ops(rescale, halves)
+    check(rescale, halves, tolerance=0)
+
+
+def test_sums_that_float32_cannot_hold_are_rescaled_in_integers():
+    x = ((np.arange(100, 127) * 2 + 1) * 2**21 + np.array([[-1], [0], [1]])).astype(np.int32)
+    (got,) = check(lambda x: narrowed(scale_by(x, *split_factor(2.0**-22), "exact"), np.int8), x, tolerance=0)
+    np.testing.assert_array_equal(got, np.rint(x / 2**22))
+
+
+@pytest.mark.parametrize(("source", "result"), [(1, 6), (0.1, 0.6), (0.5, 7)])
+def test_true_halves_go_to_the_even_neighbour(source, result):
+    x, steps = ops.input("x", [80], np.int8), np.arange(-40, 40, dtype=np.int8)
+    doubled = ops.dequantize(x, np.float32(source)) + ops.dequantize(np.zeros(80, np.int8), np.float32(source))
+    graph = fw.Graph([x], ops.quantize(doubled, np.float32(result), np.int8(0)))
+    np.testing.assert_array_equal(run(graph, {"x": steps}, "cpu")[0], np.rint(steps / round(result / source)))
+
+
+@needs_fusing
+@pytest.mark.parametrize("dtype", ["i1", "u1"])
+def test_hard_swish_tables_become_arithmetic(dtype):
+    random, limits, x = np.random.default_rng(0), np.iinfo(dtype), np.arange(-1200, 1200, dtype=np.int16)
+    layers = []
+    for scale, narrower in zip(np.geomspace(0.01, 0.7, 12), [1, 0.8, 1.3] * 4, strict=True):
+        zero = int(random.integers(60, 200)) + limits.min
+        reals = (every_byte(dtype).astype(int) - zero) * scale
+        reals *= np.clip(reals / 6 + 0.5, 0, 1)
+        step = np.ptp(reals) / 255 * narrower
+        table = np.clip(np.rint(reals / step) - np.rint(reals.min() / step) + limits.min, limits.min, limits.max)
+        layers.append((zero, table.astype(dtype)))
+
+    def swish(x):
+        sums = ops.cast(x, dtype=np.int32)
+        steps = (narrowed(scale_by(sums, *split_factor(0.25), "exact"), dtype, zero) for zero, _ in layers * 2)
+        results = [look_up(table, item) for item, (_, table) in zip(steps, layers * 2, strict=True)]
+        return [*results[::2], *(ops.cast(item, dtype=np.int32) for item in results[1::2])]
+
+    assert "tabulated" not in lowered_ops(swish, x)
+    check(swish, x, tolerance=0)
+
+
+def test_other_tables_stay_tables():
+    table, x = np.sort(integers(np.int8, 256)), np.arange(-600, 600, dtype=np.int16)
+
+    def layer(x):
+        return look_up(table, narrowed(scale_by(ops.cast(x, dtype=np.int32), *split_factor(0.25), "exact"), np.int8))
+
+    assert "tabulated" in lowered_ops(layer, x)
+    check(layer, x, tolerance=0)
+
+
+def random_network(seed):
+    random = np.random.default_rng(seed)
+    x = y = ops.input("x", ["batch" if seed % 2 else 1, 3, *random.integers(9, 24, 2).tolist()])
+
+    def conv(x, count, taps, stride=1, groups=1):
+        weights = normal(count, x.shape[1] // groups, taps, taps, seed=seed) / taps / (x.shape[1] / groups) ** 0.5
+        return ops.conv(x, weights, normal(count), strides=stride, low=taps // 2, high=taps // 2, groups=groups)
+
+    def activated(x):
+        return [ops.relu, ops.hard_swish, ops.silu, lambda x: ops.clip(x, 0, 6), lambda x: x][random.integers(5)](x)
+
+    for _ in range(3):
+        y = activated(
+            conv(y, int(random.choice([5, 24, 32, 44])), int(random.choice([1, 3])), int(random.integers(1, 3)))
+        )
+        channels = y.shape[1]
+        match random.integers(4):
+            case 0:
+                y = activated(y + conv(activated(conv(y, channels, 3, groups=channels)), channels, 1))
+            case 1:
+                y = y * ops.hard_sigmoid(conv(ops.reduce_mean(y, axes=(2, 3), keepdims=True), channels, 1))
+            case 2:
+                y = ops.max_pool(y, window=3, low=1, high=1)
+            case _:
+                y = activated(conv(y, channels, 3) + y)
+    return fw.Graph([x], y)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_quantised_networks(seed):
+    graph = random_network(seed)
+    x = normal(1 + seed % 2, *graph.inputs[0].shape[1:])
+    graph = fw.optimize(fw.quantize(graph, [{"x": x}]))
+    (want,) = run(integer_arithmetic(graph), {"x": x * 1.2}, "interpreter", optimize=False)
+    model = compile_for(MACHINES[("avx2", "avx512", "neon")[seed % 3]], graph, frozenset())
+    np.testing.assert_array_equal(model(x * 1.2), want)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 7, 13])
+def test_a_long_epilogue_may_overwrite_its_operand(machine, symbolic, rows):
+    """Rows go through it in groups, and the last of them may come twice."""
+    first, second = normal(9, 40), normal(9, 40, seed=1)
+
+    def layers(x):
+        y = ops.tanh(ops.relu(x @ second + 1) * 0.1 - ops.softmax(x @ first)) * 3 + 2
+        return ops.reduce_sum(y, axes=1)
+
+    check(layers, (rows, 9), machine=machine, symbolic=[0] * symbolic)
