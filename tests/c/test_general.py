@@ -99,16 +99,38 @@ def test_a_quantised_model_has_only_integers_and_the_answers_of_the_cpu(build, t
     assert fw.emit_c(path, float_io=True).inputs[0].dtype == np.float32
 
 
-def test_the_sums_of_a_last_layer_share_one_scale(tmp_path):
-    x, sample = ops.input("x", (2, 40)), normal(2, 40)
-    graph = fw.quantize(fw.Graph([x], ops.relu(x @ (normal(40, 9) * normal(9)) + normal(9))), [{"x": sample}])
-    model = on_host(graph, tmp_path)
+def dense(x):
+    """Its columns differ in size, and two are dead."""
+    sizes = np.float32([1, 0.3, 0.02, 0, 1e-9, 2, 0.7, 0.1, 1])
+    return ops.reshape(x, shape=(1, 48)) @ (normal(48, 9) * sizes) + normal(9)
+
+
+def conv(x):
+    return ops.conv(x, normal(5, 3, 3, 3) * normal(5, 1, 1, 1), normal(5), low=1, high=1)
+
+
+ENDINGS = {
+    "dense": dense,
+    "rectified": lambda x: ops.relu(dense(x)),
+    "limited": lambda x: ops.clip(dense(x), 0, 6),
+    "shifted": lambda x: ops.reshape(x, shape=(1, 48)) @ normal(48, 9) + 1,
+    "sliced": lambda x: ops.slice_axis(dense(x), 1, 1, 4),
+    "channels last": lambda x: ops.move_axis(conv(x), 1, -1),
+    "pooled": lambda x: ops.max_pool(ops.relu(conv(x)), window=2),
+    "flattened sigmoid": lambda x: ops.reshape(ops.sigmoid(conv(x)), shape=(1, -1)),
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_however_a_quantised_model_ends_its_integers_are_the_answers_of_the_cpu(name, tmp_path):
+    x, sample = ops.input("x", (1, 3, 4, 4)), normal(1, 3, 4, 4)
+    fw.save(fw.quantize(fw.Graph([x], ENDINGS[name](x)), [{"x": sample}]), path := tmp_path / "int8.onnx")
+    model = on_host(path, tmp_path)
     (source,), (result,) = model.emitted.inputs, model.emitted.outputs
     steps = np.clip(np.rint(sample / np.float32(source.scale)) + source.zero_point, -128, 127).astype(np.int8)
     assert "float" not in model.emitted.source
-    assert_close(
-        model.run({"x": steps})["output"].astype("f4") * np.float32(result.scale), fw.compile(graph)(sample), 2e-7
-    )
+    got = (model.run({"x": steps})["output"].astype("f4") - result.zero_point) * np.float32(result.scale)
+    np.testing.assert_array_equal(got, fw.compile(path)(sample))
 
 
 def test_hybrid_weights_stay_bytes(tmp_path):

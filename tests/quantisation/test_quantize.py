@@ -137,3 +137,10 @@ def test_a_model_of_an_old_opset_is_saved_with_integer_weights(tmp_path):
     used = {node.op for node in integer_arithmetic(fw.optimize(fw.load(tmp_path / "int8.onnx"))).nodes}
     assert ops.integer_conv in used
     assert ops.conv not in used
+
+
+def test_a_small_output_beside_a_large_one_keeps_its_precision():
+    x, weights, feeds = ops.input("x", [50, 8]), normal(8, 2) * np.float32([1e4, 1e-4]), samples(1, 0, (50, 8))
+    got = run(fw.quantize(fw.Graph([x], x @ weights), feeds), feeds[0], "cpu")[0]
+    errors = np.linalg.norm(got - feeds[0]["x"] @ weights, axis=0) / np.linalg.norm(feeds[0]["x"] @ weights, axis=0)
+    assert errors.max() < 0.015

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Value, rebuild
-from fusewright.lower.narrow.ranges import find_ranges
+from fusewright.lower.ranges import find_ranges
 from fusewright.ops.fixed_point import scale_by, split_factor
 
 Scaling = tuple[float, int]
@@ -53,9 +53,10 @@ def _steps(graph: Graph, node: Node) -> tuple[Value, Scaling] | None:
         return None
     if steps.shape != node.output.shape or (limits := find_ranges(graph).get(steps)) is None:
         return None
-    spare_bits = 29 - int(max(-np.min(limits[0]), np.max(limits[1]))).bit_length()
+    shares = scales.astype(np.float64) / scales.max()
+    spare_bits = 30 - int(np.max(np.maximum(-limits[0], limits[1]) * shares) + 1).bit_length()
     unit = float(scales.max()) / 2 ** max(spare_bits, 0)
-    return (scale_by(steps, *split_factor(scales.astype(np.float64) / unit)), (unit, 0)) if spare_bits >= 0 else None
+    return (scale_by(steps, *split_factor(shares * 2**spare_bits)), (unit, 0)) if spare_bits >= 0 else None
 
 
 def with_integer_ends(graph: Graph) -> tuple[Graph, dict[str, Scaling]]:

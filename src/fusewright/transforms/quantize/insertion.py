@@ -11,9 +11,10 @@ from fusewright import ops
 from fusewright.ir import Array, Graph, Node, Value, rebuild
 from fusewright.transforms.quantize.calibration import Range, Statistics, grid_for
 from fusewright.transforms.quantize.plan import Plan, weights_position
+from fusewright.transforms.scaled_integers import EXACT_IN_FLOAT32
 
-LARGEST_BIAS = 2**24
-"""In steps. Larger ones are not exact in the float32 that ONNX dequantises to."""
+LARGEST_BIAS = EXACT_IN_FLOAT32 // 2
+"""In steps. ONNX dequantises it to float32, and the CPU target rescales its sum with the products there."""
 
 Candidate = tuple[Graph, dict[Value, Value]]
 """A quantised graph, and which of its values to compare with each value of the float graph."""
@@ -37,9 +38,11 @@ def insert_quantisation(plan: Plan, statistics: Mapping[Value, Statistics], rang
                 as_stored(old, new) if old in grids else new for old, new in zip(node.inputs, inputs, strict=True)
             ]
             if (position := weights_position(node)) is not None:
-                x, adder = node.inputs[1 - position], _bias_adder(plan, node)
+                x, adder = node.inputs[1 - position], plan.bias_adder(node, plan.integer)
                 bias = adder and next(value.constant for value in adder.operands[::-1] if value.constant is not None)
-                inputs[position], integer_bias = _weights(node, position, bias, grids[x][0], statistics[x])
+                inputs[position], integer_bias = _weights(
+                    node, position, bias, grids[x][0], statistics[x], node in plan.last_layers
+                )
                 if adder and integer_bias:
                     biases[adder] = integer_bias
             if node in biases:
@@ -57,26 +60,19 @@ def insert_quantisation(plan: Plan, statistics: Mapping[Value, Statistics], rang
     return rebuild(plan.graph, transform), counterparts
 
 
-def _bias_adder(plan: Plan, node: Node) -> Node | None:
-    """The node that adds a constant with one entry for each of the layer's channels."""
-    if node.op is ops.conv:
-        return node if node.inputs[2] else None
-    user, weights = plan.only_user(node.output), node.inputs[1].constant
-    if user and user.op is ops.add and plan.continues(user, plan.integer) and weights is not None and weights.ndim == 2:
-        (bias,) = (value for value in user.inputs if value is not node.output)
-        return user if bias.size == weights.shape[1] and bias.shape[-1:] == weights.shape[1:] else None
-    return None
-
-
-def _weights(node: Node, position: int, bias: Any, input_scale: Array, seen: Statistics) -> tuple[Value, Value | None]:
+def _weights(
+    node: Node, position: int, bias: Any, input_scale: Array, seen: Statistics, is_last: bool
+) -> tuple[Value, Value | None]:
     """The layer's weights in int8 and its bias in int32, each behind a `dequantize`."""
     weights = node.inputs[position].constant
     axis = 0 if node.op is ops.conv else weights.ndim - 2 + position
     shape = (-1, *[1] * (weights.ndim - 1 - axis))
-    scale = np.abs(weights).max(tuple(other for other in range(weights.ndim) if other != axis)) / 127
-    if bias is not None:
-        scale = np.maximum(scale, np.abs(bias.ravel()) / (input_scale * LARGEST_BIAS))
+    others = tuple(other for other in range(weights.ndim) if other != axis)
+    finest, offsets = np.abs(weights).max(others) / 127, 0 if bias is None else np.abs(bias.ravel()) / input_scale
+    scale = np.maximum(finest, offsets / LARGEST_BIAS)
     scale = np.where(scale > 1e-20, scale, max(scale.max(), 1e-20)).astype(np.float32)
+    if is_last:
+        scale = _in_octaves(scale, 255 * np.abs(weights).sum(others) + offsets, scale > finest)
     steps = np.rint(weights / scale.reshape(shape)).astype(np.int8)
     stored = ops.dequantize(steps, scale.reshape(shape), np.zeros(scale.shape, np.int8).reshape(shape))
     if bias is None:
@@ -84,6 +80,16 @@ def _weights(node: Node, position: int, bias: Any, input_scale: Array, seen: Sta
     corrected = bias.ravel() - _mean_shift(node, steps * scale.reshape(shape) - weights, seen)
     bias_steps = np.rint(corrected / (input_scale * scale)).astype(np.int32)
     return stored, ops.dequantize(bias_steps, input_scale * scale)
+
+
+def _in_octaves(scale: Array, reach: Array, is_dead: Array) -> Array:
+    """The scales, raised to differ by powers of two, so that shifts give all the sums one scale exactly.
+
+    `reach` over a scale bounds a channel's sums. A dead channel is raised until its shift fits 32 bits.
+    """
+    octaves = np.floor(np.log2(scale.max() / scale.astype(np.float64))).astype(int)
+    spare_bits = max(29 - int(reach.max() / scale.max()).bit_length(), 0)
+    return np.ldexp(scale.max(), -np.where(is_dead, np.minimum(octaves, spare_bits), octaves))
 
 
 def _mean_shift(node: Node, error: Array, seen: Statistics) -> Any:

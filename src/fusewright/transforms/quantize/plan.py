@@ -64,6 +64,8 @@ class Plan:
         """Why each of the other nodes is left in floats."""
         self.integer: set[Node] = set()
         self.stored: set[Value] = set()
+        self.last_layers: set[Node] = set()
+        """The products whose sums are outputs of the graph."""
         self._mark_needed(self._candidates(statistics))
         self.range_sources: dict[Value, Value] = {}
         """For each stored value, the value whose range decides its scale."""
@@ -96,7 +98,9 @@ class Plan:
         for node in reversed(self.graph.nodes):
             if node not in candidates:
                 continue
-            if node.output in outputs and not moves_elements(node) and not self.ends_layer(node, candidates):
+            if node.output in outputs and (layer := self._layer_shown_by(node, candidates)):
+                self.last_layers.add(layer)
+            elif node.output in outputs:
                 self.stored.update(filter(is_activation, node.outputs))
                 wanted.add(node.output)
             if node.output in wanted or self.ends_layer(node, candidates):
@@ -106,6 +110,24 @@ class Plan:
                     self.stored.update(activations(node))
             else:
                 self.reasons[node] = "only float layers read it"
+
+    def _layer_shown_by(self, node: Node, among: set[Node]) -> Node | None:
+        """The product whose sums, with their bias, the node only rearranges or rectifies."""
+        while node.op in (ops.reshape, ops.transpose, ops.relu) and node.inputs[0].node:
+            node = node.inputs[0].node
+        if node.op is ops.add and (source := activations(node)[0].node) and self.bias_adder(source, among) is node:
+            node = source
+        return node if node.op in PRODUCTS else None
+
+    def bias_adder(self, node: Node, among: set[Node]) -> Node | None:
+        """The node that adds a constant with one entry for each of a layer's channels."""
+        if node.op is ops.conv:
+            return node if node.inputs[2] else None
+        user, weights = self.only_user(node.output), node.inputs[1].constant if node.op is ops.matmul else None
+        if user and user.op is ops.add and self.continues(user, among) and weights is not None and weights.ndim == 2:
+            (bias,) = (value for value in user.inputs if value is not node.output)
+            return user if bias.size == weights.shape[1] and bias.shape[-1:] == weights.shape[1:] else None
+        return None
 
     def only_user(self, value: Value) -> Node | None:
         users = self.graph.users.get(value, [])
