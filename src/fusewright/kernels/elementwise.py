@@ -12,7 +12,7 @@ from fusewright.kernels.language import Buffer, flatten, let, loop, loops, ramp,
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.splitting import share, split, tasks_wanted
 from fusewright.kernels.views import keeps_order, reshaped
-from fusewright.kernels.work import Work, kernel, typical
+from fusewright.kernels.work import Source, Work, kernel, typical
 from fusewright.ops.movement import replaced
 
 TRANSPOSE_BLOCK = 64
@@ -38,7 +38,12 @@ def store_all(machine: Machine, fusion: Fusion, root: Value, target: Buffer, nod
     if root.node in nodes and root.node and root.op is ops.concatenate:
         axis, start = root.node.attributes["axis"], 0
         for part in root.node.inputs:
-            for at in elements(machine, replaced(root.shape, axis, part.shape[axis]), len(nodes)):
+            for at in elements(
+                machine,
+                replaced(root.shape, axis, part.shape[axis]),
+                len(nodes),
+                lanes=Source(fusion, part).lanes(machine),
+            ):
                 target[flatten(replaced(at, axis, at[axis] + start), root.shape)] = fusion.read(part, at)
             start += part.shape[axis]
         return
@@ -46,7 +51,9 @@ def store_all(machine: Machine, fusion: Fusion, root: Value, target: Buffer, nod
         node.op is ops.transpose and node.attributes["permutation"][-1:] != (node.output.rank - 1,) for node in nodes
     )
     shape = _coarsened(root.shape, nodes)
-    for at in elements(machine, shape, len(nodes), TRANSPOSE_BLOCK if moves else None):
+    for at in elements(
+        machine, shape, len(nodes), TRANSPOSE_BLOCK if moves else None, Source(fusion, root).lanes(machine)
+    ):
         target[flatten(at, shape)] = fusion.read(root, reshaped(at, shape, root.shape))
 
 
@@ -76,7 +83,9 @@ def _coarsened(shape: Shape, nodes: Sequence[Node]) -> Shape:
     return (*shape[:-count], product(shape[-count:]))
 
 
-def elements(machine: Machine, shape: Shape, cost: int = 1, block: int | None = None) -> Iterator[Shape]:
+def elements(
+    machine: Machine, shape: Shape, cost: int = 1, block: int | None = None, lanes: int | None = None
+) -> Iterator[Shape]:
     """Every index of a shape, shared among threads, in vectors along the last axis that is longer than 1.
 
     With `block`, it goes through so many columns of all rows at a time, which suits transposing.
@@ -88,11 +97,11 @@ def elements(machine: Machine, shape: Shape, cost: int = 1, block: int | None = 
         yield (0,) * len(shape)
         return
     # Short axes just outside a short last one get loops of their own, which spares dividing for every few elements.
-    first, columns, lanes = axis, shape[axis], machine.lanes
+    first, columns, lanes = axis, shape[axis], lanes or machine.lanes
     while first > 1 and typical(product(shape[first - 1 : axis + 1]), SHORT_ROW) < SHORT_ROW:
         first -= 1
     rows, middle = product(shape[:first]), shape[first:axis]
-    cycles = rows * product(middle) * ceil_divide(columns, lanes) * (cost + 4 + (8 if block else 0)) // 2
+    cycles = rows * product(middle) * ceil_divide(columns, machine.lanes) * (cost + 4 + (8 if block else 0)) // 2
     wanted = tasks_wanted(machine, cycles)
     row_parts = split(rows, 1, wanted, block)
     few_rows = typical(rows, 64) < 4 * machine.threads

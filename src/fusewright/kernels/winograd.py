@@ -281,7 +281,7 @@ def _flops(node: Node) -> Dimension:
     )
 
 
-@kernel(winograd_conv, in_memory=[1, 2], flops=_flops)
+@kernel(winograd_conv, in_memory=[1, 2], bytes_in_memory=True, flops=_flops)
 def convolve(
     work: Work,
     *,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from fusewright import ops
 from fusewright.ir import Dimension, Node, Op, Shape, Symbol, Value
 from fusewright.ir.dimensions import ceil_divide, minimum, substitute, symbols_of
 from fusewright.kernels.conversions import storage
@@ -26,6 +27,10 @@ INTERLEAVED_REGISTERS = 8
 
 Bands = Callable[[Dimension, Dimension, Dimension, Writer], None]
 """Given an image, a first row and a number of rows, computes that band of a result and passes it to a writer."""
+
+
+def _keeps_last_axis(transpose: Node) -> bool:
+    return transpose.attributes["permutation"][-1] == transpose.output.rank - 1
 
 
 class Source:
@@ -60,13 +65,13 @@ class Source:
         return None if any({*axes} & symbols_of(item) for item in (rest, *strides)) else tuple(strides)
 
     def lanes(self, machine: Machine) -> int:
-        """For copying: a whole register of narrow elements, unless lanes might then take different paths."""
-        plain = self.feeder is None and not any(node.op in MOVERS for node in self.fusion.nodes_of(self.value))
-        return (
-            max(machine.vector_bytes // self.dtype.itemsize, machine.lanes)
-            if plain and machine.lanes > 1
-            else machine.lanes
+        """For computing it whole: a register's worth of narrow integers, if they are read in order and fill it."""
+        lanes, nodes = machine.vector_bytes // self.dtype.itemsize, self.fusion.nodes_of(self.value)
+        plain = all(
+            node.op not in MOVERS and (node.op is not ops.transpose or _keeps_last_axis(node)) for node in nodes
         )
+        fills = bool(self.shape) and typical(self.shape[-1], 0) >= lanes > machine.lanes > 1
+        return lanes if plain and fills and self.feeder is None and self.value.dtype.kind in "iu" else machine.lanes
 
     def is_dense(self, axes: int) -> bool:
         """Whether the last so many axes lie in memory in row-major order."""
@@ -112,7 +117,10 @@ class Work:
 
     @cached_property
     def epilogue_length(self) -> int:
-        return sum(node.op.elementwise for node in self.fusion.nodes_of(self.root, self.node.output))
+        return sum(
+            LONG_EPILOGUE if "entries" in node.attributes else node.op.elementwise
+            for node in self.fusion.nodes_of(self.root, self.node.output)
+        )
 
     def ways(self, lanes: int) -> int:
         """How many vectors of so many lanes are best finished together: a power of two."""
@@ -163,6 +171,8 @@ class Kernel:
     generate: Callable[..., None]
     in_memory: Sequence[int] = ()
     """The operands that must lie in memory, in row-major order. The others are `Source`s of any kind."""
+    bytes_in_memory: bool = False
+    """Whether operands of bytes must too: they are cheap to store, and dear to compute more than once."""
     read_once: Sequence[int] = (0,)
     """The operands whose elements it reads about once, so that computing them on the way costs nothing more."""
     epilogue: bool = True

@@ -141,8 +141,8 @@ def _can_join(node: Node, uses: Uses, in_epilogue: bool, fuse: bool) -> bool:
     return not isinstance(access, Access) and not in_epilogue and len(node.inputs) <= MOST_FUSED_PARTS
 
 
-def _anchor_access(kernel: Kernel | None, position: int) -> Hashable:
-    if kernel is None or position in kernel.in_memory:
+def _anchor_access(kernel: Kernel | None, position: int, operand: Value) -> Hashable:
+    if kernel is None or position in kernel.in_memory or (kernel.bytes_in_memory and operand.dtype.itemsize == 1):
         return Access.MEMORY
     return position if position in kernel.read_once else Access.REPEATED
 
@@ -168,7 +168,7 @@ def group(graph: Graph, kernels: Mapping[Op, Kernel], fuse: bool = True) -> list
                 own = (
                     _passed_on(node, position, access)
                     if _is_fusible(node)
-                    else _anchor_access(kernels.get(node.op), position)
+                    else _anchor_access(kernels.get(node.op), position, operand)
                 )
                 reads[operand][step, own] = None
     accesses: dict[tuple[Step, Value], set[Hashable]] = defaultdict(set)

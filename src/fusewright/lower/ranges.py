@@ -20,6 +20,8 @@ Range = tuple[Any, Any]
 def range_of(value: Value, known: Mapping[Value, Range]) -> Range:
     if value.constant is not None:
         return (value.constant.astype(np.int64),) * 2
+    if value.dtype == np.bool_:
+        return 0, 1
     return known.get(value) or (np.int64(np.iinfo(value.dtype).min), np.int64(np.iinfo(value.dtype).max))
 
 
@@ -76,6 +78,9 @@ def _result_range(node: Node, known: Mapping[Value, Range]) -> Range | None:
         and np.all((ranges[1][0] >= 0) & (ranges[1][0] < 31))
     ):
         return ranges[0][0] << ranges[1][0], ranges[0][1] << ranges[1][0]
+    if op in (ops.where, ops.concatenate):
+        parts = ranges[op is ops.where :]
+        return min(np.min(low) for low, _ in parts), max(np.max(high) for _, high in parts)
     if op in (ops.add, ops.subtract, ops.multiply):
         corners = np.broadcast_arrays(*(getattr(np, op.name)(a, b) for a in ranges[0] for b in ranges[1]))
         return np.min(corners, 0), np.max(corners, 0)
@@ -86,7 +91,7 @@ def find_ranges(graph: Graph) -> dict[Value, Range]:
     """The ranges of the int32 values that cannot wrap around."""
     known: dict[Value, Range] = {}
     for node in graph.nodes:
-        narrow = all(value.dtype.kind in "iu" and value.dtype.itemsize <= 4 and value.size for value in node.operands)
+        narrow = all(value.dtype.kind in "iub" and value.dtype.itemsize <= 4 and value.size for value in node.operands)
         if narrow and node.operands and node.output.dtype == np.int32 and node.output.size:
             found = _result_range(node, known)
             if found and np.min(found[0]) >= -(2**31) and np.max(found[1]) < 2**31:

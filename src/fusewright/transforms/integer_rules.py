@@ -17,6 +17,7 @@ from fusewright.evaluate import run_node
 from fusewright.ir import Array, Node, Op, Value
 from fusewright.ops.fixed_point import look_up
 from fusewright.transforms.scaled_integers import (
+    LARGEST_SUM,
     Scaled,
     compact,
     need,
@@ -30,6 +31,8 @@ from fusewright.transforms.scaled_integers import (
 RULES: dict[Op, Callable[..., Scaled]] = {}
 SELECTIONS = (ops.slice, ops.gather, ops.broadcast_to, ops.assume_shape, ops.max_pool, ops.reduce_max, ops.reduce_min)
 """Ops whose result consists of elements of their first input."""
+SLOPE_STEPS = 2**15
+"""Slopes that are whole numbers of these parts of one keep a product with a byte small, and exact."""
 
 
 def _rule(*covered: Op) -> Callable[[Any], Any]:
@@ -132,6 +135,21 @@ def _clip(node: Node, x: Any, *limits: Any) -> Scaled:
             need(isinstance(limit, np.ndarray) and limit.size == 1 and not np.isnan(limit).any())
             low, high = (low, limit.item()) if position else (limit.item(), high)
     return replace(x, low=min(max(x.low, low), high), high=min(max(x.high, low), high))
+
+
+@_rule(ops.leaky_relu)
+def _leaky_relu(node: Node, x: Any, slope: Any) -> Scaled:
+    """One slope for all elements is left to a table."""
+    x = _bytes(x)
+    slopes: Any = _real(slope)
+    need(slopes is not None and slopes.size > 1)
+    steepest = max(float(np.abs(slopes).max()), 1)
+    finer = SLOPE_STEPS if np.all(slopes * SLOPE_STEPS % 1 == 0) else int(LARGEST_SUM / (x.bound * steepest + 1))
+    need(0 < x.bound * steepest * finer <= LARGEST_SUM)
+    steps, factors = x.centred(), np.rint(slopes * finer)
+    total = steps * ops.where(steps < 0, factors.astype(np.int32), finer)
+    error = x.bound * x.scale.max() * np.abs(factors / finer - slopes).max()
+    return wide(total, x.scale / finer, math.ceil(x.bound * (steepest * finer + 1)), error)
 
 
 def _applied(node: Node, steps: Value) -> Value:

@@ -25,7 +25,8 @@ def lower_look_up(machine: Machine, node: Node, table: Value, indices: Value) ->
         return None
     if indices.constant is not None:
         return None
-    return ops.as_dtype(tabulated(indices, entries=table.constant.tobytes()), table.dtype)
+    shuffled = machine.vector_bytes if machine.has({32: "avx2", 64: "avx512bw"}.get(machine.vector_bytes, "")) else 0
+    return ops.as_dtype(tabulated(indices, entries=table.constant.tobytes(), shuffled=shuffled), table.dtype)
 
 
 def _number(value: Value | None) -> int | None:

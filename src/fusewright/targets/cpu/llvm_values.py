@@ -50,6 +50,8 @@ QUAD_PRODUCTS = {
     (8, "avxvnni"): "x86.avx512.vpdpbusd.256",
     (16, "avx512vnni"): "x86.avx512.vpdpbusd.512",
 }
+BYTE_SHUFFLES = {(32, "avx2"): "x86.avx2.pshuf.b", (64, "avx512bw"): "x86.avx512.pshuf.b.512"}
+"""By the number of bytes."""
 
 
 @cache
@@ -196,6 +198,11 @@ class ValuePrinter:
         else:
             sums = self.summed_products(item, a, b, 8, "zext")
         return self.accumulate(addend, sums)
+
+    def print_pick_bytes(self, item: Instruction, lines: Instruction, indices: Instruction) -> str:
+        callee = self.intrinsic(BYTE_SHUFFLES, item.lanes)
+        assert callee is not None
+        return self.call(type_name(item.dtype, item.lanes), callee, self.typed(lines), self.typed(indices))
 
     def accumulate(self, total: Instruction, term: str) -> str:
         """An empty piece of assembly keeps LLVM from regrouping chains of sums, which takes registers a tile lacks."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, Graph, Node, Value, rebuild
+from fusewright.transforms.integer_rules import SLOPE_STEPS
 from fusewright.transforms.quantize.calibration import Range, Statistics, grid_for
 from fusewright.transforms.quantize.plan import Plan, weights_position
 from fusewright.transforms.scaled_integers import EXACT_IN_FLOAT32
@@ -45,6 +46,8 @@ def insert_quantisation(plan: Plan, statistics: Mapping[Value, Statistics], rang
                 )
                 if adder and integer_bias:
                     biases[adder] = integer_bias
+            if node.op is ops.leaky_relu and inputs[1].size > 1:
+                inputs[1] = ops.constant(np.rint(inputs[1].constant * SLOPE_STEPS) / SLOPE_STEPS)
             if node in biases:
                 inputs[2 if node.op is ops.conv else int(node.inputs[0].constant is None)] = biases[node]
         results = node.with_inputs(inputs).outputs

@@ -43,6 +43,12 @@ def _scales_or_shifts(node: Node) -> bool:
     return by_constant and len(activations(node)) == 1 and activations(node)[0].shape == node.output.shape
 
 
+def _is_function(node: Node) -> bool:
+    """Whether a table can stand for it."""
+    others = [value for value in node.operands if value is not activations(node)[0]]
+    return node.op.elementwise and all(value.constant is not None and value.size == 1 for value in others)
+
+
 def _has_integer_form(node: Node) -> bool:
     if not activations(node) or not (node.op in POSITIONS or all(map(is_activation, node.outputs))):
         return False
@@ -51,8 +57,7 @@ def _has_integer_form(node: Node) -> bool:
         return all(isinstance(node.inputs[0].shape[axis], int) for axis in axes)
     if node.op in (*AFFINE, *POSITIONS, ops.concatenate) or moves_elements(node) or _scales_or_shifts(node):
         return True
-    others = [value for value in node.operands if value is not activations(node)[0]]
-    return node.op.elementwise and all(value.constant is not None and value.size == 1 for value in others)
+    return _is_function(node) or (node.op is ops.leaky_relu and activations(node) == [node.inputs[0]])
 
 
 class Plan:
@@ -134,7 +139,15 @@ class Plan:
         return users[0] if len(users) == 1 and value not in self.graph.roots else None
 
     def continues(self, node: Node, among: set[Node]) -> bool:
-        """Whether the node is applied to the 32-bit result of the one before it, with no rounding between."""
+        """Whether the node is applied to the one before it with no rounding between: to its sums, or in its table."""
+        if self._continues_sums(node, among):
+            return True
+        before = activations(node)[0].node if node in among and _is_function(node) else None
+        if before is None or before not in among or self.only_user(before.output) is not node:
+            return False
+        return _is_function(before) and not self._continues_sums(before, among)
+
+    def _continues_sums(self, node: Node, among: set[Node]) -> bool:
         if node not in among or not (node.op in LIMITS or _scales_or_shifts(node)):
             return False
         before = activations(node)[0]
