@@ -12,7 +12,7 @@ from fusewright.kernels.dot import Depth, Product, Tile, pairing, product_dtype
 from fusewright.kernels.language import Buffer, let, loop, unflatten
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.matmul import multiply_rows, product_cycles, split_product
-from fusewright.kernels.splitting import each, share
+from fusewright.kernels.splitting import each, moved_by_bands, share
 from fusewright.kernels.staging import Placement, Stage, rows_share_evenly
 from fusewright.kernels.work import Work, Writer, kernel, typical
 
@@ -86,5 +86,7 @@ def convolve(work: Work, *, shape: Shape, placement: Placement, tile: Tile, fill
         machine, tile, cycles, batch, rows, unit, most, shape[-1] // groups, by_rows, True
     )
     band = _bands(work, row_parts.largest, shape=shape, placement=placement, tile=tile, fill=fill)
-    for (image, _), chosen, (first, count) in share(machine, cycles, each(batch), panel_parts, row_parts):
+    for (image, _), chosen, (first, count) in share(
+        machine, cycles, each(batch), panel_parts, row_parts, moved=moved_by_bands(machine, shape)
+    ):
         band(image, first, count, None, chosen)

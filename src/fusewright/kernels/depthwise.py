@@ -32,7 +32,7 @@ from fusewright.kernels.language import (
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.reductions import each_row
 from fusewright.kernels.scalars import SCALARS
-from fusewright.kernels.splitting import each, share, split, tasks_wanted
+from fusewright.kernels.splitting import each, moved_by_bands, share, split, tasks_wanted
 from fusewright.kernels.staging import Placement, Stage, overlap, rows_share_evenly
 from fusewright.kernels.work import KERNELS, Bands, Work, Writer, kernel, typical
 from fusewright.ops.reductions import identity_element
@@ -167,7 +167,7 @@ def slide(work: Work, *, shape: Shape, placement: Placement, combiner: str) -> N
     if not x.feeder:
         windows = Windows(work, shape[1])
         grid = (shape[0], *windows.grid)
-        for number in each_row(work, product(grid), cycles):
+        for number in each_row(work, product(grid), cycles, moved_by_bands(machine, shape)):
             image, *at = map(let, unflatten(number, grid), grid)
             windows.run(windows.origin(image, 0, shape[1]), image, tuple(at), work.write_all)
         return
@@ -177,5 +177,7 @@ def slide(work: Work, *, shape: Shape, placement: Placement, combiner: str) -> N
     most = maximum(machine.level2_bytes // 2 // row_bytes, 16 * shared_rows // placement.strides[0])
     rows = split(shape[1], 1, tasks_wanted(machine, cycles, shape[0], 1), most, machine.threads)
     band = _bands(work, rows.largest)
-    for (image, _), (first, count) in share(machine, cycles, each(shape[0]), rows):
+    for (image, _), (first, count) in share(
+        machine, cycles, each(shape[0]), rows, moved=moved_by_bands(machine, shape)
+    ):
         band(image, first, count, work.write_all)

@@ -7,7 +7,7 @@ from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
 from fusewright.kernels.dot import Depth, Product, Tile, pairing, product_dtype
 from fusewright.kernels.language import Buffer, flatten, let, loop, scratch, unflatten, vectors
 from fusewright.kernels.machine import Machine
-from fusewright.kernels.splitting import Split, each, share, split, tasks_wanted
+from fusewright.kernels.splitting import Split, each, moved_by_bands, share, split, tasks_wanted
 from fusewright.kernels.views import stretched
 from fusewright.kernels.work import Source, Work, kernel, typical
 
@@ -86,6 +86,6 @@ def multiply_rows(work: Work, a: Source, panels: Buffer, panel_batch: Shape, col
         products = Product(tile, height, locate, Depth(depth))
         products.finish_each(work, own, chosen, columns, lambda row: (matrix * rows + let(first + row, rows)) * columns)
 
-    moved = 4 * batch * rows * (depth + columns)
+    moved = moved_by_bands(machine, () if panel_batch else a.shape, 4 * batch * rows * (depth + columns))
     for (matrix, _), chosen, part in share(machine, cycles, each(batch), panel_parts, row_parts, moved=moved):
         run(matrix, chosen, *part)

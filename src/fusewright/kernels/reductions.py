@@ -124,8 +124,10 @@ def column_groups(
         yield [ramp(start + (group * ways + way) * lanes, lanes, limit=limit) for way in range(ways)]
 
 
-def each_row(work: Work, rows: Dimension, cycles: Dimension) -> Iterator[Dimension]:
+def each_row(work: Work, rows: Dimension, cycles: Dimension, moved: Dimension | None = None) -> Iterator[Dimension]:
     """A parallel loop over rows that take `cycles` in all."""
-    for ((first, count),) in share(work.machine, cycles, split(rows, 1, tasks_wanted(work.machine, cycles))):
+    for ((first, count),) in share(
+        work.machine, cycles, split(rows, 1, tasks_wanted(work.machine, cycles)), moved=moved
+    ):
         for step in loop(count):
             yield let(first + step, rows)

@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fusewright.ir import Dimension
+from fusewright.ir import Dimension, Shape
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
 from fusewright.kernels.language import Worth, below, let, parallel, select, unflatten
 from fusewright.kernels.machine import Machine
+from fusewright.kernels.work import typical
 
 NEAR_CYCLES, FAR_CYCLES = 3000, 30_000
 """Below this much work, handing a part to another core costs more than it saves: with a shared cache, and without."""
+STAYING_CYCLES = 12_000
+"""The same without a shared cache, for work whose data would move only if it were not shared."""
+
+ROWS_IN_A_BAND = 4
+"""With fewer, much of what a window reads belongs to another thread."""
 
 TASK_CYCLES = 40_000
 """Tasks of about this length are cheap to hand out, and let an idle thread relieve a slow one."""
@@ -72,11 +78,20 @@ def share(
     """
     counts, most = tuple(item.parts for item in splits), machine.level2_bytes // 4
     moved = most if moved is None else minimum(moved, most)
-    near, far = below(NEAR_CYCLES + moved // 64, cycles), below(FAR_CYCLES + moved // 2, cycles)
+    near, far = (
+        below(NEAR_CYCLES + moved // 64, cycles),
+        below(STAYING_CYCLES if moved == 0 else FAR_CYCLES + moved // 2, cycles),
+    )
     worth = select(far, Worth.ALWAYS, select(near, Worth.BETWEEN_NEAR_CORES, Worth.NEVER))
     for task in parallel(product(counts), worth if machine.threads > 1 else Worth.NEVER):
         numbers = [let(number, count) for number, count in zip(unflatten(task, counts), counts, strict=True)]
         yield [item.part(number) for item, number in zip(splits, numbers, strict=True)]
+
+
+def moved_by_bands(machine: Machine, shape: Shape, otherwise: Dimension | None = None) -> Dimension | None:
+    """For `share`. A thread keeps its band of a tall channels-last image from layer to layer, so next to nothing moves."""
+    is_tall = len(shape) > 3 and typical(shape[0], 1) * typical(shape[1], 64) >= ROWS_IN_A_BAND * machine.threads
+    return 0 if is_tall else otherwise
 
 
 def each(size: Dimension) -> Split:
