@@ -8,7 +8,7 @@ from typing import Any
 
 from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, product
-from fusewright.kernels.dot import Depth, Product, Tile, pairing, product_dtype
+from fusewright.kernels.dot import Depth, Product, Tile, pairing, product_dtype, room_for_corrections
 from fusewright.kernels.language import Buffer, let, loop, unflatten
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.matmul import multiply_rows, product_cycles, split_product
@@ -37,6 +37,8 @@ def _bands(
     else:
         depth = Depth(channels, placement.window, gaps)
 
+    corrections = room_for_corrections(work.machine, tile, most * across)
+
     def band(image: Dimension, first: Dimension, count: Dimension, write: Writer | None, chosen: Any = None) -> None:
         corner = stage(image, first, count)
         for group in loop(groups):
@@ -50,7 +52,7 @@ def _bands(
                 return place * shape[-1] + group * filters
 
             own = panels.memory + group * product(panels.shape[1:])
-            products = Product(tile, count * across, locate, depth)
+            products = Product(tile, count * across, locate, depth, corrections=corrections)
             products.finish_each(work, own, chosen or (0, panels.shape[1]), filters, offset, write)
 
     return band

@@ -34,10 +34,11 @@ from fusewright.kernels.language import (
     ramp,
     ramp_in,
     same,
+    scratch,
     when,
 )
 from fusewright.kernels.machine import CACHE_LINE, Machine
-from fusewright.kernels.quantised.crossing import crossed
+from fusewright.kernels.quantised.crossing import crossed, row_correction
 from fusewright.kernels.work import Work, Writer, typical
 
 LOAD_COST = 0.3
@@ -63,6 +64,8 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
+    crosses: bool = False
+    """Whether pairs of int16 go by `crossed`. The sums then lack the corrections of their columns."""
 
     @property
     def width(self) -> int:
@@ -128,8 +131,8 @@ class Product:
     depth: Depth
     target_stride: Dimension | None = None
     """Between the rows that `into` stores, if not the tile's width."""
-    crosses: bool = False
-    """Whether pairs of int16 go by `crossed`, whose corrections the caller then supplies."""
+    corrections: Buffer | None = None
+    """Room for a word for each row, which `finish_each` needs if the tile crosses."""
 
     @property
     def stride(self) -> Dimension:
@@ -168,7 +171,7 @@ class Product:
 
     def _multiply(self, chosen: list[Dimension], panel: Buffer, target: Buffer, ahead: Any, initial: Any) -> None:
         tile, depth, group, rows = self.tile, self.depth, pairing(panel.dtype), list(map(self.locate, chosen))
-        words = 2 if self.crosses else 1
+        words = 2 if tile.crosses else 1
         dtype, length, lanes = product_dtype(panel.dtype), depth.length // (group * words), tile.lanes
         if group > 1:
             rows, panel = [row.view(dtype) for row in rows], panel.view(dtype)
@@ -192,7 +195,7 @@ class Product:
                 if row not in scalars:
                     scalars[row] = [lift(rows[row].load(left * words + word), lanes=lanes) for word in range(words)]
                 total, a, b = totals[way][row, vector], scalars[row], columns[vector]
-                total.value = crossed(a, b, total.value) if self.crosses else combine(a[0], b[0], total.value)
+                total.value = crossed(a, b, total.value) if tile.crosses else combine(a[0], b[0], total.value)
 
         for run in loops(depth.runs):
             left = sum(position * stride for position, stride in zip(run, depth.strides, strict=True)) // (
@@ -236,6 +239,10 @@ class Product:
         weight_bytes = typical(panel_size, 256 * tile.width) * typical(total, 16) * panels.dtype.itemsize
         streams = weight_bytes > machine.level2_bytes // 4 and self.tiles != 1
         results, line = local(dtype, (tile.rows + 1) * tile.width), CACHE_LINE // dtype.itemsize
+        if corrections := self.corrections:
+            for row in loop(self.rows):
+                corrections[row] = row_correction(self.locate(row), self.depth.length, tile.lanes)
+        initial = corrections and (lambda row, place, vector: corrections[row])
         # Weights that stay in the first cache let rows go outermost, which writes the result in order.
         rows_first = weight_bytes <= machine.level1_bytes * 3 // 4
         for outer, inner in loops((self.tiles, chosen[1]) if rows_first else (chosen[1], self.tiles)):
@@ -245,8 +252,12 @@ class Product:
             for row in loop(0 if rows_first or write else height):
                 for last in range(tile.width - 1, -1, -line):
                     work.anticipate(offset(number * tile.rows + row) + panel * tile.width + last)
-            self.into(results, panels + panel * panel_size, number, streams)
+            self.into(results, panels + panel * panel_size, number, streams, initial)
             write_tile(work, tile, results, height, panel, columns, lambda row: offset(number * tile.rows + row), write)
+
+
+def room_for_corrections(machine: Machine, tile: Tile, rows: Dimension) -> Buffer | None:
+    return scratch(np.int32, rows, machine.threads) if tile.crosses else None
 
 
 def write_tile(

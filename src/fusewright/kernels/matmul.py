@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusewright.ir import Dimension, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
-from fusewright.kernels.dot import Depth, Product, Tile, pairing, product_dtype
+from fusewright.kernels.dot import Depth, Product, Tile, pairing, product_dtype, room_for_corrections
 from fusewright.kernels.language import Buffer, flatten, let, loop, scratch, unflatten, vectors
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.splitting import Split, each, moved_by_bands, share, split, tasks_wanted
@@ -71,6 +71,8 @@ def multiply_rows(work: Work, a: Source, panels: Buffer, panel_batch: Shape, col
     )
     room = scratch(a.dtype, row_parts.largest * depth, machine.threads) if staged else None
 
+    corrections = room_for_corrections(machine, tile, row_parts.largest)
+
     def run(matrix: Dimension, chosen: tuple[Dimension, Dimension], first: Dimension, height: Dimension) -> None:
         at = unflatten(matrix, batch_shape)
 
@@ -83,7 +85,7 @@ def multiply_rows(work: Work, a: Source, panels: Buffer, panel_batch: Shape, col
                 locate(row)[step] = a[(*at, *position, step)]
         number = flatten(stretched(at, batch_shape, panel_batch), panel_batch)
         own = panels + number * ceil_divide(columns, tile.width) * depth * tile.width
-        products = Product(tile, height, locate, Depth(depth))
+        products = Product(tile, height, locate, Depth(depth), corrections=corrections)
         products.finish_each(work, own, chosen, columns, lambda row: (matrix * rows + let(first + row, rows)) * columns)
 
     moved = moved_by_bands(machine, () if panel_batch else a.shape, 4 * batch * rows * (depth + columns))

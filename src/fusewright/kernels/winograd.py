@@ -82,8 +82,7 @@ def winograd_conv(
     """`panels` is [panels, places, channels, tile width], in the dtype of transformed data.
 
     The padding holds `fill`. A long filter of one axis comes in `segments`, one after the other along the
-    channels, each of which applies to the next patch. With `corrections`, of [panels, places, tile width], products
-    are `crossed`.
+    channels, each of which applies to the next patch. A tile that crosses needs `corrections` of [panels, places, tile width].
     """
     return TensorType(product_dtype(panels.dtype), shape)
 
@@ -199,7 +198,7 @@ class Patches:
         depth = Depth(channels, (self.work.node.attributes["segments"],), (self.gaps[-1] * channels,))
         for place in loop(self.places):
             rows = self.data + place * self.data_stride
-            products = Product(tile, count, lambda row: rows + row * channels, depth, crosses=bool(self.corrections))
+            products = Product(tile, count, lambda row: rows + row * channels, depth)
             weights = self.panels + (panel * self.places + place) * depth.size * tile.width
             for number in loop(self.tiles_needed(first, products.tiles, place)):
                 target = self.results + place * self.result_stride + number * tile.rows * tile.width

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fusewright.ir import Array
+from fusewright.ir import Array, Dimension
 from fusewright.kernels.language import Buffer, Expression, Variable, across_lanes, dot_pairs, shuffle, vectors
 
 
@@ -20,11 +20,11 @@ def crossed(a: tuple[Expression, Expression], b: tuple[Expression, Expression], 
     return dot_pairs(first, second, addend)
 
 
-def row_correction(row: Buffer, depth: int, lanes: int) -> Expression:
-    """It reads a word past the row, into a lane that it drops."""
+def row_correction(row: Buffer, depth: Dimension, lanes: int) -> Expression:
+    """For a depth that is a multiple of four."""
     words, total = row.view(np.int32), Variable(0, np.int32, lanes)
     for step in vectors(depth // 2, lanes):
-        total.value = dot_pairs(words[step], words[step + 1], total.value)
+        total.value = dot_pairs(words[step], shuffle(words[step], [lane | 1 for lane in range(lanes)]), total.value)
     return -across_lanes(Expression.__add__, shuffle(total.value, range(0, lanes, 2)))
 
 

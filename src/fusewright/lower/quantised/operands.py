@@ -2,19 +2,45 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Array, Value
+from fusewright.ir import Array, Dimension, Graph, Value
+from fusewright.kernels.dot import Tile, choose_tile
 from fusewright.kernels.machine import Machine
+from fusewright.kernels.winograd import transform_filters
+from fusewright.kernels.work import typical
+from fusewright.lower.simplify import fold_constants
 
 BYTES = (np.int8, np.uint8)
 QUAD_FEATURES = {4: "i8mm", 8: "avxvnni", 16: "avx512vnni"}
+CROSSED_TILE = Tile(4, 2, 8, crosses=True)
+FEWEST_CROSSED = 32
+"""Channels and filters. With fewer, the corrections cost what crossing saves."""
 
 
 def has_quads(machine: Machine) -> bool:
     """Whether `dot_quads` is one instruction."""
     return machine.has(QUAD_FEATURES.get(machine.lanes, ""))
+
+
+def tile_for_pairs(
+    machine: Machine, depth: int, columns: int, rows: Dimension | None = None, fits: bool = True
+) -> Tile:
+    """For constant int16 weights. It crosses where that pays, if any element and any weight together `fit` 16 bits."""
+    tile = choose_tile(machine, np.dtype(np.int16), columns, rows)
+    suits = machine.has("avx2") and not has_quads(machine) and tile == replace(CROSSED_TILE, crosses=False)
+    enough = min(depth, columns) >= FEWEST_CROSSED and typical(rows or 64, 64) >= tile.rows
+    return CROSSED_TILE if suits and enough and fits and depth % 4 == 0 else tile
+
+
+def folded(value: Value) -> Any:
+    """The array of a value that packs constants."""
+    (result,) = fold_constants(Graph([], [value]), always=(ops.pad, transform_filters)).outputs.values()
+    return result.constant
 
 
 def is_bytes(x: Value, zero: Value | None) -> bool:

@@ -16,7 +16,9 @@ from fusewright.kernels.matmul import panel_matmul
 from fusewright.kernels.quantised.byte_matmul import byte_matmul
 from fusewright.kernels.quantised.byte_packing import CENTRED_RUNS, RECTIFIED_RUNS, Packed, Runs, pack_bytes
 from fusewright.kernels.quantised.code_matmul import code_matmul
+from fusewright.kernels.quantised.crossing import column_corrections
 from fusewright.kernels.quantised.ranges import range_quantize
+from fusewright.lower.products import centred
 from fusewright.lower.quantised import operands
 from fusewright.lower.quantised.operands import pad_last_axis, rounded_up
 
@@ -34,15 +36,29 @@ def lower_integer_matmul(machine: Machine, node: Node, a: Value, b: Value, a_zer
     if not operands.is_bytes(a, a_zero) or b.rank != 2 or node.output.rank != a.rank:
         return None
     weights = operands.centred_weights(b, b_zero, 1)
-    return None if weights is None else byte_product(machine, a, a_zero, weights)
+    if weights is None:
+        return None
+    a = ops.assume_shape(a, shape=(*a.shape[:-1], len(weights))) if a.shape[-1] != len(weights) else a
+    return byte_product(machine, a, a_zero, weights) or _crossed_product(machine, a, a_zero, weights)
 
 
-def byte_product(machine: Machine, a: Value, zero: Value | None, centred: Array) -> Value | None:
-    """`(a - zero) @ centred` with both operands left as bytes, if that is faster than widening them."""
-    if (weights := operands.as_int8(centred)) is None:
+def _crossed_product(machine: Machine, a: Value, zero: Value | None, weights: Array) -> Value | None:
+    depth, columns = weights.shape
+    if not (tile := operands.tile_for_pairs(machine, depth, columns, product(a.shape[:-1]))).crosses:
+        return None
+    panels = operands.folded(pack(ops.constant(weights, np.int16), tile.width))
+    sums = panel_matmul(
+        centred(a, ops.reshape(zero, shape=()) if zero and zero.rank else zero), panels, columns=columns, tile=tile
+    )
+    return sums + column_corrections(panels).ravel()[:columns]
+
+
+def byte_product(machine: Machine, a: Value, zero: Value | None, matrix: Array) -> Value | None:
+    """`(a - zero) @ matrix` with both operands left as bytes, if that is faster than widening them."""
+    if (weights := operands.as_int8(matrix)) is None:
         return None
     (depth, columns), rows = weights.shape, product(a.shape[:-1])
-    a, zero = operands.unsigned(ops.assume_shape(a, shape=(*a.shape[:-1], depth)) if a.shape[-1] != depth else a, zero)
+    a, zero = operands.unsigned(a, zero)
     if operands.has_quads(machine):
         tile = choose_tile(machine, a.dtype, columns, rows)
         a, panels = pad_last_axis(a, rounded_up(depth, 4)), pack(ops.constant(weights), tile.width)

@@ -15,6 +15,7 @@ from fusewright.kernels.depthwise import depthwise
 from fusewright.kernels.dot import choose_tile, pack, pairing
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.quantised.byte_matmul import byte_conv
+from fusewright.kernels.quantised.crossing import column_corrections
 from fusewright.kernels.quantised.rounding import ROUNDER_REACH, whole
 from fusewright.kernels.staging import Placement
 from fusewright.kernels.work import typical
@@ -120,9 +121,14 @@ class Layer:
         weights = ops.constant(np.moveaxis(self.filters, 1, -1), np.int8 if self.quads else np.int16)
         x, weights, placement = _in_whole_words(x, weights, placement)
         matrix = ops.move_axis(ops.reshape(weights, shape=(1, weights.shape[0], product(weights.shape[1:]))), 1, 2)
-        tile = choose_tile(self.machine, x.dtype, len(self.filters), product(self.shape[:-1]))
-        result = direct_conv(x, pack(matrix, tile.width), shape=self.shape, placement=placement, tile=tile, fill=fill)
-        return self._centred(result, fill)
+        rows, count = product(self.shape[:-1]), len(self.filters)
+        if placement.is_pointwise and not self.quads:
+            tile = operands.tile_for_pairs(self.machine, self.filters.shape[1], count, rows)
+        else:
+            tile = choose_tile(self.machine, x.dtype, count, rows)
+        panels = operands.folded(pack(matrix, tile.width))
+        result = direct_conv(x, panels, shape=self.shape, placement=placement, tile=tile, fill=fill)
+        return self._centred(result + column_corrections(panels).ravel()[:count] if tile.crosses else result, fill)
 
     def _centred(self, result: Value, zero: Any) -> Value:
         return result - self.sums * np.int32(zero) if zero else result

@@ -8,24 +8,19 @@ from typing import Any
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Array, Graph, Shape, Value
-from fusewright.kernels.dot import Tile, choose_tile
+from fusewright.ir import Array, Shape, Value
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.quantised.crossing import column_corrections
 from fusewright.kernels.quantised.winograd import POINTS, IntegerTransform
 from fusewright.kernels.staging import Placement
-from fusewright.kernels.winograd import transform_filters, winograd_conv
+from fusewright.kernels.winograd import winograd_conv
 from fusewright.lower.quantised import operands
-from fusewright.lower.simplify import fold_constants
 from fusewright.lower.winograd import Arithmetic, Axis, fastest_axes, filter_panels, without_strides
 
 Axes = tuple[Axis, ...]
 
 PAIR_PACE, FUSED_PAIR_PACE, QUAD_PACE = 0.31, 0.25, 0.125
 """See `Arithmetic`. Without VNNI, each multiplication of pairs needs an addition of its own."""
-CROSSED_TILE = Tile(4, 2, 8)
-FEWEST_CROSSED = 32
-"""Channels and filters. With fewer, the corrections cost what crossing saves."""
 
 
 def _transforms(axes: Axes) -> Any:
@@ -37,11 +32,6 @@ def _gain(axes: Axes) -> tuple[int, int]:
     gain = math.prod(item.gain for item in _transforms(axes))
     twos = (gain & -gain).bit_length() - 1
     return gain >> twos, twos
-
-
-def _folded(value: Value) -> Any:
-    (result,) = fold_constants(Graph([], [value]), always=(ops.pad, transform_filters)).outputs.values()
-    return result.constant
 
 
 class IntegerWinograd:
@@ -72,25 +62,18 @@ class IntegerWinograd:
         arithmetic = Arithmetic(IntegerTransform, POINTS, self._is_exact, 2, pace, *direct)
         return fastest_axes(self.machine, self.shape, self.filters.shape[1], self.placement, arithmetic)
 
-    def _crosses(self, axes: Axes) -> bool:
-        machine, enough = self.machine, min(self.channels, len(self.filters)) >= FEWEST_CROSSED
-        pays = (
-            enough and machine.has("avx2") and machine.lanes == CROSSED_TILE.lanes and not operands.has_quads(machine)
-        )
-        return pays and axes[-1].segments == 1 and self.channels % 4 == 0 and sum(self._largest(axes)) < 2**15
-
     def sums(self, fill: int) -> Value | None:
         """Of the image padded with `fill`, and not centred. None if the direct form is better."""
         if self.channels % 2 or (axes := self._fastest()) is None:
             return None
-        crosses = self._crosses(axes)
-        tile = CROSSED_TILE if crosses else choose_tile(self.machine, np.dtype(np.int16), len(self.filters))
-        panels = _folded(filter_panels(ops.constant(self.filters, np.int16), axes, tile))
+        fits = axes[-1].segments == 1 and sum(self._largest(axes)) < 2**15
+        tile = operands.tile_for_pairs(self.machine, self.channels, len(self.filters), fits=fits)
+        panels = operands.folded(filter_panels(ops.constant(self.filters, np.int16), axes, tile))
         x, placement = without_strides(self.x, axes, self.shape, self.placement, ops.constant(fill, self.x.dtype))
         result = winograd_conv(
             x,
             panels,
-            column_corrections(panels) if crosses else None,
+            column_corrections(panels) if tile.crosses else None,
             shape=self.shape,
             placement=placement,
             tile=tile,
