@@ -116,6 +116,9 @@ ENDINGS = {
     "shifted": lambda x: ops.reshape(x, shape=(1, 48)) @ normal(48, 9) + 1,
     "sliced": lambda x: ops.slice_axis(dense(x), 1, 1, 4),
     "channels last": lambda x: ops.move_axis(conv(x), 1, -1),
+    "upsampled": lambda x: ops.conv_transpose(
+        ops.leaky_relu(conv(x), normal(5, 1, 1)), normal(5, 2, 3, 3), normal(2), strides=2
+    ),
     "pooled": lambda x: ops.max_pool(ops.relu(conv(x)), window=2),
     "flattened sigmoid": lambda x: ops.reshape(ops.sigmoid(conv(x)), shape=(1, -1)),
 }

@@ -96,20 +96,32 @@ def random_network(seed):
         return ops.conv(x, weights, normal(count), strides=stride, low=taps // 2, high=taps // 2, groups=groups)
 
     def activated(x):
-        return [ops.relu, ops.hard_swish, ops.silu, lambda x: ops.clip(x, 0, 6), lambda x: x][random.integers(5)](x)
+        functions = [
+            ops.relu,
+            ops.hard_swish,
+            ops.silu,
+            lambda x: ops.clip(x, 0, 6),
+            lambda x: ops.hard_swish(x) * -0.7 + 0.2,
+            lambda x: ops.leaky_relu(x, normal(x.shape[1], 1, 1) / 3),
+            lambda x: x,
+        ]
+        return functions[random.integers(len(functions))](x)
 
     for _ in range(3):
         y = activated(
             conv(y, int(random.choice([5, 24, 32, 44])), int(random.choice([1, 3])), int(random.integers(1, 3)))
         )
         channels = y.shape[1]
-        match random.integers(4):
+        match random.integers(5):
             case 0:
                 y = activated(y + conv(activated(conv(y, channels, 3, groups=channels)), channels, 1))
             case 1:
                 y = y * ops.hard_sigmoid(conv(ops.reduce_mean(y, axes=(2, 3), keepdims=True), channels, 1))
             case 2:
                 y = ops.max_pool(y, window=3, low=1, high=1)
+            case 3:
+                taps = int(random.integers(2, 5))
+                y = activated(ops.conv_transpose(y, normal(channels, 8, taps, taps) / 9, normal(8), strides=2))
             case _:
                 y = activated(conv(y, channels, 3) + y)
     return fw.Graph([x], y)

@@ -53,6 +53,9 @@ class Maker:
 LAYERS = {
     "conv": lambda m: ops.relu(ops.conv(m.x, m.weights(6, 3, 3, 3, axis=0), m.bias(), low=1, high=1, groups=2)),
     "conv, float bias": lambda m: ops.conv(m.x, m.weights(4, 6, 1, 1, axis=0, lopsided=True), normal(4), strides=2),
+    "transposed conv": lambda m: ops.conv_transpose(m.x, m.weights(6, 4, 3, 4, axis=1), m.bias(), strides=2, low=1),
+    "sparse transposed conv": lambda m: ops.conv_transpose(m.x, m.weights(6, 2, 2, 1, axis=1), strides=3, high=-1),
+    "slopes": lambda m: ops.leaky_relu(m.x, np.float32([0.25, -0.5, 0, 1.5, 0.125, 0.75]).reshape(6, 1, 1)),
     "dense": lambda m: ops.clip(m.x @ m.weights(8, 8, axis=1, lopsided=True) + m.bias(), -1, 2.3),
     "dense, transposed": lambda m: m.x @ ops.transpose(m.weights(8, 8, axis=0), permutation=(1, 0)),
     "weights on the left": lambda m: m.weights(9, 9, axis=0, lopsided=True) @ m.x,

@@ -60,7 +60,7 @@ def _result_range(node: Node, known: Mapping[Value, Range]) -> Range | None:
     ranges: list[Range] = [range_of(value, known) if value else (0, 0) for value in node.inputs]
     if op is ops.cast:
         return ranges[0]
-    if op in (ops.transpose, ops.reshape, ops.slice):
+    if op in (ops.transpose, ops.reshape, ops.slice, ops.broadcast_to):
         return np.min(ranges[0][0]), np.max(ranges[0][1])
     if op in (ops.reduce_sum, ops.sum_pool):
         count = product(
@@ -78,6 +78,8 @@ def _result_range(node: Node, known: Mapping[Value, Range]) -> Range | None:
         and np.all((ranges[1][0] >= 0) & (ranges[1][0] < 31))
     ):
         return ranges[0][0] << ranges[1][0], ranges[0][1] << ranges[1][0]
+    if op is ops.pad and node.inputs[1] is None:
+        return np.min(ranges[0][0], initial=0), np.max(ranges[0][1], initial=0)
     if op in (ops.where, ops.concatenate):
         parts = ranges[op is ops.where :]
         return min(np.min(low) for low, _ in parts), max(np.max(high) for _, high in parts)

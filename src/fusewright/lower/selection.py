@@ -19,8 +19,8 @@ from fusewright.lower.quantised import lower_quantised
 from fusewright.lower.quantised.epilogues import shorten_epilogues
 from fusewright.lower.reductions import in_two_stages
 from fusewright.lower.simplify import expand_composites, fold_constants
-from fusewright.lower.transposed_conv import conv_transpose_by_phases
 from fusewright.ops.reductions import COMBINERS
+from fusewright.transforms.transposed_conv import conv_transpose_by_phases
 
 RESTATEMENTS: dict[Op, Callable[..., Any]] = {
     ops.conv_transpose: conv_transpose_by_phases,

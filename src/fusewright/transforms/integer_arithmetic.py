@@ -17,7 +17,7 @@ from fusewright import ops
 from fusewright.evaluate import run_node
 from fusewright.ir import Array, Graph, Node, Value, map_subgraphs, rebuild, subgraphs
 from fusewright.ops.fixed_point import every_byte, look_up
-from fusewright.transforms.integer_rules import RULES
+from fusewright.transforms.integer_rules import CONVOLUTIONS, RULES
 from fusewright.transforms.scaled_integers import Grid, NeedsFloats, Scaled, compact, need, stored
 
 STEP_DTYPES = (np.int8, np.uint8, np.int16, np.uint16)
@@ -48,7 +48,7 @@ class _Tracker:
                 return [self._quantised(*node.inputs)]
             if node.op is ops.dequantize:
                 self._dequantised(node)
-            elif node.op is ops.conv and node.inputs[2] and all(value in self.scaled for value in node.inputs[:2]):
+            elif node.op in CONVOLUTIONS and node.inputs[2] and all(value in self.scaled for value in node.inputs[:2]):
                 return self._conv_then_bias(node)
             elif node.op in (ops.argmax, ops.argmin):
                 return self._position(node)
@@ -88,7 +88,7 @@ class _Tracker:
         x = RULES[node.op](node, *(self.scaled.get(value) or self.arrays.get(value) for value in node.inputs))
         need(x.steps.shape == node.output.shape)
         # Float users of a product read the integer sums, so that it is never computed in floats as well.
-        is_product = node.op in (ops.conv, ops.matmul)
+        is_product = node.op in (*CONVOLUTIONS, ops.matmul)
         is_bias = node.op is ops.add and not x.error and any(value.op is ops.dequantize for value in node.inputs)
         result = x.real() if is_product or is_bias else node.output
         self.scaled[result] = x

@@ -13,8 +13,8 @@ from typing import Any, cast
 import numpy as np
 
 from fusewright import ops
-from fusewright.evaluate import run_node
-from fusewright.ir import Array, Node, Op, Value
+from fusewright.evaluate import interpret, run_node
+from fusewright.ir import Array, Graph, Node, Op, Value
 from fusewright.ops.fixed_point import look_up
 from fusewright.transforms.scaled_integers import (
     LARGEST_SUM,
@@ -27,8 +27,10 @@ from fusewright.transforms.scaled_integers import (
     times_constant,
     wide,
 )
+from fusewright.transforms.transposed_conv import conv_transpose_by_phases
 
 RULES: dict[Op, Callable[..., Scaled]] = {}
+CONVOLUTIONS = (ops.conv, ops.conv_transpose)
 SELECTIONS = (ops.slice, ops.gather, ops.broadcast_to, ops.assume_shape, ops.max_pool, ops.reduce_max, ops.reduce_min)
 """Ops whose result consists of elements of their first input."""
 SLOPE_STEPS = 2**15
@@ -86,6 +88,22 @@ def _conv(node: Node, x: Any, weights: Any, bias: None) -> Scaled:
     weights_zero = _zero(replace(weights, zero=compact(weights.zero.ravel())))
     total = ops.integer_conv(x.steps, weights.steps, _zero(x), weights_zero, **node.attributes)
     return wide(total, x.scale * weights.scale.reshape(-1, *[1] * (total.rank - 2)), bound)
+
+
+@_rule(ops.conv_transpose)
+def _conv_transpose(node: Node, x: Any, weights: Any, bias: None) -> Scaled:
+    """Zeros are put among the weights, so they must be symmetric, and with a dilation among the elements too."""
+    x, weights, rank = _bytes(x), _bytes(weights), node.output.rank
+    need(x.uniform and node.inputs[2] is None and weights.steps.constant is not None and not weights.zero.any())
+    need(max(node.attributes["dilations"]) == 1 and (node.attributes["groups"] == 1 or weights.uniform))
+    bound = x.bound * _largest_sum(weights, (0, *range(2, rank)))
+
+    def convolve(steps: Value, filters: Value, **placement: Any) -> Value:
+        (array,) = interpret(Graph([], [filters]), {}).values()
+        return ops.integer_conv(steps, array, _zero(x), **placement)
+
+    total = conv_transpose_by_phases(node, x.steps, weights.steps, None, convolve, np.int32)
+    return wide(total, x.scale * weights.scale.reshape(-1, *[1] * (rank - 2)), bound)
 
 
 @_rule(ops.matmul)

@@ -19,8 +19,8 @@ from fusewright.lower.winograd import Arithmetic, Axis, fastest_axes, filter_pan
 
 Axes = tuple[Axis, ...]
 
-PAIR_PACE, FUSED_PAIR_PACE, QUAD_PACE = 0.31, 0.25, 0.125
-"""See `Arithmetic`. Without VNNI, each multiplication of pairs needs an addition of its own."""
+QUAD_PACE, FUSED_PAIR_PACE, PAIR_PACE, PORTABLE_PAIR_PACE = 0.125, 0.25, 0.31, 1.0
+"""See `Arithmetic`. A step of pairs is one instruction with VNNI, two on other x86, and four elsewhere."""
 
 
 def _transforms(axes: Axes) -> Any:
@@ -57,7 +57,7 @@ class IntegerWinograd:
 
     def _fastest(self) -> Axes | None:
         quads = operands.has_quads(self.machine)
-        pace = FUSED_PAIR_PACE if quads else PAIR_PACE
+        pace = PORTABLE_PAIR_PACE if not self.machine.has("sse2") else FUSED_PAIR_PACE if quads else PAIR_PACE
         direct = (1, QUAD_PACE) if quads and operands.as_int8(self.filters) is not None else (2, pace)
         arithmetic = Arithmetic(IntegerTransform, POINTS, self._is_exact, 2, pace, *direct)
         return fastest_axes(self.machine, self.shape, self.filters.shape[1], self.placement, arithmetic)

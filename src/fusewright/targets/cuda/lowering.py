@@ -18,7 +18,6 @@ from fusewright.lower.layouts import sink_transposes
 from fusewright.lower.memory import plan
 from fusewright.lower.products import arithmetic_dtype
 from fusewright.lower.simplify import expand_composites, fold_constants
-from fusewright.lower.transposed_conv import conv_transpose_by_phases
 from fusewright.lower.windows import lower_pool
 from fusewright.ops.recurrent import GATES, cells, checked_lengths
 from fusewright.targets.cuda.kernels import KERNELS, attention
@@ -26,6 +25,7 @@ from fusewright.targets.cuda.kernels.recurrent import time_steps
 from fusewright.targets.cuda.kernels.windows import implicit_conv
 from fusewright.targets.cuda.kernels.work import Gpu
 from fusewright.targets.hybrid import needs_host
+from fusewright.transforms.transposed_conv import conv_transpose_by_phases
 
 MOST_PARTS = 32
 """Of a concatenation in one kernel, whose parameters have little room."""

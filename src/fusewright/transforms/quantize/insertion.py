@@ -9,7 +9,7 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, Graph, Node, Value, rebuild
-from fusewright.transforms.integer_rules import SLOPE_STEPS
+from fusewright.transforms.integer_rules import CONVOLUTIONS, SLOPE_STEPS
 from fusewright.transforms.quantize.calibration import Range, Statistics, grid_for
 from fusewright.transforms.quantize.plan import Plan, weights_position
 from fusewright.transforms.scaled_integers import EXACT_IN_FLOAT32
@@ -49,7 +49,7 @@ def insert_quantisation(plan: Plan, statistics: Mapping[Value, Statistics], rang
             if node.op is ops.leaky_relu and inputs[1].size > 1:
                 inputs[1] = ops.constant(np.rint(inputs[1].constant * SLOPE_STEPS) / SLOPE_STEPS)
             if node in biases:
-                inputs[2 if node.op is ops.conv else int(node.inputs[0].constant is None)] = biases[node]
+                inputs[2 if node.op in CONVOLUTIONS else int(node.inputs[0].constant is None)] = biases[node]
         results = node.with_inputs(inputs).outputs
         counterparts.update(zip(node.outputs, results, strict=True))
         if node not in plan.integer or node.output not in grids:
@@ -68,7 +68,7 @@ def _weights(
 ) -> tuple[Value, Value | None]:
     """The layer's weights in int8 and its bias in int32, each behind a `dequantize`."""
     weights = node.inputs[position].constant
-    axis = 0 if node.op is ops.conv else weights.ndim - 2 + position
+    axis = {ops.conv: 0, ops.conv_transpose: 1}.get(node.op, weights.ndim - 2 + position)
     shape = (-1, *[1] * (weights.ndim - 1 - axis))
     others = tuple(other for other in range(weights.ndim) if other != axis)
     finest, offsets = np.abs(weights).max(others) / 127, 0 if bias is None else np.abs(bias.ravel()) / input_scale
@@ -98,7 +98,7 @@ def _in_octaves(scale: Array, reach: Array, is_dead: Array) -> Array:
 def _mean_shift(node: Node, error: Array, seen: Statistics) -> Any:
     """How far the error in the weights moves each channel on average. The bias can undo that."""
     mean = seen.means.get(1 if node.op is ops.conv else node.inputs[0].rank - 1)
-    if mean is None:
+    if mean is None or node.op is ops.conv_transpose:
         return 0
     if node.op is ops.matmul:
         return mean @ error

@@ -8,10 +8,10 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Value
-from fusewright.transforms.integer_rules import SELECTIONS, copies_elements
+from fusewright.transforms.integer_rules import CONVOLUTIONS, SELECTIONS, copies_elements
 from fusewright.transforms.quantize.calibration import Statistics, is_activation
 
-PRODUCTS = (ops.conv, ops.matmul)
+PRODUCTS = (*CONVOLUTIONS, ops.matmul)
 AFFINE = (ops.add, ops.subtract, ops.multiply)
 LIMITS = (ops.relu, ops.clip)
 SUMS = (ops.average_pool, ops.reduce_mean, ops.reduce_sum)
@@ -24,8 +24,10 @@ def activations(node: Node) -> list[Value]:
 
 def weights_position(node: Node) -> int | None:
     """Which input of a convolution or matrix product is its weights, if it has any that can be quantised."""
+    if node.op is ops.conv_transpose and max(node.attributes["groups"], *node.attributes["dilations"]) > 1:
+        return None
     if node.op in PRODUCTS and len(activations(node)) == 1:
-        for position in (1,) if node.op is ops.conv else (1, 0):
+        for position in (1,) if node.op in CONVOLUTIONS else (1, 0):
             array = node.inputs[position].constant
             if array is not None and array.size and array.ndim > 1 and np.isfinite(array).all():
                 return position if is_activation(node.inputs[1 - position]) else None
@@ -84,7 +86,7 @@ class Plan:
             operands = activations(node)
             if node not in layers and not _has_integer_form(node):
                 self.reasons[node] = (
-                    "it has no constant float32 weights" if node.op in PRODUCTS else "it has no int8 form"
+                    "it has no constant float32 weights" if node.op in (ops.conv, ops.matmul) else "it has no int8 form"
                 )
             elif not all(statistics[value].finite for value in (*operands, node.output)):
                 self.reasons[node] = "its values are not finite on the samples"
@@ -126,7 +128,7 @@ class Plan:
 
     def bias_adder(self, node: Node, among: set[Node]) -> Node | None:
         """The node that adds a constant with one entry for each of a layer's channels."""
-        if node.op is ops.conv:
+        if node.op in CONVOLUTIONS:
             return node if node.inputs[2] else None
         user, weights = self.only_user(node.output), node.inputs[1].constant if node.op is ops.matmul else None
         if user and user.op is ops.add and self.continues(user, among) and weights is not None and weights.ndim == 2:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fusewright import ops
@@ -11,7 +11,15 @@ from fusewright.ir.dimensions import ceil_divide, maximum, product
 from fusewright.ops.movement import pad_axis, replaced
 
 
-def conv_transpose_by_phases(node: Node, x: Value, weights: Value, bias: Value | None) -> Value:
+def conv_transpose_by_phases(
+    node: Node,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    convolve: Callable[..., Value] = ops.conv,
+    dtype: Any = None,
+) -> Value:
+    """`convolve` may be another convolution than `ops.conv`, whose results have another `dtype` than `x`."""
     strides, dilations, groups = (node.attributes[name] for name in ("strides", "dilations", "groups"))
     for axis, (taps, stride, gap) in enumerate(zip(weights.shape[2:], strides, dilations, strict=True)):
         if stride > 1 and (gap > 1 or not isinstance(taps, int)):
@@ -35,11 +43,11 @@ def conv_transpose_by_phases(node: Node, x: Value, weights: Value, bias: Value |
         _, counts, window = zip(*chosen, strict=True)
         shape = (x.shape[0], *space, groups, *counts, weights.shape[1])
         if 0 in window:
-            return ops.full(shape, 0, x.dtype)
+            return ops.full(shape, 0, x.dtype if dtype is None else dtype)
         low, high = (
             [(length - 1) * gap for length, gap in zip(sizes, dilations, strict=True)] for sizes in (window, lengths)
         )
-        result = ops.conv(
+        result = convolve(
             x, _filters(weights, chosen, strides, groups), dilations=dilations, low=low, high=high, groups=groups
         )
         return ops.reshape(ops.move_axis(result, 1, -1), shape=shape)
