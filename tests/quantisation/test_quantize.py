@@ -144,3 +144,12 @@ def test_a_small_output_beside_a_large_one_keeps_its_precision():
     got = run(fw.quantize(fw.Graph([x], x @ weights), feeds), feeds[0], "cpu")[0]
     errors = np.linalg.norm(got - feeds[0]["x"] @ weights, axis=0) / np.linalg.norm(feeds[0]["x"] @ weights, axis=0)
     assert errors.max() < 0.015
+
+
+def test_biases_undo_the_rounding_of_a_channel_that_hardly_varies():
+    """Beside a large channel, the second is always rounded to zero."""
+    x = ops.input("x", [1, 1, 8, 8])
+    uneven = ops.conv(x, np.float32([100, 0.001]).reshape(2, 1, 1, 1), np.float32([0, 0.4]))
+    graph = fw.Graph([x], ops.conv(uneven, np.float32([0.01, 5]).reshape(2, 1, 1, 1), np.zeros(2, "f4"), groups=2))
+    got = run(fw.quantize(graph, samples(4, 0, x.shape)), samples(1, 9, x.shape)[0], "cpu")[0]
+    np.testing.assert_allclose(got[0, 1], 2, atol=0.03)

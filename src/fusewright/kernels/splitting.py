@@ -89,7 +89,7 @@ def share(
 
 
 def moved_by_bands(machine: Machine, shape: Shape, otherwise: Dimension | None = None) -> Dimension | None:
-    """For `share`. A thread keeps its band of a tall channels-last image from layer to layer, so next to nothing moves."""
+    """For `share`. A thread keeps its band of a tall channels-last image between layers, so little moves."""
     is_tall = len(shape) > 3 and typical(shape[0], 1) * typical(shape[1], 64) >= ROWS_IN_A_BAND * machine.threads
     return 0 if is_tall else otherwise
 

@@ -82,7 +82,8 @@ def winograd_conv(
     """`panels` is [panels, places, channels, tile width], in the dtype of transformed data.
 
     The padding holds `fill`. A long filter of one axis comes in `segments`, one after the other along the
-    channels, each of which applies to the next patch. A tile that crosses needs `corrections` of [panels, places, tile width].
+    channels, each of which applies to the next patch. A tile that crosses needs `corrections` of
+    [panels, places, tile width].
     """
     return TensorType(product_dtype(panels.dtype), shape)
 

@@ -37,7 +37,7 @@ def _look_up(x: Expression, *, entries: bytes, shuffled: int) -> Expression:
 
 
 def _by_shuffles(x: Expression, entries: np.ndarray) -> Expression:
-    """A shuffle gives zero for a negative index. So each line up to an index's own adds its difference from the last."""
+    """A shuffle gives zero for a negative index, so each line up to the right one adds its difference."""
     halves = entries.reshape(2, -1, LINE)
     differences = np.diff(halves, axis=1, prepend=np.uint8(0))
     indices = [(x & 127) - start for start in range(0, 128, LINE)]

@@ -8,10 +8,11 @@ from typing import Any
 
 from fusewright.errors import InputError
 from fusewright.evaluate import prepare_inputs
-from fusewright.ir import Graph
+from fusewright.ir import Array, Graph, Node, Value
 from fusewright.rules import optimize
-from fusewright.transforms.quantize.calibration import gather_statistics, least_error_ranges
-from fusewright.transforms.quantize.insertion import insert_quantisation
+from fusewright.transforms.quantize.calibration import Range, gather_statistics, least_error_ranges
+from fusewright.transforms.quantize.drift import FEWEST_SAMPLES, measure_drifts
+from fusewright.transforms.quantize.insertion import Candidate, insert_quantisation
 from fusewright.transforms.quantize.plan import Plan
 from fusewright.transforms.quantize.report import Layer, describe_layers, measure_errors
 
@@ -41,11 +42,16 @@ def quantize_with_report(graph: Graph, samples: Samples) -> tuple[Graph, list[La
     whole = {value: (statistics[value].low, statistics[value].high) for value in plan.range_sources.values()}
     # Clipping rare values helps most models, but some depend on exactly those. The outputs decide.
     choices = whole, least_error_ranges(graph, feeds, whole)
-    candidates = [insert_quantisation(plan, statistics, ranges) for ranges in choices]
-    (result, _), errors = min(
-        zip(candidates, measure_errors(graph, candidates, feeds), strict=True),
-        key=lambda pair: sum(pair[1].get(value, 0) for value in graph.outputs.values()),
-    )
+    candidates = [insert_quantisation(plan, statistics, ranges, {}) for ranges in choices]
+
+    def output_error(trial: tuple[Any, Candidate, Mapping[Value, float]]) -> float:
+        return sum(trial[2].get(value, 0) for value in graph.outputs.values())
+
+    best = min(zip(choices, candidates, measure_errors(graph, candidates, feeds), strict=True), key=output_error)
+    if len(feeds) >= FEWEST_SAMPLES and (drifts := measure_drifts(graph, best[1], feeds)):
+        steadied = insert_quantisation(plan, statistics, best[0], drifts)
+        best = min(best, (best[0], steadied, measure_errors(graph, [steadied], feeds)[0]), key=output_error)
+    _, (result, *_), errors = best
     layers = describe_layers(plan, errors)
     return result.replace(metadata={**_with_per_channel_opset(result.metadata), "quantisation_report": layers}), layers
 

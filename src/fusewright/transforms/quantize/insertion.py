@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,15 +17,24 @@ from fusewright.transforms.scaled_integers import EXACT_IN_FLOAT32
 LARGEST_BIAS = EXACT_IN_FLOAT32 // 2
 """In steps. ONNX dequantises it to float32, and the CPU target rescales its sum with the products there."""
 
-Candidate = tuple[Graph, dict[Value, Value]]
-"""A quantised graph, and which of its values to compare with each value of the float graph."""
+
+class Candidate(NamedTuple):
+    graph: Graph
+    counterparts: dict[Value, Value]
+    """Which of its values to compare with each value of the float graph."""
+    biased: dict[Value, Node]
+    """For each layer's sums with their bias, the float node that adds it."""
 
 
-def insert_quantisation(plan: Plan, statistics: Mapping[Value, Statistics], ranges: Mapping[Value, Range]) -> Candidate:
+def insert_quantisation(
+    plan: Plan, statistics: Mapping[Value, Statistics], ranges: Mapping[Value, Range], drifts: Mapping[Node, Array]
+) -> Candidate:
+    """`drifts` are taken off the biases of the nodes that add them."""
     grids = {value: grid_for(*map(np.float64, ranges[source])) for value, source in plan.range_sources.items()}
     rounded: dict[Value, Value] = {}
     biases: dict[Node, Value] = {}
     counterparts: dict[Value, Value] = {}
+    biased: dict[Value, Node] = {}
 
     def as_stored(old: Value, new: Value) -> Value:
         if old not in rounded:
@@ -40,7 +49,10 @@ def insert_quantisation(plan: Plan, statistics: Mapping[Value, Statistics], rang
             ]
             if (position := weights_position(node)) is not None:
                 x, adder = node.inputs[1 - position], plan.bias_adder(node, plan.integer)
-                bias = adder and next(value.constant for value in adder.operands[::-1] if value.constant is not None)
+                bias: Any = adder and next(
+                    value.constant for value in adder.operands[::-1] if value.constant is not None
+                )
+                bias = bias.ravel() - drifts[adder] if adder and adder in drifts else bias
                 inputs[position], integer_bias = _weights(
                     node, position, bias, grids[x][0], statistics[x], node in plan.last_layers
                 )
@@ -52,6 +64,8 @@ def insert_quantisation(plan: Plan, statistics: Mapping[Value, Statistics], rang
                 inputs[2 if node.op in CONVOLUTIONS else int(node.inputs[0].constant is None)] = biases[node]
         results = node.with_inputs(inputs).outputs
         counterparts.update(zip(node.outputs, results, strict=True))
+        if node in biases:
+            biased[results[0]] = node
         if node not in plan.integer or node.output not in grids:
             return results
         result = as_stored(node.output, results[0])
@@ -60,7 +74,7 @@ def insert_quantisation(plan: Plan, statistics: Mapping[Value, Statistics], rang
             counterparts[node.output] = result
         return result
 
-    return rebuild(plan.graph, transform), counterparts
+    return Candidate(rebuild(plan.graph, transform), counterparts, biased)
 
 
 def _weights(

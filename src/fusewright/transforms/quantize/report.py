@@ -50,7 +50,7 @@ def measure_errors(graph: Graph, candidates: Sequence[Candidate], feeds: Feeds) 
 
     for feed in feeds:
         interpret(graph, feed, remember)
-        for (quantised, counterparts), sums in zip(candidates, totals, strict=True):
+        for (quantised, counterparts, _), sums in zip(candidates, totals, strict=True):
             interpret(quantised, feed, partial(compare, sums, {new: old for old, new in counterparts.items()}))
     return [{value: math.sqrt(wrong / (whole or 1)) for value, (wrong, whole) in sums.items()} for sums in totals]
 
