@@ -5,7 +5,6 @@ import os
 import numpy as np
 import pytest
 import random_steps  # noqa: F401 (it fills the table of steps)
-from machines import kinds
 from random_graphs import RandomGraph
 
 import fusewright as fw
@@ -37,7 +36,4 @@ def test_every_way_agrees(seed, tmp_path):
     pairs = [*zip(case.feeds, case.expected, strict=True), (poisoned, list(ways["unoptimised"].run(poisoned).values()))]
     for way, model in ways.items():
         for feed, want in pairs:
-            if way == "cpu" and feed is poisoned and "winograd_conv" in kinds(graph, "host"):
-                # Winograd spreads a NaN over its patch. The kernel tests check that it loses none.
-                model = fw.compile(graph, skip=["lower.winograd"])
             assert_all_close(model.run(feed), want, way + ", with NaN" * (feed is poisoned))

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-from machines import check, integers, kinds
+from machines import MACHINES, check, integers, kinds
 from support import normal
 
 import fusewright as fw
 from fusewright import ops
+from fusewright.targets.cpu import compile_for
 
 SPACE = (0, 2, 3, 4)
 CONVOLUTIONS = {
@@ -120,15 +121,20 @@ def test_winograd_error_stays_small(channels, window, space):
     assert np.linalg.norm(fw.compile(graph)(x) - exact) < 1e-5 * np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
-def test_winograd_keeps_what_is_not_finite(poison):
-    x = normal(1, 32, 24, 24)
-    x[0, 5, 11, 6] = poison
-    value = ops.input("x", x.shape)
-    graph = fw.Graph([value], ops.relu(ops.conv(value, normal(32, 32, 3, 3), low=1, high=1)))
-    assert "winograd_conv" in kinds(graph)
-    direct = fw.compile(graph, target="interpreter")(x)
-    assert not np.isfinite(direct).all() and not np.isfinite(fw.compile(graph)(x)[~np.isfinite(direct)]).any()
+@pytest.mark.parametrize("name", [name for name in CONVOLUTIONS if "winograd" in name])
+@pytest.mark.parametrize(("machine", "axes"), [("avx2", ()), ("avx512", SPACE), ("neon", ())])
+def test_winograd_keeps_what_is_not_finite_to_its_windows(name, machine, axes):
+    shape, filters, attributes = CONVOLUTIONS[name]
+    x, weights = normal(*shape), normal(*filters, seed=1)
+    x.flat[[0, -1, *np.random.default_rng(0).integers(x.size, size=4)]] = [np.inf, np.nan, -np.inf] * 2
+    weights[::3, 0] = 0
+
+    value = ops.input("x", [f"n{axis}" if axis in axes else size for axis, size in enumerate(shape)])
+    graph = fw.Graph([value], ops.conv(value, weights, **attributes))
+    model, direct = compile_for(MACHINES[machine], graph, frozenset()), fw.compile(graph, target="interpreter")(x)
+    assert np.isnan(direct).any() and np.isinf(direct).any() and np.isfinite(direct).mean() > 0.4
+    elsewhere = model(np.nan_to_num(x, posinf=0, neginf=0))
+    np.testing.assert_array_equal(model(x), np.where(np.isfinite(direct), elsewhere, direct))
 
 
 @pytest.mark.parametrize("pool", [ops.max_pool, ops.average_pool])

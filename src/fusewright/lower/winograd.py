@@ -71,10 +71,20 @@ def by_winograd(machine: Machine, x: Value, weights: Value, shape: Shape, placem
     if axes is None or not np.isfinite(array).all():
         return None
     transforms, tile = tuple(axis.transform for axis in axes), choose_tile(machine, x.dtype, shape[-1])
+    signs, phases = np.sign(array).astype(np.int8), placement.strides
     x, placement = without_strides(x, axes, shape, placement)
     panels = filter_panels(weights, axes, tile)
     return winograd_conv(
-        x, panels, shape=shape, placement=placement, tile=tile, transforms=transforms, segments=axes[-1].segments
+        x,
+        panels,
+        None,
+        signs,
+        phases=phases,
+        shape=shape,
+        placement=placement,
+        tile=tile,
+        transforms=transforms,
+        segments=axes[-1].segments,
     )
 
 
