@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from machines import MACHINES, check, integers, kinds
@@ -5,7 +7,11 @@ from support import normal
 
 import fusewright as fw
 from fusewright import ops
+from fusewright.kernels.machine import Machine
+from fusewright.lower import lower
+from fusewright.lower.generation import function_of
 from fusewright.targets.cpu import compile_for
+from fusewright.targets.cpu.llvm import assembly
 
 SPACE = (0, 2, 3, 4)
 CONVOLUTIONS = {
@@ -140,3 +146,16 @@ def test_winograd_keeps_what_is_not_finite_to_its_windows(name, machine, axes):
 @pytest.mark.parametrize("pool", [ops.max_pool, ops.average_pool])
 def test_a_window_far_larger_than_the_image(pool):
     check(lambda x: pool(x, window=300, strides=300, low=(0, 1), ceil_mode=True), (2, 9, 7, 5))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i1"])
+@pytest.mark.parametrize("shape", [(1, 64, 56, 56), (1, 256, 14, 14)])
+def test_the_products_of_winograd_keep_their_sums_in_registers(dtype, shape):
+    """Code elsewhere in a kernel can push them out, which halves its speed."""
+    machine = Machine(32, 16, triple="x86_64-unknown-linux-gnu", processor="znver3", features="+avx2,+fma,+sse2")
+    x, weights = ops.input("x", shape, dtype), (normal(shape[1], shape[1], 3, 3) * 20).astype(dtype)
+    graph = fw.Graph([x], (ops.conv if dtype == "f4" else ops.integer_conv)(x, weights, low=1, high=1))
+    (step,) = (step for step in lower(graph, machine).steps if step.kind == "winograd_conv")
+    blocks = re.split(r"\n\.LBB|\n\tj", assembly([function_of(step, machine, "step")], machine))
+    products = max(blocks, key=lambda block: len(re.findall(r"vfmadd231ps|vpmaddwd", block)))
+    assert "broadcast" in products and "%rsp" not in products

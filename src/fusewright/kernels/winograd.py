@@ -67,7 +67,7 @@ def winograd_conv(
 
     The padding holds `fill`. A long filter of one axis comes in `segments`, one after the other along the
     channels, each of which applies to the next patch. A tile that crosses needs `corrections` of
-    [panels, places, tile width]. Floats need the `signs` of the weights as they were, and the strides whose `phases`
+    [panels, places, tile width]. Floats need `signs` from `pack_signs`, and the strides whose `phases`
     are now channels.
     """
     return TensorType(product_dtype(panels.dtype), shape)

@@ -135,7 +135,7 @@ class Patches:
             fill = self.work.node.attributes["fill"]
             copy_window(self.work.machine, x, image, tuple(corner), spans, self.gaps, fill, self.patch)
             if self.repair:
-                with when(cleaning):
+                with when(cleaning, rarely=True):
                     self.repair.clean(self.patch, self.places * self.channels)
         source, strides = Buffer(pointer.value, x.dtype), [let(step.value) for step in steps]
         strides[-1] = self.channels if self.gaps[-1] == 1 else strides[-1]

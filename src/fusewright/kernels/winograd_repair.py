@@ -12,10 +12,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from fusewright.ir import Dimension, Shape
+from fusewright.ir import Array, Dimension, Shape
 from fusewright.ir.dimensions import product
 from fusewright.kernels.language import (
     BOOL,
+    BYTE,
     Buffer,
     Expression,
     Variable,
@@ -23,7 +24,7 @@ from fusewright.kernels.language import (
     all_of,
     apply,
     below,
-    choose,
+    emit,
     flatten,
     forever,
     let,
@@ -42,6 +43,12 @@ from fusewright.kernels.work import Work
 
 def _is_finite(x: Expression) -> Expression:
     return apply("absolute", x) < np.inf
+
+
+def pack_signs(weights: Array) -> Array:
+    """Bits for each filter's positive weights, and for its negative ones."""
+    flat = weights.reshape(len(weights), -1)
+    return np.stack([np.packbits(chosen, axis=1, bitorder="little") for chosen in (flat > 0, flat < 0)])
 
 
 class Repair:
@@ -92,42 +99,45 @@ class Repair:
     ) -> Iterator[None]:
         """Within this, `addend` is for these filters and the patch at `corner`. Outside it, all are zero."""
         gaps = self.work.node.attributes["placement"].dilations
-        with when(needed):
+        with when(needed, rarely=True):
             for at in loops(self.outputs):
                 position = [start + step * gap for start, step, gap in zip(corner, at, gaps, strict=True)]
                 self.addends.store(
                     flatten(at, self.outputs) * self.lanes, self._sum(image, position, column), self.lanes
                 )
         yield
-        with when(needed):
+        with when(needed, rarely=True):
             self.clear()
 
+    def _signs(self, column: Dimension, position: Dimension) -> Expression:
+        """Of these filters' weights at a position."""
+        positive, negative = (
+            self.signs[side, column, position // 8] >> lift(position % 8, BYTE) & 1 for side in (0, 1)
+        )
+        return lift(positive.to(np.float32) - negative.to(np.float32), lanes=self.lanes)
+
     def _sum(self, image: Dimension, position: Sequence[Dimension], column: Dimension) -> Expression:
-        """Of the terms in one window that are not finite."""
-        x, (_, channels, *window), attributes = self.work.inputs[0], self.signs.shape, self.work.node.attributes
-        (_, _, gaps, low, _), phases = attributes["placement"], attributes["phases"]
+        """Of the terms in one window that are not finite. It ends early once every filter has a NaN."""
+        x, attributes = self.work.inputs[0], self.work.node.attributes
+        (window, _, gaps, low, _), phases = attributes["placement"], attributes["phases"]
+        channels, sizes = x.shape[-1] // product(phases), x.shape[1:-1]
         total, step = Variable(0, np.float32, self.lanes), Variable(0)
         with forever():
-            taps = unflatten(let(step.value, product(window)), tuple(window))
+            taps = unflatten(number := let(step.value, product(window)), window)
             spans = zip(position, taps, phases, gaps, low, strict=True)
             at = [start + tap // stride * gap - before for start, tap, stride, gap, before in spans]
             first = flatten(tuple(tap % stride for tap, stride in zip(taps, phases, strict=True)), phases) * channels
-            sizes, undefined = x.shape[1:-1], Variable(False, BOOL)
-            with when(
-                all_of(*(all_of(below(-1, place), below(place, size)) for place, size in zip(at, sizes, strict=True)))
-            ):
-                for channel in loop(channels):
-                    element = x[(image, *map(let, at, sizes), let(first + channel, x.shape[-1]))]
+            inside = (all_of(below(-1, place), below(place, size)) for place, size in zip(at, sizes, strict=True))
+            with when(all_of(*inside)):
+                channel = Variable(0)
+                with forever():
+                    own = let(channel.value, channels)
+                    element = x[(image, *map(let, at, sizes), let(first + own, x.shape[-1]))]
+
                     with when(~_is_finite(element)):
-                        undefined.value |= element.differs(element)
-                        signs = choose(
-                            undefined.value,
-                            lambda: lift(1, np.dtype(np.int8), self.lanes),
-                            lambda: lift(self.signs[(column, channel, *taps)], lanes=self.lanes),
-                            np.dtype(np.int8),
-                            self.lanes,
-                        )
-                        total.value += element * signs.to(np.float32)
+                        total.value += element * self._signs(column, let(own * product(window) + number))
+                    channel.value += 1
+                    stop(element.differs(element) | channel.value.equals(channels))
             step.value += 1
-            stop(undefined.value | step.value.equals(product(window)))
+            stop(~emit("any", BOOL, 1, [total.value.equals(total.value)]) | step.value.equals(product(window)))
         return total.value

@@ -23,6 +23,7 @@ from fusewright.kernels.machine import MEMORY_BYTES_PER_CYCLE, Machine
 from fusewright.kernels.staging import Placement
 from fusewright.kernels.winograd import transform_filters, winograd_conv
 from fusewright.kernels.winograd_matrices import POINTS, Transform
+from fusewright.kernels.winograd_repair import pack_signs
 from fusewright.kernels.work import typical
 from fusewright.ops.movement import pad_axis
 
@@ -71,7 +72,7 @@ def by_winograd(machine: Machine, x: Value, weights: Value, shape: Shape, placem
     if axes is None or not np.isfinite(array).all():
         return None
     transforms, tile = tuple(axis.transform for axis in axes), choose_tile(machine, x.dtype, shape[-1])
-    signs, phases = np.sign(array).astype(np.int8), placement.strides
+    signs, phases = pack_signs(array), placement.strides
     x, placement = without_strides(x, axes, shape, placement)
     panels = filter_panels(weights, axes, tile)
     return winograd_conv(

@@ -117,16 +117,19 @@ def leave(result: Expression | None = None) -> None:
 
 
 @contextmanager
-def when(condition: Any) -> Iterator[None]:
-    """Runs its body only if the condition, a scalar expression or a bool, holds."""
+def when(condition: Any, rarely: bool = False) -> Iterator[None]:
+    """Runs its body only if the condition, a scalar expression or a bool, holds.
+
+    If it `rarely` does, the body's loops get no registers at the cost of other code.
+    """
     state = builder()
     if condition is True:
         yield
         state.last_choice = True
         return
-    with state.nested() as body:
+    with state.nested(sealed=rarely) as body:
         yield
-    state.last_choice = False if condition is False else _statement("if", [condition], blocks=[body])
+    state.last_choice = False if condition is False else _statement("if", [condition], rarely, [body])
 
 
 @contextmanager

@@ -164,7 +164,8 @@ class FunctionPrinter(ValuePrinter):
 
     def print_if(self, item: Instruction, condition: Instruction) -> None:
         labels = [next(self.labels) for _ in range(len(item.blocks) + 1)]
-        self.jump(f"br {self.typed(condition)}, label %{labels[0]}, label %{labels[1]}", labels[0])
+        odds = ', !prof !{!"branch_weights", i32 1, i32 1000000}' if item.detail else ""
+        self.jump(f"br {self.typed(condition)}, label %{labels[0]}, label %{labels[1]}{odds}", labels[0])
         for block, following in zip(item.blocks, labels[1:], strict=True):
             self.block(block)
             self.jump(f"br label %{labels[-1]}", following)
