@@ -31,6 +31,7 @@ from fusewright.kernels.language import (
     lift,
     loop,
     loops,
+    otherwise,
     scratch,
     select,
     stop,
@@ -66,8 +67,10 @@ class Repair:
         with forever():
             self.probe = Variable(0, np.float32, self.lanes)
             yield again.value
-            stop(again.value | _is_finite(across_lanes(Expression.__add__, self.probe.value)))
-            again.value = True
+            with when(~(again.value | _is_finite(across_lanes(Expression.__add__, self.probe.value))), rarely=True):
+                again.value = True
+            with otherwise():
+                stop()
         self.spoilt[slot] = again.value.to(np.int32)
 
     def clean(self, patch: Buffer, size: Dimension) -> None:

@@ -83,10 +83,8 @@ def packed_for_short_sums(
         or rounded_up(depth, runs.depth) > depth * (1 + MOST_PADDING)
     ):
         return None
-    # Each product passes through a register of its own, and short runs, which are unrolled, need another.
-    tile = choose_tile(
-        replace(machine, registers=machine.registers - (1 if runs.centred else 2)), zero.dtype, columns, rows
-    )
+    # Each product passes through a register of its own, and unrolled steps need another.
+    tile = choose_tile(replace(machine, registers=machine.registers - 2), zero.dtype, columns, rows)
     packed = pack_bytes(weights, tile, runs)
     return packed and (packed, tile, runs)
 
