@@ -90,7 +90,9 @@ class Windows:
 
         for channel in vectors(shape[-1], lanes):
             either(inside, partial(compute, channel, False), partial(compute, channel, True))
-            for pixels in self.work.groups(block if exact else minimum(block, shape[-2] - left), lanes_in(channel)):
+            for pixels in self.work.groups(
+                block if exact else minimum(block, shape[-2] - left), block, lanes_in(channel)
+            ):
                 offsets = [flatten((image, *outer, let(left + pixel, shape[-2]), channel), shape) for pixel in pixels]
                 write(
                     list(

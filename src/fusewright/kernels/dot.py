@@ -271,7 +271,7 @@ def write_tile(
     write: Writer | None = None,
 ) -> None:
     """Passes `height` rows of a panel's results through the epilogue. `offset` says where each row begins."""
-    for rows in work.groups(height, tile.width if _spans_registers(tile, columns) else tile.lanes):
+    for rows in work.groups(height, tile.rows, tile.width if _spans_registers(tile, columns) else tile.lanes):
         for place, column in panel_columns(tile, panel, columns):
             elements = [
                 (offset(row) + column, results.load(row * tile.width + place, lanes_in(column))) for row in rows

@@ -14,10 +14,7 @@ import numpy as np
 from fusewright.ir import Array, Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import maximum, product
 from fusewright.kernels.dot import Tile, product_dtype
-from fusewright.kernels.language import (
-    let,
-    loop,
-)
+from fusewright.kernels.language import let, loop
 from fusewright.kernels.matmul import product_cycles
 from fusewright.kernels.splitting import each, share, split, tasks_wanted
 from fusewright.kernels.staging import Placement

@@ -21,9 +21,10 @@ Elements = Sequence[tuple[Dimension, Expression]]
 
 Writer = Callable[[Elements], None]
 
-LONG_EPILOGUE = 6
-"""With so many ops, an epilogue waits for its own results unless it takes several registers at a time."""
-INTERLEAVED_REGISTERS = 8
+LONG_EPILOGUE, INTERLEAVED_REGISTERS = 6, 8
+"""An epilogue of so many ops waits for its own results, unless it takes so many registers at a time."""
+LONG_OPS: set[Op] = set()
+"""The ops that make an epilogue long by themselves."""
 
 Bands = Callable[[Dimension, Dimension, Dimension, Writer], None]
 """Given an image, a first row and a number of rows, computes that band of a result and passes it to a writer."""
@@ -116,21 +117,21 @@ class Work:
         return self.node.output.shape
 
     @cached_property
-    def epilogue_length(self) -> int:
-        return sum(
-            LONG_EPILOGUE if "entries" in node.attributes else node.op.elementwise
-            for node in self.fusion.nodes_of(self.root, self.node.output)
-        )
+    def has_long_epilogue(self) -> bool:
+        used = [node.op for node in self.fusion.nodes_of(self.root, self.node.output) if node.op.elementwise]
+        return len(used) >= LONG_EPILOGUE or not LONG_OPS.isdisjoint(used)
 
     def ways(self, lanes: int) -> int:
         """How many vectors of so many lanes are best finished together: a power of two."""
-        if lanes == 1 or self.epilogue_length < LONG_EPILOGUE:
+        if lanes == 1 or not self.has_long_epilogue:
             return 1
         return 1 << max(INTERLEAVED_REGISTERS * self.machine.lanes // lanes, 1).bit_length() - 1
 
-    def groups(self, count: Dimension, lanes: int) -> Iterator[list[Dimension]]:
+    def groups(self, count: Dimension, usual: int, lanes: int) -> Iterator[list[Dimension]]:
         """A loop over `count` vectors, in groups for `finish`. The last vector may come more than once."""
-        ways = min(self.ways(lanes), 1 << max(typical(count, 8), 1).bit_length() - 1)
+        ways, usual = self.ways(lanes), typical(count, usual)
+        while -usual % ways > usual // 6:
+            ways //= 2
         for group in loop(ceil_divide(count, ways)):
             steps = [group * ways + step for step in range(ways)]
             yield steps if count % ways == 0 else [let(minimum(step, count - 1), count) for step in steps]
@@ -140,9 +141,9 @@ class Work:
         if self.root is self.node.output:
             return elements
         # Vectors have a power of two lanes. LLVM drops the work on those that only fill up.
-        offsets, values = zip(
-            *elements, *elements[: -len(elements) % (1 << (len(elements) - 1).bit_length())], strict=True
-        )
+        filling = (1 << (len(elements) - 1).bit_length()) - len(elements)
+        offsets, values = zip(*elements, *elements[:filling], strict=True)
+
         places, lanes = tuple(unflatten(offset, self.root.shape) for offset in offsets), values[0].lanes
         fusion = self.fusion.knowing({self.node.output: everywhere(join(values))})
         if len(places) == 1:

@@ -9,6 +9,7 @@ import numpy as np
 from fusewright.ir import TensorType, Value, primitive
 from fusewright.kernels.language import INDEX, Expression, constant, emit, join, let, select, shuffle, table, vector
 from fusewright.kernels.scalars import spells
+from fusewright.kernels.work import LONG_OPS
 
 LINE = 16
 """The entries that one shuffle can pick from."""
@@ -21,6 +22,7 @@ def tabulated(x: Value, *, entries: bytes, shuffled: int = 0) -> TensorType:
 
 
 tabulated.elementwise = True
+LONG_OPS.add(tabulated)
 
 
 @spells(tabulated)
