@@ -261,3 +261,10 @@ def test_bytes_are_multiplied_as_bytes(name):
     for graph in layers:
         functions = [function_of(step, machine, f"step{n}") for n, step in enumerate(lower(graph, machine).steps)]
         assert len(re.findall(instruction, assembly(functions, machine))) >= machine.registers
+
+
+@pytest.mark.parametrize(("name", "register"), [("avx2", "ymm"), ("avx512vnni", "zmm")])
+def test_tables_are_read_by_shuffles(name, register):
+    machine, table = PROCESSORS[name][0], integers(np.int8, 256)
+    (step,) = lower(graph_of(lambda x: look_up(table, x), integers(np.int8, 1024)), machine).steps
+    assert len(re.findall(rf"vpshufb\s.*%{register}", assembly([function_of(step, machine, "step")], machine))) >= 16
