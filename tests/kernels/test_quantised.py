@@ -268,3 +268,18 @@ def test_tables_are_read_by_shuffles(name, register):
     machine, table = PROCESSORS[name][0], integers(np.int8, 256)
     (step,) = lower(graph_of(lambda x: look_up(table, x), integers(np.int8, 1024)), machine).steps
     assert len(re.findall(rf"vpshufb\s.*%{register}", assembly([function_of(step, machine, "step")], machine))) >= 16
+
+
+@pytest.mark.parametrize("columns", [5, 48])
+@pytest.mark.parametrize("spread", [10, 90])
+def test_a_dense_layer_takes_an_image_as_it_lies(symbolic, columns, spread):
+    filters, weights = integers(np.int8, 8, 1, 3, 3), bell(spread, 8 * 4 * 6, columns)
+
+    def layers(x):
+        image = narrowed(scale_by(ops.integer_conv(x, filters, low=1), *split_factor(0.002)), np.int8)
+        return ops.integer_matmul(ops.reshape(image, shape=(x.shape[0], -1)), weights, np.array(3, np.int8))
+
+    x = integers(np.int8, 5, 1, 5, 7)
+    *_, last = lower(graph_of(layers, x), MACHINES["avx2"]).steps
+    assert ops.transpose not in {node.op for node in last.nodes}
+    exactly(layers, x, symbolic=[0] * symbolic)

@@ -75,10 +75,14 @@ def overlap(start: Dimension, size: Dimension, length: Dimension, gap: int = 1) 
 def copy_box(
     x: Source, image: Dimension, corner: Shape, sizes: Shape, target: Buffer, shape: Shape, lanes: int, gaps: Shape = ()
 ) -> None:
-    for offsets in loops(sizes):
-        spans = zip(corner, offsets, gaps or (1,) * len(sizes), x.shape[1:-1], strict=True)
+    gaps = gaps or (1,) * len(sizes)
+    by_pixels = x.shape[-1] == 1 and gaps[-1] == 1  # With one channel, vectors run along the last axis of space.
+    for offsets in loops(sizes[: len(sizes) - by_pixels]):
+        spans = zip(corner, offsets, gaps, x.shape[1:-1], strict=False)
         at = [let(start + offset * gap, length) for start, offset, gap, length in spans]
-        for channel in vectors(x.shape[-1], lanes):
+        for pixel in _whole_vectors(sizes[-1], lanes) if by_pixels else ():
+            target[flatten((*offsets, pixel, 0), shape)] = x[(image, *at, corner[-1] + pixel, 0)]
+        for channel in () if by_pixels else vectors(x.shape[-1], lanes):
             target[flatten((*offsets, channel), shape)] = x[(image, *at, channel)]
 
 

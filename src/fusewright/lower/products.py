@@ -49,14 +49,14 @@ def pad_last_axis_to_even(x: Value) -> Value:
 
 
 def lower_matmul(machine: Machine, node: Node, a: Value, b: Value) -> Value:
-    dtype, (a, b) = arithmetic_dtype(a.dtype), _without_reordering(a, b)
+    dtype, (a, b) = arithmetic_dtype(a.dtype), without_reordering(a, b)
     return ops.as_dtype(
         _product(machine, ops.as_dtype(a, dtype), ops.as_dtype(b, dtype), node, node.inputs[1].constant is not None),
         a.dtype,
     )
 
 
-def _without_reordering(a: Value, b: Value) -> tuple[Value, Value]:
+def without_reordering(a: Value, b: Value) -> tuple[Value, Value]:
     """Where `a` flattens a transposed tensor, reorders the rows of constant weights instead."""
     if b.constant is None or not a.rank == b.rank == 2 or not a.node or a.op is not ops.reshape:
         return a, b
