@@ -20,6 +20,8 @@ LARGEST_ERROR = 2.0**-12
 FLOAT32_ROUNDING = 2.0**-22
 EXACT_IN_FLOAT32 = 2**24
 """float32 holds every integer up to this one."""
+FACTORS_AT_ONCE = 4096
+"""A tensor may have a factor for each element, and each is tried against 256 halves."""
 
 
 class NeedsFloats(Exception):
@@ -170,7 +172,13 @@ def _factor_and_rounding(factor: Array, grid: Grid) -> tuple[Array, str]:
     if grid.dtype.itemsize > 1 or not np.all((factor > 2.0**-100) & (factor < 2.0**100)):
         return factor, "even"
     short = factor.astype(np.float32).astype(np.float64)
-    sums = (np.arange(256) + 0.5) / np.unique(factor[short != factor])[:, None]
+    rounded = np.unique(factor[short != factor])
+    parts = np.array_split(rounded, len(rounded) // FACTORS_AT_ONCE + 1)
+    return (factor, "even") if any(map(_gives_halves, parts)) else (short, "exact")
+
+
+def _gives_halves(factors: Array) -> bool:
+    sums = (np.arange(256) + 0.5) / factors[:, None]
     # Scales such as 0.1 and 0.6 are rounded themselves, and are taken at their word for small sums.
     slack = sums * np.where(sums <= 128, FLOAT32_ROUNDING, 2.0**-50)
-    return (factor, "even") if np.any((np.abs(sums - np.rint(sums)) <= slack) & (sums < 2**24)) else (short, "exact")
+    return bool(np.any((np.abs(sums - np.rint(sums)) <= slack) & (sums < EXACT_IN_FLOAT32)))
