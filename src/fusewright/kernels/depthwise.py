@@ -90,15 +90,11 @@ class Windows:
 
         for channel in vectors(shape[-1], lanes):
             either(inside, partial(compute, channel, False), partial(compute, channel, True))
-            for pixels in self.work.groups(
-                block if exact else minimum(block, shape[-2] - left), block, lanes_in(channel)
-            ):
+            count, used = block if exact else minimum(block, shape[-2] - left), lanes_in(channel)
+            for pixels in self.work.groups(count, block, used):
                 offsets = [flatten((image, *outer, let(left + pixel, shape[-2]), channel), shape) for pixel in pixels]
-                write(
-                    list(
-                        zip(offsets, [results.load(pixel * lanes, lanes_in(channel)) for pixel in pixels], strict=True)
-                    )
-                )
+                totals = [results.load(pixel * lanes, used) for pixel in pixels]
+                write(list(zip(offsets, totals, strict=True)))
 
     def _taps_inside(self, axis: int, start: Dimension) -> tuple[Dimension, Dimension]:
         """The first tap that lies on the image, and how many do."""

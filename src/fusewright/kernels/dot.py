@@ -248,12 +248,16 @@ class Product:
         for outer, inner in loops((self.tiles, chosen[1]) if rows_first else (chosen[1], self.tiles)):
             number, step = (outer, inner) if rows_first else (inner, outer)
             panel = let(chosen[0] + step, total)
-            height = tile.rows if self.rows % tile.rows == 0 else minimum(tile.rows, self.rows - number * tile.rows)
+            height = tile_height(tile, self.rows, number)
             for row in loop(0 if rows_first or write else height):
                 for last in range(tile.width - 1, -1, -line):
                     work.anticipate(offset(number * tile.rows + row) + panel * tile.width + last)
             self.into(results, panels + panel * panel_size, number, streams, initial)
             write_tile(work, tile, results, height, panel, columns, lambda row: offset(number * tile.rows + row), write)
+
+
+def tile_height(tile: Tile, rows: Dimension, number: Dimension) -> Dimension:
+    return tile.rows if rows % tile.rows == 0 else minimum(tile.rows, rows - number * tile.rows)
 
 
 def room_for_corrections(machine: Machine, tile: Tile, rows: Dimension) -> Buffer | None:

@@ -11,7 +11,7 @@ from fusewright.kernels.fusion import Fusion
 from fusewright.kernels.language import Buffer, flatten, let, loop, loops, ramp, unflatten, vectors
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.splitting import share, split, tasks_wanted
-from fusewright.kernels.views import keeps_order, reshaped
+from fusewright.kernels.views import keeps_order, moves_last_axis, reshaped
 from fusewright.kernels.work import Source, Work, kernel, typical
 from fusewright.ops.movement import replaced
 
@@ -47,9 +47,7 @@ def store_all(machine: Machine, fusion: Fusion, root: Value, target: Buffer, nod
                 target[flatten(replaced(at, axis, at[axis] + start), root.shape)] = fusion.read(part, at)
             start += part.shape[axis]
         return
-    moves = any(
-        node.op is ops.transpose and node.attributes["permutation"][-1:] != (node.output.rank - 1,) for node in nodes
-    )
+    moves = any(map(moves_last_axis, nodes))
     shape = _coarsened(root.shape, nodes)
     for at in elements(
         machine, shape, len(nodes), TRANSPOSE_BLOCK if moves else None, Source(fusion, root).lanes(machine)

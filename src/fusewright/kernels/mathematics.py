@@ -27,6 +27,7 @@ ERF = (  # erf(x) / x in x^2, |x| < 3.92
 )
 ROUNDER = 1.5 * 2**23
 """Adding it rounds a float to an integer, which then stands in the low bits."""
+ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 
 
 def _polynomial(x: Expression, coefficients: Sequence[float]) -> Expression:
@@ -57,7 +58,7 @@ def exp(x: Expression) -> Expression:
     power = multiply_add(x, math.log2(math.e), ROUNDER)
     rest = _reduce(x, math.log(2), power - ROUNDER)
     fraction = multiply_add(rest * rest, _polynomial(rest, EXP), rest)
-    power = power.bits_as(np.int32) - (int(np.float32(ROUNDER).view(np.int32)) - 254)
+    power = power.bits_as(np.int32) - (ROUNDER_BITS - 254)
     # Two factors reach the subnormal numbers and infinity.
     first, second = ((half << 23).bits_as(np.float32) for half in (power >> 1, power - (power >> 1)))
     return multiply_add(fraction, first, first) * second

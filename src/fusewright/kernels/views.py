@@ -62,3 +62,7 @@ def keeps_order(node: Node) -> bool:
     return node.op in (ops.reshape, ops.assume_shape) or (
         node.op is ops.broadcast_to and node.output.size == node.inputs[0].size
     )
+
+
+def moves_last_axis(node: Node) -> bool:
+    return node.op is ops.transpose and node.attributes["permutation"][-1:] != (node.output.rank - 1,)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from fusewright import ops
 from fusewright.ir import Dimension, Node, Op, Shape, Symbol, Value
 from fusewright.ir.dimensions import ceil_divide, minimum, substitute, symbols_of
 from fusewright.kernels.conversions import storage
@@ -15,6 +14,7 @@ from fusewright.kernels.fusion import Fusion, everywhere
 from fusewright.kernels.language import Buffer, Expression, join, let, lift, loop, shuffle, unflatten
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.movers import MOVERS
+from fusewright.kernels.views import moves_last_axis
 
 Elements = Sequence[tuple[Dimension, Expression]]
 """Elements of a result, by their row-major offsets. Of two at one offset, the later one counts."""
@@ -28,10 +28,6 @@ LONG_OPS: set[Op] = set()
 
 Bands = Callable[[Dimension, Dimension, Dimension, Writer], None]
 """Given an image, a first row and a number of rows, computes that band of a result and passes it to a writer."""
-
-
-def _keeps_last_axis(transpose: Node) -> bool:
-    return transpose.attributes["permutation"][-1] == transpose.output.rank - 1
 
 
 class Source:
@@ -68,9 +64,7 @@ class Source:
     def lanes(self, machine: Machine) -> int:
         """For computing it whole: a register's worth of narrow integers, if they are read in order and fill it."""
         lanes, nodes = machine.vector_bytes // self.dtype.itemsize, self.fusion.nodes_of(self.value)
-        plain = all(
-            node.op not in MOVERS and (node.op is not ops.transpose or _keeps_last_axis(node)) for node in nodes
-        )
+        plain = not any(node.op in MOVERS or moves_last_axis(node) for node in nodes)
         fills = bool(self.shape) and typical(self.shape[-1], 0) >= lanes > machine.lanes > 1
         return lanes if plain and fills and self.feeder is None and self.value.dtype.kind in "iu" else machine.lanes
 

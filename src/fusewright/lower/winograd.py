@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,10 @@ class Axis(NamedTuple):
     gap: int
 
 
+def transforms_of(axes: tuple[Axis, ...]) -> Any:
+    return tuple(axis.transform for axis in axes)
+
+
 class Arithmetic(NamedTuple):
     """What the choice needs to know of float32, or of integers. Each pace is the cycles that a vector of sums takes
     for one element of the depth.
@@ -71,7 +75,7 @@ def by_winograd(machine: Machine, x: Value, weights: Value, shape: Shape, placem
     axes = fastest_axes(machine, shape, array.shape[1], placement, Arithmetic(Transform, POINTS, _is_accurate))
     if axes is None or not np.isfinite(array).all():
         return None
-    transforms, tile = tuple(axis.transform for axis in axes), choose_tile(machine, x.dtype, shape[-1])
+    transforms, tile = transforms_of(axes), choose_tile(machine, x.dtype, shape[-1])
     signs, phases = pack_signs(array), placement.strides
     x, placement = without_strides(x, axes, shape, placement)
     panels = filter_panels(weights, axes, tile)
@@ -90,7 +94,7 @@ def by_winograd(machine: Machine, x: Value, weights: Value, shape: Shape, placem
 
 
 def filter_panels(weights: Value, axes: tuple[Axis, ...], tile: Tile) -> Value:
-    matrices = transform_filters(_split_weights(weights, axes), transforms=tuple(axis.transform for axis in axes))
+    matrices = transform_filters(_split_weights(weights, axes), transforms=transforms_of(axes))
     return ops.move_axis(pack(matrices, tile.width), 0, 1)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
-from fusewright.kernels.dot import Tile
+from fusewright.kernels.dot import Tile, tile_height
 from fusewright.kernels.language import (
     Buffer,
     Expression,
@@ -41,7 +41,7 @@ from fusewright.kernels.language import (
 from fusewright.kernels.machine import CACHE_LINE
 from fusewright.kernels.matmul import product_cycles
 from fusewright.kernels.quantised.byte_packing import Runs
-from fusewright.kernels.quantised.tiles import line_of, tile_height, write_rows
+from fusewright.kernels.quantised.tiles import line_of, write_rows
 from fusewright.kernels.splitting import share, split, tasks_wanted
 from fusewright.kernels.staging import Placement, copy_window
 from fusewright.kernels.work import Work, kernel, typical

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusewright.ir import Dimension, TensorType, Value, primitive
 from fusewright.ir.dimensions import product
-from fusewright.kernels.dot import CHAINS, Depth, Product, Tile
+from fusewright.kernels.dot import CHAINS, Depth, Product, Tile, tile_height
 from fusewright.kernels.language import (
     Buffer,
     Expression,
@@ -25,7 +25,7 @@ from fusewright.kernels.language import (
 )
 from fusewright.kernels.machine import CACHE_LINE
 from fusewright.kernels.matmul import product_cycles
-from fusewright.kernels.quantised.tiles import line_of, tile_height, write_rows
+from fusewright.kernels.quantised.tiles import line_of, write_rows
 from fusewright.kernels.splitting import share, split, tasks_wanted
 from fusewright.kernels.work import Work, kernel
 

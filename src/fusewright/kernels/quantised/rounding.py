@@ -10,9 +10,8 @@ from fusewright.kernels.language import Expression, apply, at_least, no_more_tha
 from fusewright.kernels.machine import Machine
 from fusewright.kernels.scalars import spells
 
-ROUNDER = 3 * 2**22
-"""Within `ROUNDER_REACH` of this number, float32 holds just the integers, and its bits count them."""
 ROUNDER_REACH = 2**22
+"""Within this of `mathematics.ROUNDER`, float32 holds just the integers, and its bits count them."""
 
 
 def fuses(machine: Machine) -> bool:

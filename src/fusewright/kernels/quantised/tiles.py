@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusewright.ir import Dimension
-from fusewright.ir.dimensions import minimum, product
+from fusewright.ir.dimensions import product
 from fusewright.kernels.dot import Tile, write_tile
 from fusewright.kernels.language import Buffer, Expression, let
 from fusewright.kernels.work import Work
@@ -11,10 +11,6 @@ from fusewright.kernels.work import Work
 
 def line_of(tile: Tile, panel: Buffer, line: Dimension) -> list[Expression]:
     return [panel.load(line * tile.width + vector * tile.lanes, tile.lanes) for vector in range(tile.vectors)]
-
-
-def tile_height(tile: Tile, rows: Dimension, number: Dimension) -> Dimension:
-    return tile.rows if rows % tile.rows == 0 else minimum(tile.rows, rows - number * tile.rows)
 
 
 def write_rows(work: Work, tile: Tile, results: Buffer, first: Dimension, height: Dimension, panel: Dimension) -> None:

@@ -18,6 +18,7 @@ from fusewright.kernels.narrow.scalars import drop_zeros
 from fusewright.kernels.narrow.tiles import merged_excess, pack_words
 from fusewright.kernels.narrow.windows import LARGEST_OFFSET, pack_columns, row_three_by_three, row_totals, row_windows
 from fusewright.kernels.staging import Placement
+from fusewright.lower.layouts import lies_channels_last
 from fusewright.lower.narrow.hybrid import narrowest
 from fusewright.ops.reductions import COMBINERS, identity_element
 from fusewright.ops.windows import pool_placement, window_counts
@@ -156,18 +157,12 @@ def _dense(node: Node, has_pairs: bool, x: Value, weights: Value, x_zero: Any = 
         return None
     matrix, fill = numbers
     whole = x.node.inputs[0] if x.node and x.op is ops.reshape and x.rank == 2 else x
-    if whole.rank == 4 > x.rank and whole.shape[0] == x.shape[0] and _is_channels_last(whole):
+    if whole.rank == 4 > x.rank and whole.shape[0] == x.shape[0] and lies_channels_last(whole):
         # A flattened image is read as it lies, with the weights in that order.
         matrix = np.moveaxis(matrix.reshape(*whole.shape[1:], -1), 0, 2).reshape(matrix.shape)
         x = ops.move_axis(whole, 1, -1)
     rows = ops.reshape(x, shape=(1, 1, x.size // len(matrix), len(matrix)))
     return ops.reshape(_product(rows, matrix.T, POINTWISE, fill, has_pairs), shape=node.output.shape)
-
-
-def _is_channels_last(x: Value) -> bool:
-    while x.node and x.node.op.elementwise and x.node.operands:
-        x = max(x.node.operands, key=lambda operand: (operand.constant is None, operand.size))
-    return bool(x.node and x.op is ops.transpose and x.node.attributes["permutation"] == (0, 3, 1, 2))
 
 
 def _narrow_source(x: Value) -> tuple[Value, int]:
@@ -205,7 +200,7 @@ def _reduction(node: Node, has_pairs: bool, x: Value) -> Value | None:
     axes = node.attributes["axes"]
     if x.rank != 4 or axes not in ((1, 2), (2, 3)) or x.dtype not in (*NARROW, np.int32, np.float32):
         return None
-    if axes == (2, 3) and not _is_channels_last(source):
+    if axes == (2, 3) and not lies_channels_last(source):
         return None
     image = source if axes == (1, 2) else ops.move_axis(source, 1, -1)
     total = _pooled(image, POINTWISE._replace(window=image.shape[1:3]), COMBINERS[node.op], x.dtype, zero)

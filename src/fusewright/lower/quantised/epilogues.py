@@ -13,14 +13,13 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import DType, Graph, Node, Value, rebuild
-from fusewright.kernels.quantised.rounding import ROUNDER, float_rescaled, fused, limited, whole
+from fusewright.kernels.mathematics import ROUNDER, ROUNDER_BITS
+from fusewright.kernels.quantised.rounding import float_rescaled, fused, limited, whole
 from fusewright.kernels.quantised.tables import tabulated
 from fusewright.lower.quantised.gates import fit_gate
 from fusewright.lower.quantised.operands import BYTES
 from fusewright.lower.simplify import fold_constants
 from fusewright.transforms.scaled_integers import EXACT_IN_FLOAT32, compact
-
-ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 
 
 def _float(number: float) -> Value:
@@ -45,7 +44,7 @@ class Held:
 
     def in_integers(self) -> Held:
         if self.around_rounder:
-            return Held(ops.bitcast(self.value, dtype=np.int32), self.offset + ROUNDER - ROUNDER_BITS)
+            return Held(ops.bitcast(self.value, dtype=np.int32), self.offset + int(ROUNDER) - ROUNDER_BITS)
         return self if self.value.dtype == np.int32 else Held(whole(self.value), self.offset)
 
     def as_dtype(self, dtype: Any) -> Value:
@@ -71,7 +70,7 @@ class Rounded:
 
     def unlimited(self) -> Held:
         """Without the zero point, whose parity would decide halves."""
-        return Held(fused(self.x, self.factor, _float(ROUNDER)), -ROUNDER, around_rounder=True)
+        return Held(fused(self.x, self.factor, _float(ROUNDER)), -int(ROUNDER), around_rounder=True)
 
     def limited(self) -> Held:
         held, start = self.unlimited(), ROUNDER - self.zero

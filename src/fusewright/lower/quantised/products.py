@@ -18,6 +18,7 @@ from fusewright.kernels.quantised.byte_packing import CENTRED_RUNS, RECTIFIED_RU
 from fusewright.kernels.quantised.code_matmul import code_matmul
 from fusewright.kernels.quantised.crossing import column_corrections
 from fusewright.kernels.quantised.ranges import range_quantize
+from fusewright.lower.layouts import lies_channels_last
 from fusewright.lower.products import centred, without_reordering
 from fusewright.lower.quantised import operands
 from fusewright.lower.quantised.operands import pad_last_axis, rounded_up
@@ -38,7 +39,7 @@ def lower_integer_matmul(machine: Machine, node: Node, a: Value, b: Value, a_zer
     if (weights := operands.centred_weights(b, b_zero, 1)) is None:
         return None
     a = ops.assume_shape(a, shape=(*a.shape[:-1], len(weights))) if a.shape[-1] != len(weights) else a
-    if a.node and a.op is ops.reshape and _lies_channels_last(image := a.node.inputs[0]):
+    if a.node and a.op is ops.reshape and lies_channels_last(image := a.node.inputs[0]):
         # Layouts are not settled yet, so the transpose that the weights can absorb is spelled out for them.
         turned = ops.reshape(ops.move_axis(ops.move_axis(image, 1, -1), -1, 1), shape=a.shape)
         a, rows = without_reordering(turned, b)
@@ -46,15 +47,6 @@ def lower_integer_matmul(machine: Machine, node: Node, a: Value, b: Value, a_zer
         weights = cast(Array, operands.centred_weights(b, b_zero, 1))
     result = byte_product(machine, a, a_zero, weights) or _crossed_product(machine, a, a_zero, weights)
     return result or ops.integer_matmul(a, b, a_zero, b_zero)
-
-
-def _lies_channels_last(image: Value) -> bool:
-    """Whether it comes from a pool, or from a convolution that is lowered already."""
-    while image.node and image.node.op.elementwise:
-        image = image.node.inputs[0]
-    if image.node and image.op is ops.transpose:
-        return image.rank > 2 and image.node.attributes["permutation"] == (0, image.rank - 1, *range(1, image.rank - 1))
-    return image.op in (ops.max_pool, ops.sum_pool)
 
 
 def _crossed_product(machine: Machine, a: Value, zero: Value | None, weights: Array) -> Value | None:

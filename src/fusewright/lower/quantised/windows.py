@@ -91,8 +91,8 @@ class Layer:
         if placement.is_pointwise:
             return byte_product(self.machine, self.image, self.zero, matrix)
         x, zero = operands.unsigned(self.image, self.zero)
-        packed = packed_for_short_sums(self.machine, matrix, zero, product(self.shape[:-1]))
-        if packed is None or zero.constant is None:
+        rows = product(self.shape[:-1])
+        if zero.constant is None or (packed := packed_for_short_sums(self.machine, matrix, zero, rows)) is None:
             return None
         arrays, tile, runs = packed
         return byte_conv(

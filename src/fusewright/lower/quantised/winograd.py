@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from fusewright.kernels.quantised.winograd import POINTS, IntegerTransform
 from fusewright.kernels.staging import Placement
 from fusewright.kernels.winograd import winograd_conv
 from fusewright.lower.quantised import operands
-from fusewright.lower.winograd import Arithmetic, Axis, fastest_axes, filter_panels, without_strides
+from fusewright.lower.winograd import Arithmetic, Axis, fastest_axes, filter_panels, transforms_of, without_strides
 
 Axes = tuple[Axis, ...]
 
@@ -23,13 +22,9 @@ QUAD_PACE, FUSED_PAIR_PACE, PAIR_PACE, PORTABLE_PAIR_PACE = 0.125, 0.25, 0.31, 1
 """See `Arithmetic`. A step of pairs is one instruction with VNNI, two on other x86, and four elsewhere."""
 
 
-def _transforms(axes: Axes) -> Any:
-    return tuple(axis.transform for axis in axes)
-
-
 def _gain(axes: Axes) -> tuple[int, int]:
     """How much too large the results are, as an odd factor and a power of two."""
-    gain = math.prod(item.gain for item in _transforms(axes))
+    gain = math.prod(item.gain for item in transforms_of(axes))
     twos = (gain & -gain).bit_length() - 1
     return gain >> twos, twos
 
@@ -47,7 +42,7 @@ class IntegerWinograd:
 
     def _largest(self, axes: Axes) -> tuple[int, int]:
         """Of transformed data, and of transformed filters."""
-        matrices = zip(*((item.data_matrix, item.filter_matrix()) for item in _transforms(axes)), strict=True)
+        matrices = zip(*((item.data_matrix, item.filter_matrix()) for item in transforms_of(axes)), strict=True)
         data, weights = (math.prod(int(np.abs(matrix).sum(1).max()) for matrix in each) for each in matrices)
         return data * self.element, weights * self.weight
 
@@ -77,7 +72,7 @@ class IntegerWinograd:
             shape=self.shape,
             placement=placement,
             tile=tile,
-            transforms=_transforms(axes),
+            transforms=transforms_of(axes),
             segments=axes[-1].segments,
             fill=fill,
         )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Value, rebuild
-from fusewright.lower.ranges import find_ranges
+from fusewright.lower.ranges import Range, find_ranges
 from fusewright.ops.fixed_point import scale_by, split_factor
 
 Scaling = tuple[float, int]
@@ -44,14 +45,14 @@ def _quantisers(graph: Graph, value: Value) -> list[Node]:
     return found if len({(_scaling(node, node.output), node.output.dtype) for node in found}) == 1 else []
 
 
-def _steps(graph: Graph, node: Node) -> tuple[Value, Scaling] | None:
+def _steps(ranges: Mapping[Value, Range], node: Node) -> tuple[Value, Scaling] | None:
     """The integers that stand for the result of a `dequantize`. A layer's sums get one fine scale for all channels."""
     steps, scales = node.inputs[0], node.inputs[1].constant
     if scaling := _scaling(node, steps):
         return steps, scaling
     if node.inputs[2] or scales is None or scales.dtype != np.float32 or not np.all((scales > 0) & (scales < np.inf)):
         return None
-    if steps.shape != node.output.shape or (limits := find_ranges(graph).get(steps)) is None:
+    if steps.shape != node.output.shape or (limits := ranges.get(steps)) is None:
         return None
     shares = scales.astype(np.float64) / scales.max()
     spare_bits = 30 - int(np.max(np.maximum(-limits[0], limits[1]) * shares) + 1).bit_length()
@@ -69,13 +70,13 @@ def with_integer_ends(graph: Graph) -> tuple[Graph, dict[str, Scaling]]:
             scalings[value.name] = _scaling(nodes[0], nodes[0].output)
             dropped.update(nodes)
     graph = rebuild(graph, lambda node, new: new[0] if node in dropped else None, inputs, inputs=list(inputs.values()))
-    outputs = dict(graph.outputs)
+    outputs, ranges = dict(graph.outputs), find_ranges(graph)
     for name, value in graph.outputs.items():
         last = []
         while value.node and value.op in (*VIEWS, ops.relu):
             last.append(value.node)
             value = value.node.inputs[0]
-        if value.node and value.op is ops.dequantize and (found := _steps(graph, value.node)):
+        if value.node and value.op is ops.dequantize and (found := _steps(ranges, value.node)):
             steps, scalings[name] = found
             for node in reversed(last):
                 steps = ops.maximum(steps, found[1][1]) if node.op is ops.relu else node.with_inputs([steps]).output
