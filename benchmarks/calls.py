@@ -11,7 +11,7 @@ import timeit
 import numpy as np
 
 import fusewright as fw
-from fusewright.kernels.machine import available_cores
+from fusewright.machine import available_cores
 from fusewright.tools.engines import ENGINES
 
 SHAPES, ROUNDS = 100, 3

@@ -9,8 +9,8 @@ import numpy as np
 from support import assert_close, normal
 
 import fusewright as fw
-from fusewright.kernels.machine import host
 from fusewright.lower import lower
+from fusewright.machine import host
 from fusewright.targets.cpu import compile_for
 
 MACHINES = {

@@ -13,7 +13,7 @@ from fusewright.ir import Graph
 from fusewright.targets.model import Model, Options
 
 if TYPE_CHECKING:
-    from fusewright.targets.c import EmittedModel
+    from fusewright.targets.mcu import EmittedModel
 
 TARGETS = ("cpu", "interpreter", "cuda")
 Shapes = Mapping[str, Sequence[int | str | None]]
@@ -82,7 +82,7 @@ def compile(
     # A user's rule can depend on anything, so no key could tell when its result is stale.
     if target != "cpu" or rules:
         return build()
-    from fusewright.kernels.machine import host
+    from fusewright.machine import host
     from fusewright.targets.cpu.cache import cached
 
     return cached(
@@ -108,7 +108,7 @@ def emit_c(
     `cpu` is "generic" or "cortex-m4". An arena past `max_ram` bytes is an error. A quantised ONNX model takes and
     gives its integers, unless `float_io` keeps the conversions at its ends.
     """
-    from fusewright.targets.c import HUNGRY_RULES, emit
+    from fusewright.targets.mcu import HUNGRY_RULES, emit
 
     if rules and not optimize:
         raise Error("rules cannot run with optimize=False")

@@ -44,7 +44,7 @@ def operator_models():
 
 def tflite_models():
     found = []
-    for case in runpy.run_path(f"{TESTS}/tflite/test_operators.py")["CASES"]:
+    for case in runpy.run_path(f"{TESTS}/frontends/tflite/test_operators.py")["CASES"]:
         build, dtype, target = case.values
         if target == "interpreter":
             build(builder := Builder(dtype))
@@ -53,7 +53,7 @@ def tflite_models():
 
 
 def tensorflow_models():
-    frozen = runpy.run_path(f"{TESTS}/tensorflow_graphs/test_frozen_graphs.py")["Frozen"]
+    frozen = runpy.run_path(f"{TESTS}/frontends/tensorflow/test_frozen_graphs.py")["Frozen"]
     window = {"strides": [1, 2, 2, 1], "padding": "SAME"}
     recipes = [
         lambda tf, x: tf.Relu6(tf.BiasAdd(tf.Conv2D(x, normal(3, 3, 4, 2), **window), normal(2))),

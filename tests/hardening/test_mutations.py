@@ -24,10 +24,10 @@ import pytest
 from hardening import mutations
 
 import fusewright as fw
+from fusewright.codegen.llvm.functions import print_module
 from fusewright.evaluate.samples import sample_inputs, sample_sizes
 from fusewright.ir.dimensions import substitute
 from fusewright.targets.cpu import executable, memory
-from fusewright.targets.cpu.llvm_functions import print_module
 
 PROCESSOR_SECONDS = 20
 SPARE_MEMORY = 3 << 30

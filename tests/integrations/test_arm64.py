@@ -15,8 +15,8 @@ from support import assert_close, normal, run_onnxruntime
 import fusewright as fw
 from fusewright.evaluate import prepare_inputs
 from fusewright.ir.dimensions import substitute
-from fusewright.kernels.machine import Machine
 from fusewright.lower import lower
+from fusewright.machine import Machine
 from fusewright.targets.cpu.driver import Arguments
 from fusewright.targets.cpu.executable import generate
 from fusewright.targets.cpu.interface import WORDS, Mail, Word

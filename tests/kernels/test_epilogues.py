@@ -7,12 +7,12 @@ from support import normal, run
 
 import fusewright as fw
 from fusewright import ops
-from fusewright.kernels.machine import host
-from fusewright.kernels.quantised.rounding import fuses
+from fusewright.kernels.scalar.rounding import fuses
 from fusewright.lower import lower
+from fusewright.lower.qdq.conversion import integer_arithmetic
+from fusewright.machine import host
 from fusewright.ops.fixed_point import every_byte, look_up, narrowed, scale_by, split_factor
 from fusewright.targets.cpu import compile_for
-from fusewright.transforms.integer_arithmetic import integer_arithmetic
 
 needs_fusing = pytest.mark.skipif(not fuses(host()), reason="the machine has no fused multiply-add")
 

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from fusewright.kernels.work import KERNELS
+from fusewright.kernels.context import KERNELS
 
 
 def test_the_guides_kernel_runs():

@@ -9,12 +9,12 @@ from support import normal
 
 import fusewright as fw
 from fusewright import ops
-from fusewright.kernels.machine import Machine, host
+from fusewright.codegen.llvm.objects import assembly
 from fusewright.lower import lower
 from fusewright.lower.generation import function_of
 from fusewright.lower.quantised import operands
+from fusewright.machine import Machine, host
 from fusewright.ops.fixed_point import look_up, narrowed, scale_by, split_factor
-from fusewright.targets.cpu.llvm import assembly
 
 X86 = "x86_64-unknown-linux-gnu"
 on_x86 = pytest.mark.skipif(not host().has("ssse3"), reason="only x86 sums bytes in 16 bits")

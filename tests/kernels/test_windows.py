@@ -7,11 +7,11 @@ from support import normal
 
 import fusewright as fw
 from fusewright import ops
-from fusewright.kernels.machine import Machine
+from fusewright.codegen.llvm.objects import assembly
 from fusewright.lower import lower
 from fusewright.lower.generation import function_of
+from fusewright.machine import Machine
 from fusewright.targets.cpu import compile_for
-from fusewright.targets.cpu.llvm import assembly
 
 SPACE = (0, 2, 3, 4)
 CONVOLUTIONS = {

@@ -1,1 +1,1 @@
-"""The description of a machine, the kernel language, and the kernels written in it."""
+"""The kernels, by subject. Each is written in the kernel language of `codegen`."""

@@ -1,27 +1,22 @@
-"""Every kernel, by its op."""
+"""Every kernel, by its op. Importing a module registers its kernels."""
 
-from fusewright.kernels import (
-    attention,
-    convolution,
-    depthwise,
-    matmul,
-    recurrent,
-    reductions,
-    rows,
-    sequential,
-    winograd,
-)
-from fusewright.kernels.work import KERNELS
+from fusewright.kernels import recurrent
+from fusewright.kernels.attention import flash
+from fusewright.kernels.context import KERNELS
+from fusewright.kernels.conv import depthwise, direct
+from fusewright.kernels.conv.winograd import kernel
+from fusewright.kernels.gemm import driver
+from fusewright.kernels.reduce import reductions, sequential, softmax_and_norms
 
 __all__ = [
     "KERNELS",
-    "attention",
-    "convolution",
     "depthwise",
-    "matmul",
+    "direct",
+    "driver",
+    "flash",
+    "kernel",
     "recurrent",
     "reductions",
-    "rows",
     "sequential",
-    "winograd",
+    "softmax_and_norms",
 ]

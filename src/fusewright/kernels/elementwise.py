@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from fusewright import ops
+from fusewright.codegen.language import Buffer, flatten, let, loop, loops, ramp, unflatten, vectors
 from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, product
-from fusewright.kernels.fusion import Fusion
-from fusewright.kernels.language import Buffer, flatten, let, loop, loops, ramp, unflatten, vectors
-from fusewright.kernels.machine import Machine
-from fusewright.kernels.splitting import share, split, tasks_wanted
-from fusewright.kernels.views import keeps_order, moves_last_axis, reshaped
-from fusewright.kernels.work import Source, Work, kernel, typical
+from fusewright.kernels.context import KernelContext, Source, kernel, size_hint
+from fusewright.kernels.fusion.composition import Fusion
+from fusewright.kernels.fusion.views import keeps_order, moves_last_axis, reshaped
+from fusewright.kernels.tasks import share, split, tasks_wanted
+from fusewright.machine import Machine
 from fusewright.ops.movement import replaced
 
 TRANSPOSE_BLOCK = 64
@@ -26,9 +26,9 @@ def stored(x: Value) -> TensorType:
 
 
 @kernel(stored, epilogue=False, flops=lambda node: 0)
-def store(work: Work) -> None:
-    for at in elements(work.machine, work.shape, 4):
-        work.write(flatten(at, work.shape), work.inputs[0][at])
+def store(context: KernelContext) -> None:
+    for at in elements(context.machine, context.shape, 4):
+        context.write(flatten(at, context.shape), context.inputs[0][at])
 
 
 def store_all(machine: Machine, fusion: Fusion, root: Value, target: Buffer, nodes: Sequence[Node] = ()) -> None:
@@ -96,13 +96,13 @@ def elements(
         return
     # Short axes just outside a short last one get loops of their own, which spares dividing for every few elements.
     first, columns, lanes = axis, shape[axis], lanes or machine.lanes
-    while first > 1 and typical(product(shape[first - 1 : axis + 1]), SHORT_ROW) < SHORT_ROW:
+    while first > 1 and size_hint(product(shape[first - 1 : axis + 1]), SHORT_ROW) < SHORT_ROW:
         first -= 1
     rows, middle = product(shape[:first]), shape[first:axis]
     cycles = rows * product(middle) * ceil_divide(columns, machine.lanes) * (cost + 4 + (8 if block else 0)) // 2
     wanted = tasks_wanted(machine, cycles)
     row_parts = split(rows, 1, wanted, block)
-    few_rows = typical(rows, 64) < 4 * machine.threads
+    few_rows = size_hint(rows, 64) < 4 * machine.threads
     column_parts = split(columns, lanes, wanted if few_rows else 1, block)
     for (first_row, height), (first_column, width) in share(machine, cycles, row_parts, column_parts):
         for row in loop(height):

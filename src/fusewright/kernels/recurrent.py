@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusewright.ir import Dimension, TensorType, Value, primitive
-from fusewright.ir.dimensions import maximum, minimum, product
-from fusewright.kernels.dot import Depth, Product, Tile
-from fusewright.kernels.elementwise import column_range
-from fusewright.kernels.fusion import evaluate
-from fusewright.kernels.language import (
+from fusewright.codegen.language import (
     Buffer,
     Expression,
     flatten,
@@ -22,10 +17,15 @@ from fusewright.kernels.language import (
     vectors,
     when,
 )
-from fusewright.kernels.machine import CACHE_LINE
-from fusewright.kernels.matmul import product_cycles
-from fusewright.kernels.splitting import each, share
-from fusewright.kernels.work import Work, kernel
+from fusewright.ir import Dimension, TensorType, Value, primitive
+from fusewright.ir.dimensions import maximum, minimum, product
+from fusewright.kernels.context import KernelContext, kernel
+from fusewright.kernels.elementwise import column_range
+from fusewright.kernels.fusion.composition import evaluate
+from fusewright.kernels.gemm.driver import product_cycles
+from fusewright.kernels.gemm.microkernel import Depth, Product, Tile
+from fusewright.kernels.tasks import each, share
+from fusewright.machine import CACHE_LINE
 from fusewright.ops.recurrent import Cell
 
 
@@ -56,14 +56,14 @@ def time_loop(
 
 
 class Layer:
-    def __init__(self, work: Work) -> None:
-        self.work, self.options = work, work.node.attributes
-        self.inputs, self.panels, self.bias, *self.first, self.peepholes = work.inputs
+    def __init__(self, context: KernelContext) -> None:
+        self.context, self.options = context, context.node.attributes
+        self.inputs, self.panels, self.bias, *self.first, self.peepholes = context.inputs
         self.time, self.batch, self.directions, self.gates, self.width = self.inputs.shape
         self.states, self.columns = self.first[0].shape, self.panels.shape[2] * self.options["tile"].width
         self.halves = scratch(self.inputs.dtype, 2 * product(self.states))
         self.products = scratch(
-            self.inputs.dtype, (self.batch + self.options["tile"].rows) * self.columns, work.machine.threads
+            self.inputs.dtype, (self.batch + self.options["tile"].rows) * self.columns, context.machine.threads
         )
 
     def hidden(self, step: Dimension) -> Buffer:
@@ -71,9 +71,9 @@ class Layer:
         return self.halves + let(step % 2) * product(self.states)
 
     def begin(self) -> None:
-        for target, source in zip((self.halves, *self.work.outputs[2:]), self.first, strict=False):
+        for target, source in zip((self.halves, *self.context.outputs[2:]), self.first, strict=False):
             for at in loops(self.states[:2]):
-                for unit in vectors(self.width, self.work.machine.lanes):
+                for unit in vectors(self.width, self.context.machine.lanes):
                     target[flatten((*at, unit), self.states)] = source[(*at, unit)]
 
     def advance(self, step: Dimension, direction: Dimension, block: Dimension) -> None:
@@ -82,7 +82,7 @@ class Layer:
         if self.panels.shape[1] != 1:
             self._fetch(step, now, direction, block)
         self._multiply(step, direction, block)
-        units, lanes = self.options["units"], self.work.machine.lanes
+        units, lanes = self.options["units"], self.context.machine.lanes
         if lanes > 1 and units % (2 * lanes) == 0:
             lanes *= 2  # Two registers at a time hide the latency of the cell's long chains.
         count = units if self.width % units == 0 else minimum(units, self.width - block * units)
@@ -98,7 +98,7 @@ class Layer:
         for row, offset in loops((self.batch, units // line)):
             unit = block * units + offset * line
             self.hidden(step + 1).prefetch(flatten((direction, row, unit), self.states), write=True)
-            self.work.outputs[0].prefetch(self._place(now, row, direction, unit), write=True)
+            self.context.outputs[0].prefetch(self._place(now, row, direction, unit), write=True)
             for gate in range(self.gates if self.inputs.strides() else 0):
                 self.inputs.locate((now, row, direction, gate, unit)).prefetch(0)
 
@@ -124,7 +124,11 @@ class Layer:
     def _cell(
         self, step: Dimension, now: Dimension, direction: Dimension, row: Dimension, unit: Dimension, products: Buffer
     ) -> None:
-        state, memories, gates = flatten((direction, row, unit), self.states), self.work.outputs[2:], range(self.gates)
+        state, memories, gates = (
+            flatten((direction, row, unit), self.states),
+            self.context.outputs[2:],
+            range(self.gates),
+        )
         operands = [
             [self.inputs[now, row, direction, gate, unit] for gate in gates],
             [products[gate * self.options["units"]] + self.bias[direction, gate, unit] for gate in gates],
@@ -134,15 +138,15 @@ class Layer:
         results = advance_cell(self.options["cells"][0], self.inputs.value, operands)
         for buffer, result in zip((self.hidden(step + 1), *memories), results, strict=True):
             buffer[state] = result
-        self.work.outputs[0][self._place(now, row, direction, unit)] = results[0]
+        self.context.outputs[0][self._place(now, row, direction, unit)] = results[0]
 
     def _place(self, *at: Dimension) -> Dimension:
         return flatten(at, (self.time, self.batch, self.directions, self.width))
 
 
 @kernel(time_loop, in_memory=[1], epilogue=False, flops=lambda node: 2 * node.inputs[0].size * node.inputs[0].shape[-1])
-def run_steps(work: Work, *, tile: Tile, **options: Any) -> None:
-    layer, machine = Layer(work), work.machine
+def run_steps(context: KernelContext, *, tile: Tile, **options: Any) -> None:
+    layer, machine = Layer(context), context.machine
     layer.begin()
     blocks, cycles = (
         layer.panels.shape[1],
@@ -159,7 +163,7 @@ def run_steps(work: Work, *, tile: Tile, **options: Any) -> None:
             ):
                 layer.advance(step, direction, block)
     for offset in vectors(product(layer.states), machine.lanes):
-        work.outputs[1][offset] = layer.hidden(layer.time)[offset]
+        context.outputs[1][offset] = layer.hidden(layer.time)[offset]
 
 
 def advance_cell(cell: Cell, like: Value, groups: list[list[Expression]]) -> list[Expression]:

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from fusewright.codegen.language import INDEX, POINTER, Buffer, Expression, Function, builder, define
 from fusewright.errors import UnsupportedError
 from fusewright.ir import Symbol, Value
 from fusewright.ir.attributes import attribute_key, symbols_in
-from fusewright.kernels.conversions import storage
+from fusewright.kernels.context import KERNELS, KernelContext
 from fusewright.kernels.elementwise import store_all
-from fusewright.kernels.fusion import Fusion
-from fusewright.kernels.language import INDEX, POINTER, Buffer, Expression, Function, builder, define
-from fusewright.kernels.machine import Machine
-from fusewright.kernels.work import KERNELS, Work
+from fusewright.kernels.fusion.composition import Fusion
+from fusewright.kernels.scalar.casts import storage
 from fusewright.lower.grouping import Step
+from fusewright.machine import Machine
 
 
 def symbols_of_step(step: Step) -> tuple[Symbol, ...]:
@@ -43,11 +43,11 @@ def generate_step(step: Step, machine: Machine, inputs: Sequence[Buffer], output
     if step.anchor.op not in KERNELS:
         raise UnsupportedError(f"{step.anchor.label} has no kernel")
     feeder = (
-        Work(machine, step.feeder.anchor, step.feeder.outputs[0], fusion)
+        KernelContext(machine, step.feeder.anchor, step.feeder.outputs[0], fusion)
         if step.feeder and step.feeder.anchor
         else None
     )
-    work = Work(
+    context = KernelContext(
         machine,
         step.anchor,
         step.outputs[0],
@@ -56,7 +56,7 @@ def generate_step(step: Step, machine: Machine, inputs: Sequence[Buffer], output
         feeder,
         [fusion.buffers[value] for value in step.overwritable],
     )
-    KERNELS[step.anchor.op].generate(work, **step.anchor.attributes)
+    KERNELS[step.anchor.op].generate(context, **step.anchor.attributes)
 
 
 def buffer_of(value: Value, pointer: Expression, fixed: bool = False) -> Buffer:

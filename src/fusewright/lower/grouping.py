@@ -15,11 +15,11 @@ from typing import Any
 
 from fusewright import ops
 from fusewright.ir import Dimension, Graph, Node, Op, Value
-from fusewright.kernels.fusion import is_literal
-from fusewright.kernels.machine import Machine
-from fusewright.kernels.movers import MOVERS
-from fusewright.kernels.views import VIEWS, keeps_order
-from fusewright.kernels.work import Kernel
+from fusewright.kernels.context import Kernel
+from fusewright.kernels.fusion.composition import is_literal
+from fusewright.kernels.fusion.indexing import INDEXING_OPS
+from fusewright.kernels.fusion.views import VIEWS, keeps_order
+from fusewright.machine import Machine
 
 LARGEST_STEP = 96
 """The most nodes that a step computes, which bounds the size of its code."""
@@ -86,7 +86,7 @@ def _is_free(node: Node) -> bool:
 
 
 def _is_fusible(node: Node) -> bool:
-    return node.op.elementwise or node.op in MOVERS or node.op in VIEWS
+    return node.op.elementwise or node.op in INDEXING_OPS or node.op in VIEWS
 
 
 def _is_aligned(node: Node, operand: Value) -> bool:

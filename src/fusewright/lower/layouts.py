@@ -12,7 +12,7 @@ from typing import Any
 from fusewright import ops
 from fusewright.ir import Graph, Node, Shape, Value, rebuild
 from fusewright.ir.dimensions import product
-from fusewright.kernels.work import typical
+from fusewright.kernels.context import size_hint
 from fusewright.lower.reductions import group_norm_channels_last
 from fusewright.ops.reductions import COMBINERS
 
@@ -33,7 +33,7 @@ def transposed(x: Value, order: Sequence[int]) -> Value:
 def lies_channels_last(image: Value) -> bool:
     """Whether elementwise ops make it from the result of a pool, or of a convolution that is lowered already."""
     while image.node and image.node.op.elementwise and image.node.operands:
-        image = max(image.node.operands, key=lambda operand: (operand.constant is None, typical(operand.size, 2**62)))
+        image = max(image.node.operands, key=lambda operand: (operand.constant is None, size_hint(operand.size, 2**62)))
     if image.node and image.op is ops.transpose:
         return image.rank > 2 and image.node.attributes["permutation"] == (0, image.rank - 1, *range(1, image.rank - 1))
     return image.op in (ops.max_pool, ops.sum_pool)

@@ -10,12 +10,12 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import DType, Node, Value, is_integer
 from fusewright.ir.dimensions import ceil_divide, maximum, product
-from fusewright.kernels.attention import tiled_attention
-from fusewright.kernels.dot import choose_tile, pack
-from fusewright.kernels.machine import Machine
-from fusewright.kernels.matmul import panel_matmul
+from fusewright.kernels.attention.flash import tiled_attention
+from fusewright.kernels.context import size_hint
+from fusewright.kernels.gemm.driver import panel_matmul
+from fusewright.kernels.gemm.microkernel import choose_tile, pack
 from fusewright.kernels.recurrent import time_loop
-from fusewright.kernels.work import typical
+from fusewright.machine import Machine
 from fusewright.ops.movement import pad_axis
 from fusewright.ops.recurrent import GATES, cells
 
@@ -82,7 +82,7 @@ def _product(machine: Machine, a: Value, b: Value, node: Node, fixed: bool) -> V
     a = ops.assume_shape(a, shape=(*a.shape[:-1], b.shape[-2])) if a.shape[-1] != b.shape[-2] else a
     single = product(b.shape[:-2]) == 1
     rows, columns = product(a.shape[:-1]) if single else a.shape[-2], b.shape[-1]
-    if a.dtype != np.int16 and (columns == 1 or (not fixed and typical(rows, 64) <= 2)):
+    if a.dtype != np.int16 and (columns == 1 or (not fixed and size_hint(rows, 64) <= 2)):
         # Packing would cost as much as the product, or fill the lanes with padding.
         terms = ops.unsqueeze(a, -1) * ops.unsqueeze(b, -3)
         along_rows = b.op is ops.transpose and columns != 1
@@ -131,7 +131,7 @@ def lower_recurrent(
         halves = ops.reshape(bias, shape=(directions, 2, *shape[1:]))
         input_bias, hidden_bias = (ops.squeeze(ops.slice_axis(halves, 1, half, half + 1), 1) for half in (0, 1))
         inputs = inputs + input_bias
-    grain, sharers = 2 * machine.lanes, -(-machine.threads // typical(directions, 1))
+    grain, sharers = 2 * machine.lanes, -(-machine.threads // size_hint(directions, 1))
     units = (
         maximum(ceil_divide(width, grain * sharers), SMALLEST_BLOCK // grain) * grain
         if isinstance(width, int) and width > SMALLEST_BLOCK

@@ -13,11 +13,11 @@ from fusewright.ir import Dimension, Graph, Requirement, Symbol, Value, subgraph
 from fusewright.ir.attributes import symbols_in
 from fusewright.ir.dimensions import ceil_divide, substitute
 from fusewright.kernels.catalogue import KERNELS
-from fusewright.kernels.machine import CACHE_LINE, Machine
 from fusewright.lower.grouping import Step, attach_feeders, group
 from fusewright.lower.memory import Slot, lifetimes, plan
+from fusewright.lower.qdq.conversion import integer_arithmetic
 from fusewright.lower.selection import select_kernels
-from fusewright.transforms.integer_arithmetic import integer_arithmetic
+from fusewright.machine import CACHE_LINE, Machine
 
 PASSES = ("lower.fusion", "lower.integers", "lower.layouts", "lower.winograd")
 """What `skip=` can turn off."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from fusewright import ops
 from fusewright.ir import Node, Value
 from fusewright.ir.dimensions import product
+from fusewright.kernels.context import size_hint
 from fusewright.kernels.elementwise import stored
-from fusewright.kernels.machine import Machine
-from fusewright.kernels.work import typical
+from fusewright.machine import Machine
 from fusewright.ops.movement import replaced
 
 SMALLEST_SHARED = 1 << 15
@@ -22,7 +22,7 @@ def in_two_stages(machine: Machine, node: Node, x: Value) -> Value | None:
         or first is None
         or first not in axes
         or x.shape[first] % parts != 0
-        or typical(x.size, 0) < SMALLEST_SHARED
+        or size_hint(x.size, 0) < SMALLEST_SHARED
     ):
         return None
     split = ops.reshape(x, shape=replaced(x.shape, first, parts, x.shape[first] // parts))

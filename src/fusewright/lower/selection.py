@@ -10,17 +10,17 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Op, rebuild
-from fusewright.kernels.machine import Machine
-from fusewright.kernels.rows import ROW_OPS
-from fusewright.kernels.winograd import transform_filters
+from fusewright.kernels.conv.winograd.kernel import transform_filters
+from fusewright.kernels.reduce.softmax_and_norms import ROW_OPS
 from fusewright.lower import products, windows
 from fusewright.lower.layouts import sink_transposes
 from fusewright.lower.quantised import lower_quantised
 from fusewright.lower.quantised.epilogues import shorten_epilogues
 from fusewright.lower.reductions import in_two_stages
 from fusewright.lower.simplify import expand_composites, fold_constants
+from fusewright.lower.transposed_conv import conv_transpose_by_phases
+from fusewright.machine import Machine
 from fusewright.ops.reductions import COMBINERS
-from fusewright.transforms.transposed_conv import conv_transpose_by_phases
 
 RESTATEMENTS: dict[Op, Callable[..., Any]] = {
     ops.conv_transpose: conv_transpose_by_phases,

@@ -9,13 +9,13 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Node, Shape, Value
 from fusewright.ir.dimensions import product
-from fusewright.kernels.convolution import direct_conv
-from fusewright.kernels.depthwise import depthwise
-from fusewright.kernels.dot import choose_tile, pack
-from fusewright.kernels.machine import Machine
-from fusewright.kernels.staging import Placement
+from fusewright.kernels.conv.depthwise import depthwise
+from fusewright.kernels.conv.direct import direct_conv
+from fusewright.kernels.conv.input_bands import Placement
+from fusewright.kernels.gemm.microkernel import choose_tile, pack
 from fusewright.lower.products import arithmetic_dtype, centred, pad_last_axis_to_even
 from fusewright.lower.winograd import by_winograd
+from fusewright.machine import Machine
 from fusewright.ops.movement import replaced
 from fusewright.ops.windows import pool_placement
 

@@ -17,14 +17,14 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Shape, Value
 from fusewright.ir.dimensions import maximum, product
-from fusewright.kernels.dot import Tile, choose_tile, pack
+from fusewright.kernels.context import size_hint
+from fusewright.kernels.conv.input_bands import Placement
+from fusewright.kernels.conv.winograd.guard import pack_signs
+from fusewright.kernels.conv.winograd.kernel import transform_filters, winograd_conv
+from fusewright.kernels.conv.winograd.transforms import POINTS, Transform
 from fusewright.kernels.elementwise import stored
-from fusewright.kernels.machine import MEMORY_BYTES_PER_CYCLE, Machine
-from fusewright.kernels.staging import Placement
-from fusewright.kernels.winograd import transform_filters, winograd_conv
-from fusewright.kernels.winograd_matrices import POINTS, Transform
-from fusewright.kernels.winograd_repair import pack_signs
-from fusewright.kernels.work import typical
+from fusewright.kernels.gemm.microkernel import Tile, choose_tile, pack
+from fusewright.machine import MEMORY_BYTES_PER_CYCLE, Machine
 from fusewright.ops.movement import pad_axis
 
 ERROR_GROWTH = {1: 0.5, 3: 0.5, 4: 0.55, 5: 0.8, 6: 0.9, 7: 1.4, 8: 1.8}
@@ -114,8 +114,8 @@ def fastest_axes(
     lanes, rank, phases = machine.lanes, len(placement.window), math.prod(placement.strides)
     if rank > 2 or product(placement.window) == 1:
         return None
-    space = [typical(size, 48 if rank > 1 else 512) for size in shape[1:-1]]
-    batch, outward = typical(shape[0], 1), -(-typical(shape[-1], 64) // lanes)
+    space = [size_hint(size, 48 if rank > 1 else 512) for size in shape[1:-1]]
+    batch, outward = size_hint(shape[0], 1), -(-size_hint(shape[-1], 64) // lanes)
 
     def product_cycles(rows: int, places: int, depth: int, pace: float, itemsize: int) -> float:
         computing = rows * places * (depth * pace + 1) * outward
@@ -135,7 +135,7 @@ def fastest_axes(
         transforming = patches * places * rank * (4 * inward + 3 * outward) * arithmetic.itemsize / 4
         return product_cycles(patches, places, depth, arithmetic.pace, arithmetic.itemsize) + transforming + unfolding
 
-    window = [typical(taps, 1) for taps in placement.window]
+    window = [size_hint(taps, 1) for taps in placement.window]
     ways = map(partial(_ways, arithmetic, rank == 1), window, placement.strides, placement.dilations)
     # Of equals, the longer transform goes to the first axis, whose last patches can skip a place.
     best = min(itertools.product(*ways), key=lambda axes: (cycles(axes), -axes[0].transform.span), default=None)
@@ -166,7 +166,7 @@ def _phases_as_channels(x: Value, axes: tuple[Axis, ...], shape: Shape, low: Sha
     wanted = [length * axis.stride for length, axis in zip(lengths, axes, strict=True)]
     high = [maximum(size - before - given, 0) for size, before, given in zip(wanted, low, x.shape[1:-1], strict=True)]
     batch, channels, rank = x.shape[0], x.shape[-1], len(axes)
-    planar = x.op is ops.transpose and typical(channels, 8) < 8 and x.dtype.itemsize == 1
+    planar = x.op is ops.transpose and size_hint(channels, 8) < 8 and x.dtype.itemsize == 1
     x = ops.slice(
         ops.pad(x, fill, low=(0, *low, 0), high=(0, *high, 0)), starts=(0,) * x.rank, sizes=(batch, *wanted, channels)
     )

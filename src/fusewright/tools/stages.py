@@ -34,7 +34,7 @@ def optimised(
 
 def lowered(graph: Graph, skip: Iterable[str] = (), **others: Any) -> Program:
     """The kernels and the memory plan of an optimised graph, for this machine's CPU."""
-    from fusewright.kernels.machine import host
     from fusewright.lower import lower
+    from fusewright.machine import host
 
     return lower(graph, host(), skip=frozenset(skip))

@@ -10,9 +10,9 @@ from typing import Any
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Op, rebuild
-from fusewright.kernels.machine import Machine
 from fusewright.lower.quantised import elements, products, windows
-from fusewright.lower.ranges import find_ranges
+from fusewright.lower.quantised.ranges import find_ranges
+from fusewright.machine import Machine
 
 LOWERINGS: dict[Op, Callable[..., Any]] = {
     ops.dynamic_quantize: products.lower_dynamic_quantize,

@@ -9,14 +9,14 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Array, Graph, Node, Value
 from fusewright.ir.dimensions import at_most, maximum
-from fusewright.kernels.machine import Machine
-from fusewright.kernels.quantised.rescaling import approximation, rescaled
-from fusewright.kernels.quantised.rounding import ROUNDER_REACH, float_rescaled, fuses
-from fusewright.kernels.quantised.tables import tabulated
-from fusewright.kernels.winograd import winograd_conv
+from fusewright.kernels.conv.winograd.kernel import winograd_conv
+from fusewright.kernels.scalar.lookup_tables import tabulated
+from fusewright.kernels.scalar.rescaling import approximation, rescaled
+from fusewright.kernels.scalar.rounding import ROUNDER_REACH, float_rescaled, fuses
+from fusewright.lower.qdq.scaled_integers import EXACT_IN_FLOAT32
 from fusewright.lower.quantised.operands import BYTES
-from fusewright.lower.ranges import Range, range_of
-from fusewright.transforms.scaled_integers import EXACT_IN_FLOAT32
+from fusewright.lower.quantised.ranges import Range, range_of
+from fusewright.machine import Machine
 
 
 def lower_look_up(machine: Machine, node: Node, table: Value, indices: Value) -> Value | None:

@@ -13,13 +13,13 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import DType, Graph, Node, Value, rebuild
-from fusewright.kernels.mathematics import ROUNDER, ROUNDER_BITS
-from fusewright.kernels.quantised.rounding import float_rescaled, fused, limited, whole
-from fusewright.kernels.quantised.tables import tabulated
-from fusewright.lower.quantised.gates import fit_gate
+from fusewright.kernels.scalar.lookup_tables import tabulated
+from fusewright.kernels.scalar.mathematics import ROUNDER, ROUNDER_BITS
+from fusewright.kernels.scalar.rounding import float_rescaled, fused, limited, whole
+from fusewright.lower.qdq.scaled_integers import EXACT_IN_FLOAT32, compact
+from fusewright.lower.quantised.hard_swish import fit_gate
 from fusewright.lower.quantised.operands import BYTES
 from fusewright.lower.simplify import fold_constants
-from fusewright.transforms.scaled_integers import EXACT_IN_FLOAT32, compact
 
 
 def _float(number: float) -> Value:

@@ -9,11 +9,11 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, Dimension, Graph, Value
-from fusewright.kernels.dot import Tile, choose_tile
-from fusewright.kernels.machine import Machine
-from fusewright.kernels.winograd import transform_filters
-from fusewright.kernels.work import typical
+from fusewright.kernels.context import size_hint
+from fusewright.kernels.conv.winograd.kernel import transform_filters
+from fusewright.kernels.gemm.microkernel import Tile, choose_tile
 from fusewright.lower.simplify import fold_constants
+from fusewright.machine import Machine
 
 BYTES = (np.int8, np.uint8)
 QUAD_FEATURES = {4: "i8mm", 8: "avxvnni", 16: "avx512vnni"}
@@ -33,7 +33,7 @@ def tile_for_pairs(
     """For constant int16 weights. It crosses where that pays, if any element and any weight together `fit` 16 bits."""
     tile = choose_tile(machine, np.dtype(np.int16), columns, rows)
     suits = machine.has("avx2") and not has_quads(machine) and tile == replace(CROSSED_TILE, crosses=False)
-    enough = min(depth, columns) >= FEWEST_CROSSED and typical(rows or 64, 64) >= tile.rows
+    enough = min(depth, columns) >= FEWEST_CROSSED and size_hint(rows or 64, 64) >= tile.rows
     return CROSSED_TILE if suits and enough and fits and depth % 4 == 0 else tile
 
 

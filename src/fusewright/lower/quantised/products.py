@@ -10,18 +10,18 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Array, Dimension, Node, Value
 from fusewright.ir.dimensions import product
-from fusewright.kernels.dot import Tile, choose_tile, pack
-from fusewright.kernels.machine import Machine
-from fusewright.kernels.matmul import panel_matmul
-from fusewright.kernels.quantised.byte_matmul import byte_matmul
-from fusewright.kernels.quantised.byte_packing import CENTRED_RUNS, RECTIFIED_RUNS, Packed, Runs, pack_bytes
-from fusewright.kernels.quantised.code_matmul import code_matmul
-from fusewright.kernels.quantised.crossing import column_corrections
-from fusewright.kernels.quantised.ranges import range_quantize
+from fusewright.kernels.gemm.byte_matmul import byte_matmul
+from fusewright.kernels.gemm.byte_packing import CENTRED_RUNS, RECTIFIED_RUNS, Packed, Runs, pack_bytes
+from fusewright.kernels.gemm.code_matmul import code_matmul
+from fusewright.kernels.gemm.driver import panel_matmul
+from fusewright.kernels.gemm.inner_product import column_corrections
+from fusewright.kernels.gemm.microkernel import Tile, choose_tile, pack
+from fusewright.kernels.reduce.dynamic_quantize import range_quantize
 from fusewright.lower.layouts import lies_channels_last
 from fusewright.lower.products import centred, without_reordering
 from fusewright.lower.quantised import operands
 from fusewright.lower.quantised.operands import pad_last_axis, rounded_up
+from fusewright.machine import Machine
 
 MOST_PADDING = 0.2
 """Past this share, 16-bit sums gain nothing over 32-bit ones."""

@@ -10,21 +10,21 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Array, Node, Shape, Value
 from fusewright.ir.dimensions import product
-from fusewright.kernels.convolution import direct_conv
-from fusewright.kernels.depthwise import depthwise
-from fusewright.kernels.dot import choose_tile, pack, pairing
-from fusewright.kernels.machine import Machine
-from fusewright.kernels.quantised.byte_matmul import byte_conv
-from fusewright.kernels.quantised.crossing import column_corrections
-from fusewright.kernels.quantised.rounding import ROUNDER_REACH, whole
-from fusewright.kernels.staging import Placement
-from fusewright.kernels.work import typical
+from fusewright.kernels.context import size_hint
+from fusewright.kernels.conv.depthwise import depthwise
+from fusewright.kernels.conv.direct import direct_conv
+from fusewright.kernels.conv.input_bands import Placement
+from fusewright.kernels.gemm.byte_matmul import byte_conv
+from fusewright.kernels.gemm.inner_product import column_corrections
+from fusewright.kernels.gemm.microkernel import choose_tile, pack, pairing
+from fusewright.kernels.scalar.rounding import ROUNDER_REACH, whole
 from fusewright.lower.products import centred
 from fusewright.lower.quantised import operands
 from fusewright.lower.quantised.operands import pad_last_axis, rounded_up
 from fusewright.lower.quantised.products import byte_product, packed_for_short_sums
 from fusewright.lower.quantised.winograd import IntegerWinograd
 from fusewright.lower.winograd import stored_by_planes
+from fusewright.machine import Machine
 
 MOST_OVERLAP = 2.5
 """How many windows may read a pixel, on average, if each is to be copied into a row."""
@@ -67,7 +67,7 @@ class Layer:
             placement,
         )
         converts = x.node is not None and x.node.inputs[0].op is ops.quantize
-        self.image = stored_by_planes(x) if converts and typical(x.shape[-1], 0) < machine.lanes else x
+        self.image = stored_by_planes(x) if converts and size_hint(x.shape[-1], 0) < machine.lanes else x
         self.fill = 0 if zero is None else None if zero.constant is None else int(zero.constant.item())
         """The zero point, if it is known. With it as padding, the image needs no centring."""
         flat = filters.reshape(len(filters), -1)

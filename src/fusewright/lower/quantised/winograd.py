@@ -8,13 +8,13 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, Shape, Value
-from fusewright.kernels.machine import Machine
-from fusewright.kernels.quantised.crossing import column_corrections
-from fusewright.kernels.quantised.winograd import POINTS, IntegerTransform
-from fusewright.kernels.staging import Placement
-from fusewright.kernels.winograd import winograd_conv
+from fusewright.kernels.conv.input_bands import Placement
+from fusewright.kernels.conv.winograd.integer_transforms import POINTS, IntegerTransform
+from fusewright.kernels.conv.winograd.kernel import winograd_conv
+from fusewright.kernels.gemm.inner_product import column_corrections
 from fusewright.lower.quantised import operands
 from fusewright.lower.winograd import Arithmetic, Axis, fastest_axes, filter_panels, transforms_of, without_strides
+from fusewright.machine import Machine
 
 Axes = tuple[Axis, ...]
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from fusewright.errors import Error
 from fusewright.ir import Graph
-from fusewright.kernels.machine import Machine, host
 from fusewright.lower import lower
+from fusewright.machine import Machine, host
 from fusewright.targets.cpu.executable import generate
 from fusewright.targets.cpu.native import NativeModel
 from fusewright.targets.hybrid import build_around_host_nodes

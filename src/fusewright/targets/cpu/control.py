@@ -6,11 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fusewright import ops
-from fusewright.ir import TensorType, Value
-from fusewright.ir.attributes import symbols_in
-from fusewright.ir.dimensions import as_symbol
-from fusewright.kernels.fusion import Fusion
-from fusewright.kernels.language import (
+from fusewright.codegen.language import (
     BYTE,
     INDEX,
     POINTER,
@@ -28,6 +24,10 @@ from fusewright.kernels.language import (
     stop,
     when,
 )
+from fusewright.ir import TensorType, Value
+from fusewright.ir.attributes import symbols_in
+from fusewright.ir.dimensions import as_symbol
+from fusewright.kernels.fusion.composition import Fusion
 from fusewright.lower import Program, Step
 from fusewright.lower.generation import buffer_of
 from fusewright.targets.cpu.guards import is_known

@@ -7,11 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from fusewright import ops
-from fusewright.ir import Array, Dimension, Graph, Requirement, TensorType, Value
-from fusewright.ir.attributes import symbols_in
-from fusewright.ir.node import describe
-from fusewright.ir.types import LARGEST_TENSOR_BYTES
-from fusewright.kernels.language import (
+from fusewright.codegen.language import (
     BYTE,
     INDEX,
     INT,
@@ -29,10 +25,14 @@ from fusewright.kernels.language import (
     lift,
     when,
 )
-from fusewright.kernels.machine import CACHE_LINE, Machine
+from fusewright.ir import Array, Dimension, Graph, Requirement, TensorType, Value
+from fusewright.ir.attributes import symbols_in
+from fusewright.ir.node import describe
+from fusewright.ir.types import LARGEST_TENSOR_BYTES
 from fusewright.lower import Program, Step
 from fusewright.lower.generation import function_of, structure, symbols_of_step
 from fusewright.lower.program import depends_on_data, padded, place_in_slot
+from fusewright.machine import CACHE_LINE, Machine
 from fusewright.targets.cpu import guards
 from fusewright.targets.cpu.control import CONTROL
 from fusewright.targets.cpu.interface import Status, Word

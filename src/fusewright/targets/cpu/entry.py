@@ -8,10 +8,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from fusewright.ir import Requirement, Value
-from fusewright.ir.attributes import symbols_in
-from fusewright.ir.dimensions import LARGEST_SIZE, as_symbol
-from fusewright.kernels.language import (
+from fusewright.codegen.language import (
     INDEX,
     INT,
     POINTER,
@@ -31,8 +28,11 @@ from fusewright.kernels.language import (
     otherwise,
     when,
 )
-from fusewright.kernels.machine import Machine
+from fusewright.ir import Requirement, Value
+from fusewright.ir.attributes import symbols_in
+from fusewright.ir.dimensions import LARGEST_SIZE, as_symbol
 from fusewright.lower import Program
+from fusewright.machine import Machine
 from fusewright.targets.cpu import guards
 from fusewright.targets.cpu.driver import Arguments
 from fusewright.targets.cpu.interface import Mail, Status, Table, Word

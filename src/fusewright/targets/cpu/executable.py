@@ -6,14 +6,14 @@ from functools import lru_cache
 
 import numpy as np
 
+from fusewright.codegen.llvm.objects import compile_module
 from fusewright.ir import Graph
-from fusewright.kernels.machine import Machine
 from fusewright.lower import Program
+from fusewright.machine import Machine
 from fusewright.targets.cpu import runtime
 from fusewright.targets.cpu.driver import Driver
 from fusewright.targets.cpu.entry import Entry
 from fusewright.targets.cpu.interface import Executable
-from fusewright.targets.cpu.llvm import compile_module
 from fusewright.targets.cpu.memory import allocate
 from fusewright.targets.model import Signature
 from fusewright.targets.progress import progress

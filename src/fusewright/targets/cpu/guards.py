@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.codegen.language import all_of, apply, at_least, builder, lift
 from fusewright.ir import Dimension, Polynomial, Requirement, TensorType
 from fusewright.ir.dimensions import Call, bounds
 from fusewright.ir.types import LARGEST_TENSOR_BYTES
-from fusewright.kernels.language import all_of, apply, at_least, builder, lift
 from fusewright.lower import Program
 
 SAFE_MAGNITUDE = 2**62

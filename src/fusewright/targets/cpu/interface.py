@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from fusewright.ir import Array
-from fusewright.kernels.machine import Machine
+from fusewright.machine import Machine
 from fusewright.targets.model import Signature
 
 SCRATCH_REGIONS = 8

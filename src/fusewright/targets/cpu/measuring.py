@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.codegen.language import INDEX, POINTER, Buffer, Expression, Variable, define, let, loop, multiply_add
+from fusewright.codegen.llvm.objects import compile_module
 from fusewright.ir import Graph
-from fusewright.kernels.language import INDEX, POINTER, Buffer, Expression, Variable, define, let, loop, multiply_add
-from fusewright.kernels.machine import Machine, host
 from fusewright.lower import Step, lower
+from fusewright.machine import Machine, host
 from fusewright.targets.cpu.driver import TIMES_REGION
 from fusewright.targets.cpu.engine import Engine
 from fusewright.targets.cpu.executable import generate
 from fusewright.targets.cpu.interface import SCRATCH_REGIONS
-from fusewright.targets.cpu.llvm import compile_module
 from fusewright.targets.cpu.memory import allocate
 from fusewright.targets.cpu.native import NativeModel
 from fusewright.targets.hybrid import refuse_host_nodes

@@ -12,7 +12,7 @@ import numpy as np
 from fusewright.errors import Error, InputError
 from fusewright.ir import Array, TensorType
 from fusewright.ir.types import LARGEST_TENSOR_BYTES
-from fusewright.kernels.machine import host
+from fusewright.machine import host
 from fusewright.targets.cpu import fingerprints, memory
 from fusewright.targets.cpu.engine import Engine
 from fusewright.targets.cpu.interface import SCRATCH_REGIONS, Executable, Status, Table, Word

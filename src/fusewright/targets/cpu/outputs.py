@@ -11,7 +11,7 @@ import numpy as np
 
 from fusewright.errors import InputError
 from fusewright.ir import Array
-from fusewright.kernels.machine import CACHE_LINE
+from fusewright.machine import CACHE_LINE
 
 SMALLEST_LOAN = 32 << 10
 

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.ir import Dimension
-from fusewright.kernels.language import (
+from fusewright.codegen.language import (
     BOOL,
     INDEX,
     INT,
@@ -41,7 +40,8 @@ from fusewright.kernels.language import (
     stop,
     when,
 )
-from fusewright.kernels.machine import Machine
+from fusewright.ir import Dimension
+from fusewright.machine import Machine
 from fusewright.targets.cpu.interface import WORDS, Mail
 
 SPINS = 20_000

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.ir import Dimension
-from fusewright.kernels.language import (
+from fusewright.codegen.language import (
     INDEX,
     INT,
     POINTER,
@@ -26,7 +25,8 @@ from fusewright.kernels.language import (
     lift,
     when,
 )
-from fusewright.kernels.machine import Machine
+from fusewright.ir import Dimension
+from fusewright.machine import Machine
 from fusewright.targets.cpu import pool
 from fusewright.targets.cpu.interface import SCRATCH_REGIONS, Status, Word
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fusewright.codegen.language import BOOL, BYTE, INDEX, POINTER, Expression, builder, define
+from fusewright.codegen.triton.printing import Printer
 from fusewright.ir import Array, Dimension, DType, Symbol
-from fusewright.kernels.conversions import storage
-from fusewright.kernels.fusion import Fusion
-from fusewright.kernels.language import BOOL, BYTE, INDEX, POINTER, Expression, builder, define
+from fusewright.kernels.fusion.composition import Fusion
+from fusewright.kernels.scalar.casts import storage
 from fusewright.lower import Program, Step
 from fusewright.lower.generation import buffer_of, structure, symbols_of_step
 from fusewright.targets.cuda.kernels import KERNELS, elementwise
-from fusewright.targets.cuda.kernels.work import Gpu, Grid, Work
-from fusewright.targets.cuda.printing import Printer
+from fusewright.targets.cuda.kernels.context import Gpu, Grid, KernelContext
 
 
 def element_type(dtype: DType) -> DType:
@@ -53,11 +53,11 @@ def generate(step: Step, gpu: Gpu) -> KernelSource:
         pairs = zip(values, arguments, strict=False)
         buffers = {value: buffer_of(value, pointer, fixed=value not in step.outputs) for value, pointer in pairs}
         fusion, outputs = Fusion({value: buffers[value] for value in step.inputs}), [*map(buffers.get, step.outputs)]
-        work = Work(gpu, step.anchor or step.nodes[-1], step.outputs[0], fusion, outputs, grid=grid)  # type: ignore[arg-type]
+        context = KernelContext(gpu, step.anchor or step.nodes[-1], step.outputs[0], fusion, outputs, grid=grid)  # type: ignore[arg-type]
         if step.anchor:
-            KERNELS[step.anchor.op].generate(work, **step.anchor.attributes)
+            KERNELS[step.anchor.op].generate(context, **step.anchor.attributes)
         else:
-            elementwise.store_all(work)
+            elementwise.store_all(context)
 
     function = define(step.kind, [POINTER] * len(values) + [INDEX] * len(numbers), body)
     printer = Printer(function.body, dict(zip(function.parameters, [*pointers, *numbers], strict=True)))

@@ -9,23 +9,23 @@ from fusewright import ops
 from fusewright.evaluate import widen_half_floats
 from fusewright.ir import Array, Graph, Node, Op, Value, rebuild
 from fusewright.ir.dimensions import at_most, product
-from fusewright.kernels.depthwise import depthwise
-from fusewright.kernels.rows import ROW_OPS
-from fusewright.kernels.staging import Placement
+from fusewright.kernels.conv.depthwise import depthwise
+from fusewright.kernels.conv.input_bands import Placement
+from fusewright.kernels.reduce.softmax_and_norms import ROW_OPS
 from fusewright.lower import Program
 from fusewright.lower.grouping import group
 from fusewright.lower.layouts import sink_transposes
 from fusewright.lower.memory import plan
 from fusewright.lower.products import arithmetic_dtype
 from fusewright.lower.simplify import expand_composites, fold_constants
+from fusewright.lower.transposed_conv import conv_transpose_by_phases
 from fusewright.lower.windows import lower_pool
 from fusewright.ops.recurrent import GATES, cells, checked_lengths
 from fusewright.targets.cuda.kernels import KERNELS, attention
+from fusewright.targets.cuda.kernels.context import Gpu
 from fusewright.targets.cuda.kernels.recurrent import time_steps
 from fusewright.targets.cuda.kernels.windows import implicit_conv
-from fusewright.targets.cuda.kernels.work import Gpu
 from fusewright.targets.hybrid import needs_host
-from fusewright.transforms.transposed_conv import conv_transpose_by_phases
 
 MOST_PARTS = 32
 """Of a concatenation in one kernel, whose parameters have little room."""

@@ -16,7 +16,7 @@ from fusewright.evaluate.sizes import bind_decided
 from fusewright.ir import Array, Graph, TensorType
 from fusewright.targets.cuda.devices import bytes_of, find_device, load_kernel
 from fusewright.targets.cuda.generation import generate_all
-from fusewright.targets.cuda.kernels.work import Gpu
+from fusewright.targets.cuda.kernels.context import Gpu
 from fusewright.targets.cuda.lowering import lower
 from fusewright.targets.cuda.replay import LoadedStep, Replay, typed
 from fusewright.targets.model import Model, Options, Signature

@@ -9,10 +9,10 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, Graph, Node, Value, rebuild
-from fusewright.transforms.integer_rules import CONVOLUTIONS, SLOPE_STEPS
+from fusewright.lower.qdq.rules import CONVOLUTIONS, SLOPE_STEPS
+from fusewright.lower.qdq.scaled_integers import EXACT_IN_FLOAT32
 from fusewright.transforms.quantize.calibration import Range, Statistics, grid_for
 from fusewright.transforms.quantize.plan import Plan, weights_position
-from fusewright.transforms.scaled_integers import EXACT_IN_FLOAT32
 
 LARGEST_BIAS = EXACT_IN_FLOAT32 // 2
 """In steps. ONNX dequantises it to float32, and the CPU target rescales its sum with the products there."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Value
-from fusewright.transforms.integer_rules import CONVOLUTIONS, SELECTIONS, copies_elements
+from fusewright.lower.qdq.rules import CONVOLUTIONS, SELECTIONS, copies_elements
 from fusewright.transforms.quantize.calibration import Statistics, is_activation
 
 PRODUCTS = (*CONVOLUTIONS, ops.matmul)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from fusewright import ops
+from fusewright.codegen.language import BOOL, Variable, at_least, flatten, lift, loop, same, select
+from fusewright.codegen.triton.tiles import COLUMNS, ROWS, across, dot, lanes, tile_size
 from fusewright.ir import Node
 from fusewright.ir.dimensions import ceil_divide
-from fusewright.kernels.language import BOOL, Variable, at_least, flatten, lift, loop, same, select
-from fusewright.kernels.mathematics import exp_of_normal
-from fusewright.kernels.views import stretched
+from fusewright.kernels.fusion.views import stretched
+from fusewright.kernels.scalar.mathematics import exp_of_normal
+from fusewright.targets.cuda.kernels.context import KernelContext, kernel
 from fusewright.targets.cuda.kernels.products import SMALLEST_SIDE
-from fusewright.targets.cuda.kernels.work import Work, kernel
-from fusewright.targets.cuda.tiles import COLUMNS, ROWS, across, dot, lanes, tile_size
 
 WIDEST_HEAD = 128
 POSITIONS = 32
@@ -26,13 +26,13 @@ def has_kernel(node: Node) -> bool:
 
 
 @kernel(ops.attention, read_once=(0,))
-def attend(work: Work, *, scale: float, causal: Any, zero_masked_rows: bool, fill: float) -> None:
-    query, key, value, mask = work.inputs
+def attend(context: KernelContext, *, scale: float, causal: Any, zero_masked_rows: bool, fill: float) -> None:
+    query, key, value, mask = context.inputs
     (batch, heads, queries, depth), keys, width = query.shape, key.shape[2], value.shape[3]
     height, step = (tile_size(count, POSITIONS, SMALLEST_SIDE) for count in (queries, keys))
     inner, outer = (tile_size(count, WIDEST_HEAD, SMALLEST_SIDE) for count in (depth, width))
-    sample, head, number = work.grid.spread(batch, heads, ceil_divide(queries, height))
-    shared, precision = head // (heads // key.shape[1]), work.machine.precision
+    sample, head, number = context.grid.spread(batch, heads, ceil_divide(queries, height))
+    shared, precision = head // (heads // key.shape[1]), context.machine.precision
     rows, features = lanes(number, height, queries, ROWS), lanes(0, outer, width, COLUMNS)
     along, down = (lanes(0, inner, depth, axis) for axis in (COLUMNS, ROWS))
     own_queries = select(along.in_use, query[sample, head, rows.at, along.at], 0.0)
@@ -55,4 +55,4 @@ def attend(work: Work, *, scale: float, causal: Any, zero_masked_rows: bool, fil
         result.value = dot(weights, values, result.value * decay, (height, step, outer), precision)
         greatest.value, total.value = new, total.value * decay + across("sum", weights, rows, columns)
     divisor = select(total.value.equals(0.0) if zero_masked_rows else same(keys, 0), lift(1, query.dtype), total.value)
-    work.write(flatten((sample, head, rows.at, features.at), work.shape), result.value / divisor)
+    context.write(flatten((sample, head, rows.at, features.at), context.shape), result.value / divisor)

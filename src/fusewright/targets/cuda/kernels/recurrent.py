@@ -7,15 +7,15 @@ from functools import partial
 
 import numpy as np
 
+from fusewright.codegen.language import Expression, Variable, below, choose, flatten, lift, loop, same, select, when
+from fusewright.codegen.triton.tiles import COLUMNS, ROWS, Lanes, guarded, lanes, tile_size
 from fusewright.ir import Dimension, TensorType, Value, primitive
 from fusewright.ir.dimensions import at_most, ceil_divide, maximum
-from fusewright.kernels.fusion import evaluate
-from fusewright.kernels.language import Expression, Variable, below, choose, flatten, lift, loop, same, select, when
+from fusewright.kernels.fusion.composition import evaluate
 from fusewright.kernels.recurrent import advance_cell
 from fusewright.ops.recurrent import Cell
+from fusewright.targets.cuda.kernels.context import KernelContext, kernel
 from fusewright.targets.cuda.kernels.products import SMALLEST_SIDE, Tile, multiply
-from fusewright.targets.cuda.kernels.work import Work, kernel
-from fusewright.targets.cuda.tiles import COLUMNS, ROWS, Lanes, guarded, lanes, tile_size
 
 WIDEST_IN_REGISTERS = 64
 
@@ -50,25 +50,25 @@ time_steps.required_inputs = 2
 class Layer:
     """A program's part of a layer: some units of some rows of the batch, in one direction."""
 
-    def __init__(self, work: Work, cells: Sequence[Cell], units: int) -> None:
-        self.work, self.cells = work, cells
-        self.inputs, self.weights, self.bias, self.lengths, self.peepholes, *self.first = work.inputs
+    def __init__(self, context: KernelContext, cells: Sequence[Cell], units: int) -> None:
+        self.context, self.cells = context, cells
+        self.inputs, self.weights, self.bias, self.lengths, self.peepholes, *self.first = context.inputs
         self.time, batch, directions, self.gates, self.width = self.inputs.shape
-        self.direction, row, column = work.grid.spread(
+        self.direction, row, column = context.grid.spread(
             directions, ceil_divide(batch, SMALLEST_SIDE), ceil_divide(self.width, units)
         )
         self.rows, self.units = lanes(row, SMALLEST_SIDE, batch, ROWS), lanes(column, units, self.width, COLUMNS)
         self.step = WIDEST_IN_REGISTERS if self.inputs.dtype == np.float32 else max(units, SMALLEST_SIDE)
 
     def offset(self, units: Lanes) -> Dimension:
-        return flatten((self.direction, self.rows.at, units.at), self.work.node.outputs[1].shape)
+        return flatten((self.direction, self.rows.at, units.at), self.context.node.outputs[1].shape)
 
     def read_first(self, state: int, units: Lanes) -> Expression:
         return self.first[state][self.direction, self.rows.at, units.at]
 
     def _products(self, gates: Sequence[int], units: Lanes, left: Callable[[Lanes], Expression]) -> list[Expression]:
         rights = [lambda depth, gate=gate: self.weights[self.direction, gate, depth, units.at] for gate in gates]
-        totals = multiply(self.work, Tile(self.rows, units, self.step), self.width, left, *rights)
+        totals = multiply(self.context, Tile(self.rows, units, self.step), self.width, left, *rights)
         pairs = zip(gates, totals, strict=True)
         return [total + self.bias[self.direction, gate, units.at] if self.bias else total for gate, total in pairs]
 
@@ -102,23 +102,23 @@ class Layer:
         new = self._by_direction(lambda cell: advance_cell(cell, like, operands))
         running = (self.lengths[(self.rows.at,)] > now) & exists if self.lengths else exists
         with when(exists):
-            offset = flatten((now, self.rows.at, self.direction * self.width + units.at), self.work.shape)
-            self.work.outputs[0][offset] = select(running, new[0], lift(0, new[0].dtype))
+            offset = flatten((now, self.rows.at, self.direction * self.width + units.at), self.context.shape)
+            self.context.outputs[0][offset] = select(running, new[0], lift(0, new[0].dtype))
         return [select(running, *pair) for pair in zip(new, old, strict=True)]
 
     def write_last(self, states: Sequence[Expression]) -> None:
         is_empty = self.lengths[(self.rows.at,)].equals(0) if self.lengths else False
-        for target, state in zip(self.work.outputs[1:], states, strict=False):
+        for target, state in zip(self.context.outputs[1:], states, strict=False):
             target[self.offset(self.units)] = select(is_empty, lift(0, state.dtype), state)
 
 
 @kernel(time_steps, read_once=(), epilogue=False)
-def run_layer(work: Work, *, cells: tuple[Cell, ...]) -> None:
-    width = work.inputs[0].shape[-1]
-    if at_most(width, WIDEST_IN_REGISTERS if work.node.output.dtype == np.float32 else SMALLEST_SIDE):
-        _loop_in_registers(Layer(work, cells, tile_size(width, WIDEST_IN_REGISTERS, SMALLEST_SIDE)))
+def run_layer(context: KernelContext, *, cells: tuple[Cell, ...]) -> None:
+    width = context.inputs[0].shape[-1]
+    if at_most(width, WIDEST_IN_REGISTERS if context.node.output.dtype == np.float32 else SMALLEST_SIDE):
+        _loop_in_registers(Layer(context, cells, tile_size(width, WIDEST_IN_REGISTERS, SMALLEST_SIDE)))
     else:
-        _launch_each_step(Layer(work, cells, SMALLEST_SIDE))
+        _launch_each_step(Layer(context, cells, SMALLEST_SIDE))
 
 
 def _loop_in_registers(layer: Layer) -> None:
@@ -133,10 +133,10 @@ def _loop_in_registers(layer: Layer) -> None:
 
 def _launch_each_step(layer: Layer) -> None:
     """Programs share the units, and a launch is how they wait for each other. Steps take turns in the room's halves."""
-    step, room = layer.work.grid.repeat(maximum(layer.time, 1)), layer.work.outputs[-1]
+    step, room = layer.context.grid.repeat(maximum(layer.time, 1)), layer.context.outputs[-1]
 
     def place(step: Dimension, state: int, units: Lanes) -> Dimension:
-        return (step % 2 * len(layer.first) + state) * layer.work.node.outputs[1].size + layer.offset(units)
+        return (step % 2 * len(layer.first) + state) * layer.context.node.outputs[1].size + layer.offset(units)
 
     def read(state: int, units: Lanes) -> Expression:
         first = partial(layer.read_first, state, units)

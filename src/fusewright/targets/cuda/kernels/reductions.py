@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from fusewright import ops
+from fusewright.codegen.language import INDEX, Expression, Variable, flatten, lift, select, unflatten
+from fusewright.codegen.triton.tiles import ROWS, Lanes, across, guarded, lanes, last_column, sweep, tile_size
 from fusewright.ir import Dimension, DType, Shape
 from fusewright.ir.dimensions import ceil_divide, product
-from fusewright.kernels.language import INDEX, Expression, Variable, flatten, lift, select, unflatten
-from fusewright.kernels.rows import ROW_OPS, row_definition
-from fusewright.kernels.scalars import SCALARS
-from fusewright.kernels.sequential import sorts_before
-from fusewright.kernels.work import typical
+from fusewright.kernels.context import size_hint
+from fusewright.kernels.reduce.sequential import sorts_before
+from fusewright.kernels.reduce.softmax_and_norms import ROW_OPS, row_definition
+from fusewright.kernels.scalar.table import SCALARS
 from fusewright.ops.movement import replaced
 from fusewright.ops.reductions import COMBINERS, identity_element
-from fusewright.targets.cuda.kernels.work import Work, kernel
-from fusewright.targets.cuda.tiles import ROWS, Lanes, across, guarded, lanes, last_column, sweep, tile_size
+from fusewright.targets.cuda.kernels.context import KernelContext, kernel
 
 TILE = 2048
 """The most elements that a program holds at once. A line of up to so many is read only once."""
@@ -40,17 +40,17 @@ class Lines:
     With `each_element`, a line has a row for each of its elements.
     """
 
-    def __init__(self, work: Work, axes: Sequence[int], each_element: bool = False) -> None:
-        shape = work.inputs[0].shape
+    def __init__(self, context: KernelContext, axes: Sequence[int], each_element: bool = False) -> None:
+        shape = context.inputs[0].shape
         self.kept = tuple(1 if axis in axes and not each_element else size for axis, size in enumerate(shape))
         self.along = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
         count, self.length = product(self.kept), product(self.along)
         # Where neighbours in memory are on different lines, a tile needs many lines to read whole sectors.
         interleaved = product(shape[max(axes, default=-1) + 1 :])
         height = 32 if each_element else tile_size(interleaved, 32)
-        self.width = tile_size(typical(self.length, 256), TILE // height)
+        self.width = tile_size(size_hint(self.length, 256), TILE // height)
         height = tile_size(count, max(height, 512 // self.width))
-        (number,) = work.grid.spread(ceil_divide(count, height))
+        (number,) = context.grid.spread(ceil_divide(count, height))
         self.rows = lanes(number, height, count, ROWS)
 
     def index(self, position: Dimension) -> Shape:
@@ -73,53 +73,53 @@ class Lines:
 
 
 @kernel(*COMBINERS)
-def reduce(work: Work, *, axes: tuple[int, ...], keepdims: bool) -> None:
-    (x,), lines = work.inputs, Lines(work, axes)
-    work.write(lines.rows.at, lines.reduce(COMBINERS[work.node.op], x.dtype, x.__getitem__))
+def reduce(context: KernelContext, *, axes: tuple[int, ...], keepdims: bool) -> None:
+    (x,), lines = context.inputs, Lines(context, axes)
+    context.write(lines.rows.at, lines.reduce(COMBINERS[context.node.op], x.dtype, x.__getitem__))
 
 
 @kernel(*ROW_OPS)
-def normalise(work: Work, **attributes: Any) -> None:
+def normalise(context: KernelContext, **attributes: Any) -> None:
     """Follows the op's definition: a pass along the line for each reduction, then one to write."""
-    lines, fusion = Lines(work, attributes["axes"] if "axes" in attributes else [attributes["axis"]]), work.fusion
-    result, reductions, _ = row_definition(work)
+    lines, fusion = Lines(context, attributes["axes"] if "axes" in attributes else [attributes["axis"]]), context.fusion
+    result, reductions, _ = row_definition(context)
     for value in reductions:
         assert value.node is not None
         total = lines.reduce(COMBINERS[value.node.op], value.dtype, partial(fusion.read, value.node.inputs[0]))
         fusion = fusion.knowing({value: lambda at, total=total: total})  # type: ignore[misc]
     for columns in lines.tiles():
         at = lines.index(columns.at)
-        work.write(flatten(at, work.shape), fusion.read(result, at))
+        context.write(flatten(at, context.shape), fusion.read(result, at))
 
 
 @kernel(ops.argmax, ops.argmin)
-def find_extreme(work: Work, *, axis: int, keepdims: bool, last: bool) -> None:
-    (x,), lines = work.inputs, Lines(work, [axis])
-    extreme = lines.reduce("maximum" if work.node.op is ops.argmax else "minimum", x.dtype, x.__getitem__)
+def find_extreme(context: KernelContext, *, axis: int, keepdims: bool, last: bool) -> None:
+    (x,), lines = context.inputs, Lines(context, [axis])
+    extreme = lines.reduce("maximum" if context.node.op is ops.argmax else "minimum", x.dtype, x.__getitem__)
 
     def candidates(columns: Lanes) -> Expression:
         element = x[lines.index(columns.at)]
         return select(element.equals(extreme) | element.differs(element), lift(columns.at), 0 if last else lines.length)
 
-    work.write(lines.rows.at, lines.combine("maximum" if last else "minimum", INDEX, candidates))
+    context.write(lines.rows.at, lines.combine("maximum" if last else "minimum", INDEX, candidates))
 
 
 @kernel(ops.cumulative)
-def accumulate(work: Work, *, axis: int, combiner: str) -> None:
-    (x,), lines = work.inputs, Lines(work, [axis])
+def accumulate(context: KernelContext, *, axis: int, combiner: str) -> None:
+    (x,), lines = context.inputs, Lines(context, [axis])
     carried = Variable(identity_element(combiner, x.dtype), x.dtype)
     for columns in lines.tiles():
         at = lines.index(columns.at)
         within_tile = across("cumsum" if combiner == "add" else "cumprod", x[at], lines.rows, columns)
         running = SCALARS[getattr(ops, combiner)](carried.value, within_tile)
-        work.write(flatten(at, x.shape), running)
+        context.write(flatten(at, x.shape), running)
         carried.value = last_column(running, lines.rows, columns)
 
 
 @kernel(ops.argsort, read_once=(), epilogue=False)
-def sort_by_counting(work: Work, *, axis: int, descending: bool) -> None:
+def sort_by_counting(context: KernelContext, *, axis: int, descending: bool) -> None:
     """An element's place is the number of those that go before it, which needs no exchange between programs."""
-    (x,), length, lines = work.inputs, work.shape[axis], Lines(work, [axis], each_element=True)
+    (x,), length, lines = context.inputs, context.shape[axis], Lines(context, [axis], each_element=True)
     at = unflatten(lines.rows.at, x.shape)
     own = x[at]
 
@@ -131,4 +131,4 @@ def sort_by_counting(work: Work, *, axis: int, descending: bool) -> None:
         )
 
     place = guarded(lines.combine("add", np.dtype(np.int32), goes_before).to(INDEX), lines.rows.in_use, length)
-    work.outputs[0][flatten(replaced(at, axis, place), x.shape)] = lift(at[axis])
+    context.outputs[0][flatten(replaced(at, axis, place), x.shape)] = lift(at[axis])

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from fusewright import ops
+from fusewright.codegen.language import let, loop, unflatten
+from fusewright.codegen.triton.tiles import COLUMNS, ROWS, barrier, lanes, sweep, tile_size
 from fusewright.ir.dimensions import ceil_divide, product
-from fusewright.kernels.language import let, loop, unflatten
-from fusewright.kernels.movers import checked_index
-from fusewright.kernels.scalars import SCALARS
-from fusewright.targets.cuda.kernels.work import Work, kernel
-from fusewright.targets.cuda.tiles import COLUMNS, ROWS, barrier, lanes, sweep, tile_size
+from fusewright.kernels.fusion.indexing import checked_index
+from fusewright.kernels.scalar.table import SCALARS
+from fusewright.targets.cuda.kernels.context import KernelContext, kernel
 
 
 @kernel(ops.scatter, read_once=(0, 1, 2), epilogue=False)
-def scatter(work: Work, *, reduction: str | None) -> None:
-    (x, indices, updates), (result,) = work.inputs, work.outputs
+def scatter(context: KernelContext, *, reduction: str | None) -> None:
+    (x, indices, updates), (result,) = context.inputs, context.outputs
     height, width = x.shape[0], product(x.shape[1:])
     size = tile_size(width, 128)
-    (number,) = work.grid.spread(ceil_divide(width, size))
+    (number,) = context.grid.spread(ceil_divide(width, size))
     column = lanes(number, size, width, COLUMNS).at
     at = unflatten(column, x.shape[1:])
     for rows in sweep(height, tile_size(height, 2048 // size), ROWS):

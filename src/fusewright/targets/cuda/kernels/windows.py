@@ -5,10 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fusewright import ops
-from fusewright.ir import Dimension, Shape, TensorType, Value, primitive
-from fusewright.ir.dimensions import product
-from fusewright.kernels.depthwise import depthwise
-from fusewright.kernels.language import (
+from fusewright.codegen.language import (
     Expression,
     Variable,
     all_of,
@@ -19,14 +16,17 @@ from fusewright.kernels.language import (
     select,
     unflatten,
 )
-from fusewright.kernels.scalars import SCALARS
-from fusewright.kernels.staging import Placement
-from fusewright.kernels.work import Source
+from fusewright.codegen.triton.tiles import Lanes, guarded
+from fusewright.ir import Dimension, Shape, TensorType, Value, primitive
+from fusewright.ir.dimensions import product
+from fusewright.kernels.context import Source
+from fusewright.kernels.conv.depthwise import depthwise
+from fusewright.kernels.conv.input_bands import Placement
+from fusewright.kernels.scalar.table import SCALARS
 from fusewright.ops.reductions import identity_element
+from fusewright.targets.cuda.kernels.context import KernelContext, kernel
 from fusewright.targets.cuda.kernels.elementwise import each_element
 from fusewright.targets.cuda.kernels.products import multiply, share_tiles
-from fusewright.targets.cuda.kernels.work import Work, kernel
-from fusewright.targets.cuda.tiles import Lanes, guarded
 
 
 @primitive
@@ -53,23 +53,23 @@ def _read_tap(x: Source, placement: Placement, pixel: Shape, tap: Shape, channel
 
 
 @kernel(implicit_conv, read_once=())
-def convolve(work: Work, *, shape: Shape, placement: Placement) -> None:
-    x, matrices = work.inputs
+def convolve(context: KernelContext, *, shape: Shape, placement: Placement) -> None:
+    x, matrices = context.inputs
     groups, depth, filters = matrices.shape
     channels = x.shape[-1] // groups
-    group, tile = share_tiles(work, groups, product(shape[:-1]), filters)
+    group, tile = share_tiles(context, groups, product(shape[:-1]), filters)
 
     def patches(places: Lanes) -> Expression:
         *tap, channel = unflatten(places.at, (*placement.window, channels))
         return _read_tap(x, placement, unflatten(tile.rows.at, shape[:-1]), tuple(tap), group * channels + channel, 0)
 
-    (total,) = multiply(work, tile, depth, patches, lambda place: matrices[group, place, tile.columns.at])
-    work.write((tile.rows.at * groups + group) * filters + tile.columns.at, total)
+    (total,) = multiply(context, tile, depth, patches, lambda place: matrices[group, place, tile.columns.at])
+    context.write((tile.rows.at * groups + group) * filters + tile.columns.at, total)
 
 
 @kernel(depthwise, read_once=())
-def slide(work: Work, *, shape: Shape, placement: Placement, combiner: str) -> None:
-    (x, weights), offset = work.inputs, each_element(work, product(shape))
+def slide(context: KernelContext, *, shape: Shape, placement: Placement, combiner: str) -> None:
+    (x, weights), offset = context.inputs, each_element(context, product(shape))
     *pixel, channel = unflatten(offset, shape)
     identity = identity_element(combiner, x.dtype)
     total = Variable(identity, x.dtype)
@@ -79,4 +79,4 @@ def slide(work: Work, *, shape: Shape, placement: Placement, combiner: str) -> N
             total.value = multiply_add(element, weights[(*tap, channel)], total.value)
         else:
             total.value = SCALARS[getattr(ops, combiner)](total.value, element)
-    work.write(offset, total.value)
+    context.write(offset, total.value)

@@ -1,0 +1,1 @@
+"""The kernel language, and its printers for LLVM, C and Triton."""

@@ -1,0 +1,152 @@
+"""Buffers and variables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fusewright.codegen.language.code import POINTER, VOID, Effect, builder
+from fusewright.codegen.language.control import THREAD, loop, otherwise, when
+from fusewright.codegen.language.indices import Ramp, each_lane, first_lane, lane_stride, let, ramp_in, same, summands
+from fusewright.codegen.language.values import Expression, emit, lift, vector
+from fusewright.ir import Array, Dimension, DType, Symbol
+from fusewright.ir.dimensions import ceil_divide
+from fusewright.machine import CACHE_LINE
+
+LINES_BETWEEN_THREADS = 65
+"""More than a page, so that one core's prefetcher does not take the lines that another is writing."""
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Elements in memory. `buffer[offset]` reads or writes a scalar, or a vector if the offset involves a ramp.
+
+    Reads of a `fixed` buffer, which does not change under them, are merged and lifted out of loops.
+    """
+
+    pointer: Expression
+    dtype: DType
+    offset: Dimension = 0
+    fixed: bool = False
+
+    def __add__(self, offset: Dimension) -> Buffer:
+        return Buffer(self.pointer, self.dtype, self.offset + offset, self.fixed)
+
+    def address(self, offset: Dimension = 0) -> Expression:
+        pointer = self.pointer
+        for term in summands(self.offset + offset):
+            pointer = emit("advance", POINTER, 1, [pointer, term], self.dtype.itemsize)
+        return pointer
+
+    def view(self, dtype: DTypeLike) -> Buffer:
+        """The same memory as elements of another dtype."""
+        return replace(self, pointer=self.address(), dtype=np.dtype(dtype), offset=0)
+
+    def load(self, offset: Dimension, lanes: int = 1, count: Dimension | None = None) -> Expression:
+        """Consecutive elements. Lanes from `count` on touch no memory, and hold zero."""
+        operands = [self.address(offset), *([] if count in (None, lanes) else [first_lane(count)])]
+        return emit("load", self.dtype, lanes, operands, effect=Effect.GUARDED if self.fixed else Effect.ORDERED)
+
+    def store(self, offset: Dimension, value: Any, lanes: int = 1, count: Dimension | None = None) -> None:
+        value = lift(value, self.dtype, lanes)
+        assert value.dtype == self.dtype, (value.dtype, self.dtype)
+        operands = [self.address(offset), value, *([] if count in (None, value.lanes) else [first_lane(count)])]
+        emit("store", VOID, 1, operands, effect=Effect.ORDERED)
+
+    def prefetch(self, offset: Dimension, write: bool = False) -> None:
+        """Asks for an element to be cached. It need not exist."""
+        emit("prefetch", VOID, 1, [self.address(offset)], write, Effect.ORDERED)
+
+    def __getitem__(self, offset: Dimension) -> Expression:
+        whole = self.offset + offset
+        lanes = ramp_in(whole)
+        if lanes is None or (stride := lane_stride(whole, lanes)) == 0:
+            return self.load(offset)
+        if stride == 1:
+            return self.load(offset, lanes.lanes, lanes.count)
+
+        def gathered() -> Expression:
+            return vector([self.load(item - self.offset) for item in each_lane(whole, lanes)])
+
+        dense = stride is not None and same(stride, 1)
+        if dense is False:
+            return gathered()
+        return choose(dense, lambda: self.load(offset, lanes.lanes, lanes.count), gathered, self.dtype, lanes.lanes)
+
+    def __setitem__(self, offset: Dimension, value: Any) -> None:
+        whole = self.offset + offset
+        if (lanes := ramp_in(whole)) is None:
+            self.store(offset, value)
+        elif lane_stride(whole, lanes) == 1:
+            self.store(offset, value, lanes.lanes, lanes.count)
+        else:
+            # Unused lanes repeat the last offset, so going backwards leaves the right value there.
+            for lane, item in reversed(list(enumerate(each_lane(whole, lanes)))):
+                self.store(item - self.offset, lift(value, self.dtype).lane(lane))
+
+
+class Variable:
+    """A register that can be assigned, through `value`."""
+
+    def __init__(self, initial: Any = None, dtype: DTypeLike | None = None, lanes: int = 1) -> None:
+        if initial is not None:
+            initial = lift(initial, np.dtype(np.int64 if dtype is None else dtype), lanes)
+            dtype, lanes = initial.dtype, initial.lanes
+        self.slot = emit("variable", np.dtype(dtype), lanes, effect=Effect.ORDERED)
+        if initial is not None:
+            self.value = initial
+
+    @property
+    def value(self) -> Any:
+        return emit("read", self.slot.dtype, self.slot.lanes, [self.slot], effect=Effect.ORDERED)
+
+    @value.setter
+    def value(self, new: Any) -> None:
+        emit("assign", VOID, 1, [self.slot, lift(new, self.slot.dtype, self.slot.lanes)], effect=Effect.ORDERED)
+
+
+def choose(condition: Any, first: Callable[[], Any], second: Callable[[], Any], dtype: DType, lanes: int = 1) -> Any:
+    """Like `select`, but runs only the side that it takes."""
+    if isinstance(condition, bool):
+        return first() if condition else second()
+    result = Variable(None, dtype, lanes)
+    with when(condition):
+        result.value = first()
+    with otherwise():
+        result.value = second()
+    return result.value
+
+
+def lane_by_lane(lanes: Ramp, dtype: DType, element: Callable[[dict[Symbol, Dimension]], Expression]) -> Expression:
+    """A vector made by a scalar loop. `element` gets the substitution that picks one lane of the ramp."""
+    parts = local(dtype, lanes.lanes)
+    for lane in loop(lanes.count):
+        parts[lane] = element({lanes: let(lanes.start + lane, lanes.limit)})
+    return parts.load(0, lanes.lanes, lanes.count)
+
+
+def local(dtype: DTypeLike, count: int) -> Buffer:
+    """A small array on the stack."""
+    dtype = np.dtype(dtype)
+    return Buffer(emit("local", POINTER, detail=count * dtype.itemsize, effect=Effect.ORDERED), dtype)
+
+
+def scratch(dtype: DTypeLike, count: Dimension, threads: int = 1) -> Buffer:
+    """Memory until the kernel ends. Ask outside `parallel`; given `threads`, each thread sees a part of its own."""
+    dtype, state = np.dtype(dtype), builder()
+    line = CACHE_LINE // dtype.itemsize
+    part = let((ceil_divide(count, line) + LINES_BETWEEN_THREADS) * line) if threads > 1 else count
+    operands = [first_lane(part * threads * dtype.itemsize)]
+    pointer = emit("scratch", POINTER, 1, operands, state.scratch_count, Effect.ORDERED)
+    state.scratch_count += 1
+    state.function.can_fail = True
+    return Buffer(pointer, dtype, THREAD.dimension * part if threads > 1 else 0)
+
+
+def table(array: Array) -> Buffer:
+    """A small constant array."""
+    return Buffer(emit("table", POINTER, detail=array.tobytes()), array.dtype, fixed=True)

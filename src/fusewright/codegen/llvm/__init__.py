@@ -1,0 +1,1 @@
+"""Prints the kernel language as LLVM IR, and compiles that to object files."""

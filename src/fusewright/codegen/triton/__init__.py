@@ -1,0 +1,1 @@
+"""Prints the kernel language as Triton."""

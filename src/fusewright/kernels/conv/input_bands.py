@@ -1,0 +1,145 @@
+"""Copying part of a channels-last image into scratch memory, with its padding and whatever is fused into it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fusewright.codegen.language import Buffer, flatten, let, loop, loops, scratch, unflatten, vectors
+from fusewright.ir import Dimension, Node, Shape
+from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
+from fusewright.kernels.context import KERNELS, Elements, Source, size_hint
+from fusewright.machine import Machine
+
+
+class Placement(NamedTuple):
+    """How windows lie on an image."""
+
+    window: Shape
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    low: Shape
+    high: Shape
+
+    @property
+    def is_padded(self) -> bool:
+        return any(size != 0 for size in (*self.low, *self.high))
+
+    @property
+    def is_pointwise(self) -> bool:
+        return not self.is_padded and all(size == 1 for size in (*self.window, *self.strides))
+
+    def rows_under(self, windows: Dimension) -> Dimension:
+        return (windows - 1) * self.strides[0] + (self.window[0] - 1) * self.dilations[0] + 1
+
+
+def rows_share_evenly(machine: Machine, node: Node) -> bool:
+    """Whether bands of whole rows of the node's result give every thread about the same work."""
+    batch, rows, *rest = node.output.shape
+    count = size_hint(batch, 1) * size_hint(rows, 64)
+    return len(rest) > 1 and (count % machine.threads == 0 or count >= 2 * machine.threads)
+
+
+def row_major_strides(shape: Shape) -> Shape:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def fill_margins(target: Buffer, shape: Shape, before: Shape, inside: Shape, fill: Any, lanes: int) -> None:
+    """Fills all of [*space, channels] but the box of the sizes `inside` that starts at `before`."""
+    if not before:
+        return
+    stride, end = product(shape[1:]), before[0] + inside[0]
+    for start, count in ((0, before[0]), (end, shape[0] - end)):
+        for offset in _whole_vectors(count * stride, lanes):
+            target[start * stride + offset] = fill
+    if shape[1:-1] != inside[1:]:
+        for row in loop(inside[0]):
+            fill_margins(target + (before[0] + row) * stride, shape[1:], before[1:], inside[1:], fill, lanes)
+
+
+def _whole_vectors(count: Dimension, lanes: int) -> Iterator[Dimension]:
+    """`vectors`, ending in scalars where masks, which are slow to store through, would be needed."""
+    if isinstance(count % lanes, int):
+        yield from vectors(count, lanes)
+    else:
+        yield from vectors(count // lanes * lanes, lanes)
+        yield from (count // lanes * lanes + step for step in loop(count % lanes))
+
+
+def overlap(start: Dimension, size: Dimension, length: Dimension, gap: int = 1) -> tuple[Dimension, Dimension]:
+    """Of `size` positions from `start`, `gap` apart: how many precede an axis of `length`, and how many are in it."""
+    before = let(minimum(ceil_divide(maximum(-start, 0), gap), size))
+    return before, let(maximum(minimum(size, ceil_divide(length - start, gap)) - before, 0))
+
+
+def copy_box(
+    x: Source, image: Dimension, corner: Shape, sizes: Shape, target: Buffer, shape: Shape, lanes: int, gaps: Shape = ()
+) -> None:
+    gaps = gaps or (1,) * len(sizes)
+    by_pixels = x.shape[-1] == 1 and gaps[-1] == 1  # With one channel, vectors run along the last axis of space.
+    for offsets in loops(sizes[: len(sizes) - by_pixels]):
+        spans = zip(corner, offsets, gaps, x.shape[1:-1], strict=False)
+        at = [let(start + offset * gap, length) for start, offset, gap, length in spans]
+        for pixel in _whole_vectors(sizes[-1], lanes) if by_pixels else ():
+            target[flatten((*offsets, pixel, 0), shape)] = x[(image, *at, corner[-1] + pixel, 0)]
+        for channel in () if by_pixels else vectors(x.shape[-1], lanes):
+            target[flatten((*offsets, channel), shape)] = x[(image, *at, channel)]
+
+
+def copy_window(
+    machine: Machine, x: Source, image: Dimension, corner: Shape, window: Shape, gaps: Shape, fill: int, target: Buffer
+) -> None:
+    """One window of an image as [*window, channels], with `fill` where it lies outside."""
+    before, sizes = zip(*map(overlap, corner, window, x.shape[1:-1], gaps), strict=True)  # type: ignore[arg-type]
+    shape, lanes = (*window, x.shape[-1]), x.lanes(machine)
+    fill_margins(target, shape, before, sizes, fill, lanes)
+    starts = tuple(start + skipped * gap for start, skipped, gap in zip(corner, before, gaps, strict=True))
+    copy_box(x, image, starts, sizes, target + flatten((*before, 0), shape), shape, lanes, gaps)
+
+
+class InputBand:
+    """Presents the rows under a band of windows as plain memory. Make it outside the parallel loop.
+
+    `strides` are that memory's, for the spatial axes. If `padded`, it includes the padding, which holds `fill`.
+    """
+
+    def __init__(
+        self, machine: Machine, x: Source, placement: Placement, most: Dimension, padded: bool = True, fill: int = 0
+    ) -> None:
+        self.fill = fill
+        self.machine, self.x, self.placement, self.padded = machine, x, placement, padded
+        spans = zip(x.shape[2:-1], placement.low[1:], placement.high[1:], strict=True)
+        self.row_shape = (*(size + (low + high) * padded for size, low, high in spans), x.shape[-1])
+        self.strides = row_major_strides((0, *self.row_shape))[:-1]
+        self.room = None
+        if (padded and placement.is_padded) or not x.is_dense(len(x.shape) - 1):
+            most = placement.rows_under(most)
+            self.room = scratch(x.dtype, most * self.strides[0], machine.threads)
+            if x.feeder:
+                bands = KERNELS[x.feeder.node.op].bands
+                assert bands is not None
+                self.produce = bands(x.feeder, most, **x.feeder.node.attributes)
+
+    def __call__(self, image: Dimension, first: Dimension, count: Dimension) -> Buffer:
+        """Where the first of `count` rows of windows begins."""
+        x, low, lanes = self.x, self.placement.low, self.x.lanes(self.machine)
+        start, rows = first * self.placement.strides[0] - low[0], self.placement.rows_under(count)
+        if self.room is None:
+            return x.locate((image, *[0] * (len(x.shape) - 1))) + start * self.strides[0]
+        before, inside = (0, rows) if low[0] == self.placement.high[0] == 0 else overlap(start, rows, x.shape[1])
+        shape, sizes = (rows, *self.row_shape), (inside, *x.shape[2:-1])
+        margins = (before, *(size * self.padded for size in low[1:]))
+        if self.padded:
+            fill_margins(self.room, shape, margins, sizes, self.fill, lanes)
+        target, top = self.room + flatten((*margins, 0), shape), let(start + before, x.shape[1] + 1)
+        if (feeder := x.feeder) is None:
+            copy_box(x, image, (top, *[0] * len(low[1:])), sizes, target, shape, lanes)
+            return self.room
+
+        def write(elements: Elements) -> None:
+            for offset, element in feeder.finish(elements):
+                within = unflatten(offset - (image * x.shape[1] + top) * product(x.shape[2:]), (2, *x.shape[2:]))
+                target[flatten(within, shape)] = element
+
+        self.produce(image, top, inside, write)
+        return self.room

@@ -1,0 +1,1 @@
+"""Winograd convolution, for float32 and for int8."""

@@ -1,0 +1,1 @@
+"""Fusion: reading a value by computing the nodes that make it."""

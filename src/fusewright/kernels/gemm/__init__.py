@@ -1,0 +1,1 @@
+"""Matrix products (GEMM): packing, microkernels, and the driver that runs them."""

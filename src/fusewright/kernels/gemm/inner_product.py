@@ -1,0 +1,34 @@
+"""Products of int16 with half the multiplications, for machines on which those hold up the additions.
+
+`a1 * b1 + a2 * b2` is `(a1 + b2) * (a2 + b1)`, less `a1 * a2` and `b1 * b2`. Those two depend on one operand each,
+so their sums are made once for a row and once for a column. Steps go in neighbouring pairs.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fusewright.codegen.language import Buffer, Expression, Variable, across_lanes, dot_pairs, shuffle, vectors
+from fusewright.ir import Array, Dimension
+
+
+def crossed(a: tuple[Expression, Expression], b: tuple[Expression, Expression], addend: Expression) -> Expression:
+    """Like `dot_pairs` for two steps, with their cross terms. The sums of `a` and `b` must fit 16 bits."""
+    first, second = (
+        (x.bits_as(np.int16) + y.bits_as(np.int16)).bits_as(np.int32) for x, y in zip(a, b[::-1], strict=True)
+    )
+    return dot_pairs(first, second, addend)
+
+
+def row_correction(row: Buffer, depth: Dimension, lanes: int) -> Expression:
+    """For a depth that is a multiple of four."""
+    words, total = row.view(np.int32), Variable(0, np.int32, lanes)
+    for step in vectors(depth // 2, lanes):
+        total.value = dot_pairs(words[step], shuffle(words[step], [lane | 1 for lane in range(lanes)]), total.value)
+    return -across_lanes(Expression.__add__, shuffle(total.value, range(0, lanes, 2)))
+
+
+def column_corrections(panels: Array) -> Array:
+    """For int16 panels of [..., steps, 2 * width], as int32 of [..., width]."""
+    sums = np.einsum("...sc,...sc->...c", panels[..., ::2, :], panels[..., 1::2, :], dtype=np.int32)
+    return -(sums[..., ::2] + sums[..., 1::2])

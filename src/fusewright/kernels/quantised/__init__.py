@@ -1,1 +1,0 @@
-"""Kernels for quantised models, on machines with vectors."""

@@ -1,0 +1,135 @@
+"""Reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.codegen.language import (
+    Expression,
+    Variable,
+    across_lanes,
+    flatten,
+    let,
+    lift,
+    loop,
+    ramp,
+    ramp_in,
+    select,
+    unflatten,
+    vectors,
+)
+from fusewright.ir import Dimension, DType, Op, Shape
+from fusewright.ir.dimensions import at_most, ceil_divide, minimum, product
+from fusewright.kernels.context import KernelContext, kernel, size_hint
+from fusewright.kernels.fusion.composition import Reader
+from fusewright.kernels.scalar.table import SCALARS
+from fusewright.kernels.tasks import share, split, tasks_wanted
+from fusewright.ops.reductions import COMBINERS, identity_element
+
+RUN = 256
+"""Sums start afresh after this many terms, so that rounding errors grow slowly."""
+
+
+class Totals:
+    """Several running reductions, whose independence hides the latency of each."""
+
+    def __init__(self, op: Op, dtype: DType, lanes: int, count: int) -> None:
+        self.op, self.dtype, self.lanes = op, dtype, lanes
+        self.combine = SCALARS[getattr(ops, COMBINERS[op])]
+        self.identity = identity_element(COMBINERS[op], dtype)
+        self.variables = [Variable(self.identity, dtype, lanes) for _ in range(count)]
+
+    def add(self, position: int, element: Expression) -> None:
+        self.variables[position].value = self.combine(self.variables[position].value, element)
+
+    def over(self, count: Dimension, levels: int = 3) -> Iterator[tuple[Dimension, Totals]]:
+        """A loop, with the totals that its body should add to."""
+        if self.op is not ops.reduce_sum or self.dtype.kind != "f" or levels == 1 or at_most(count, RUN):
+            yield from ((step, self) for step in loop(count))
+            return
+        for run, outer in self.over(ceil_divide(count, RUN), levels - 1):
+            partial = Totals(self.op, self.dtype, self.lanes, len(self.variables))
+            for step in loop(minimum(RUN, count - run * RUN)):
+                yield let(run * RUN + step, count), partial
+            for position, variable in enumerate(partial.variables):
+                outer.add(position, variable.value)
+
+
+def reduce_row(op: Op, dtype: DType, lanes: int, shape: Shape, read: Reader) -> Expression:
+    """Every element of `shape` combined into a scalar, in vectors along its last axis."""
+    *outer, length = shape
+    ways = 4 if size_hint(length, 256) >= 16 * lanes else 1
+    totals = Totals(op, dtype, lanes, ways)
+    groups = length // (ways * lanes)
+    for row, row_totals in totals.over(product(outer)):
+        at = unflatten(row, tuple(outer))
+        for group, partial in row_totals.over(groups):
+            for way in range(ways):
+                partial.add(way, read((*at, ramp((group * ways + way) * lanes, lanes, limit=length))))
+        for column in vectors(length - groups * ways * lanes, lanes, groups * ways * lanes):
+            used = ramp_in(column)
+            in_use = used.in_use() if used else lanes == 1 or lift(tuple(range(lanes)), np.dtype(np.int32), lanes) < 1
+            row_totals.add(0, select(in_use, lift(read((*at, column)), lanes=lanes), totals.identity))
+    first, *others = (variable.value for variable in totals.variables)
+    for other in others:
+        first = totals.combine(first, other)
+    return across_lanes(totals.combine, first)
+
+
+@kernel(*COMBINERS)
+def reduce(context: KernelContext, *, axes: tuple[int, ...], keepdims: bool) -> None:
+    (x,), machine, op = context.inputs, context.machine, context.node.op
+    long = [axis for axis, size in enumerate(x.shape) if size != 1]
+    kept, reduced = [axis for axis in long if axis not in axes], [axis for axis in long if axis in axes]
+    kept_shape, reduced_shape = (tuple(x.shape[axis] for axis in chosen) for chosen in (kept, reduced))
+    cycles = x.value.size // machine.lanes * 2
+
+    def read(outer: Shape, inner: Shape) -> Expression:
+        positions = {**dict(zip(kept, outer, strict=True)), **dict(zip(reduced, inner, strict=False))}
+        return x[tuple(positions.get(axis, 0) for axis in range(len(x.shape)))]
+
+    if not kept or (reduced and reduced[-1] > kept[-1]):
+        for row in each_row(context, product(kept_shape), cycles):
+            at = unflatten(row, kept_shape)
+            context.write(
+                row, reduce_row(op, x.dtype, machine.lanes, reduced_shape or (1,), lambda inner: read(at, inner))
+            )
+        return
+    rows, columns, lanes = product(kept_shape[:-1]), kept_shape[-1], machine.lanes
+    wanted = tasks_wanted(machine, cycles, each=1)
+    ways = next(count for count in (6, 5, 4, 3, 2, 1) if count == 1 or columns % (count * lanes * machine.threads) == 0)
+    column_parts = split(columns, ways * lanes, wanted if size_hint(rows, 1) < machine.threads else 1)
+    for (first_row, height), (start, width) in share(machine, cycles, split(rows, 1, wanted), column_parts):
+        for step in loop(height):
+            at = unflatten(let(first_row + step, rows), kept_shape[:-1])
+            for group in column_groups(start, width, columns, lanes, ways):
+                totals = Totals(op, x.dtype, lanes if ramp_in(*group) else 1, ways)
+                for inner, partial in totals.over(product(reduced_shape)):
+                    for way, column in enumerate(group):
+                        partial.add(way, read((*at, column), unflatten(inner, reduced_shape)))
+                for column, total in zip(group, totals.variables, strict=True):
+                    context.write(flatten((*at, column), kept_shape), total.value)
+
+
+def column_groups(
+    start: Dimension, count: Dimension, limit: Dimension, lanes: int, ways: int
+) -> Iterator[list[Dimension]]:
+    if ways == 1:
+        yield from ([column] for column in vectors(count, lanes, start, limit))
+        return
+    for group in loop(count // (ways * lanes)):
+        yield [ramp(start + (group * ways + way) * lanes, lanes, limit=limit) for way in range(ways)]
+
+
+def each_row(
+    context: KernelContext, rows: Dimension, cycles: Dimension, moved: Dimension | None = None
+) -> Iterator[Dimension]:
+    """A parallel loop over rows that take `cycles` in all."""
+    for ((first, count),) in share(
+        context.machine, cycles, split(rows, 1, tasks_wanted(context.machine, cycles)), moved=moved
+    ):
+        for step in loop(count):
+            yield let(first + step, rows)

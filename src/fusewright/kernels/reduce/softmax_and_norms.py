@@ -1,0 +1,95 @@
+"""Softmax and the norms over the last axes. The kernel follows each op's definition.
+
+It makes a pass over the row for each reduction, and then one that writes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.codegen.language import Expression, flatten, loops, scratch, unflatten, vectors
+from fusewright.ir import Node, Shape, Value, topological_order
+from fusewright.ir.dimensions import product
+from fusewright.kernels.context import KernelContext, kernel
+from fusewright.kernels.fusion.composition import Fusion, Reader, everywhere
+from fusewright.kernels.reduce.reductions import each_row, reduce_row
+from fusewright.kernels.scalar import mathematics
+from fusewright.kernels.scalar.table import SCALARS
+from fusewright.ops.reductions import COMBINERS
+
+ROW_OPS = (ops.softmax, ops.log_softmax, ops.layer_norm, ops.rms_norm)
+
+
+@kernel(*ROW_OPS, flops=lambda node: 8 * node.output.size)
+def over_rows(context: KernelContext, **attributes: Any) -> None:
+    x, machine, shape = context.inputs[0], context.machine, context.shape
+    first = min(attributes.get("axes", [attributes.get("axis")]))
+    outer, inner = shape[:first], shape[first:]
+    result, reductions, exponentials = row_definition(context)
+    # What is dear to compute and needed again stays in a row of scratch memory.
+    kept = [*[x.value] * (x.strides() is None), *exponentials * (context.node.op is ops.softmax)]
+    rooms = {value: scratch(x.dtype, product(inner), machine.threads) for value in kept}
+
+    def from_room(value: Value) -> Reader:
+        return lambda at: rooms[value][flatten(at[first:], inner)]
+
+    def after(fusion: Fusion, row: Shape, reduction: Any) -> Fusion:
+        """Makes one pass, and returns a fusion that knows what it found."""
+        (operand,) = reduction.inputs
+        needed = {operand, *(value for node in _between(context.node.inputs, operand) for value in node.inputs)}
+        fresh = [value for value in rooms if value in needed and value not in fusion.given]
+
+        def read(at: Shape) -> Expression:
+            known = fusion.knowing({value: _exponential(fusion, value) for value in exponentials})
+            for value in fresh:
+                rooms[value][flatten(at, inner)] = known.read(value, (*row, *at))
+            return known.read(operand, (*row, *at))
+
+        total = reduce_row(reduction.op, x.dtype, machine.lanes, inner, read)
+        return fusion.knowing({reduction.output: everywhere(total), **{value: from_room(value) for value in fresh}})
+
+    for number in each_row(context, product(outer), x.value.size * 8 // machine.lanes):
+        row, fusion = unflatten(number, outer), context.fusion
+        for reduction in reductions:
+            fusion = after(fusion, row, reduction.node)
+        for line in loops(inner[:-1]):
+            for column in vectors(inner[-1], machine.lanes):
+                at = (*row, *line, column)
+                context.write(flatten(at, shape), fusion.read(result, at))
+
+
+def _between(inputs: Sequence[Any], result: Value) -> list[Node]:
+    return topological_order([result], inputs.__contains__, lambda symbol: None)
+
+
+def _exponential(fusion: Fusion, value: Value) -> Reader:
+    """A softmax's exponents are never positive, which allows a shorter `exp`."""
+    assert value.node is not None
+    function = mathematics.exp_of_normal if value.dtype == np.float32 else SCALARS[ops.exp]
+    operand = value.node.inputs[0]
+    return lambda at: function(fusion.read(operand, at))
+
+
+def row_definition(context: KernelContext) -> tuple[Value, list[Value], list[Value]]:
+    """The node's result in primitives and elementwise ops, with the reductions and exponentials among them."""
+    replacements: dict[Any, Any] = {}
+
+    def expand(node: Any, inputs: list[Any]) -> Value:
+        (result,) = node.op.expand(node, inputs)
+        for inner in _between(inputs, result):
+            operands = [replacements.get(value, value) for value in inner.inputs]
+            whole = inner.op.definition and not inner.op.elementwise
+            replacements[inner.output] = expand(inner, operands) if whole else inner.with_inputs(operands).output
+        return replacements[result]
+
+    result = expand(context.node, list(context.node.inputs))
+    nodes = _between(context.node.inputs, result)
+    return (
+        result,
+        [node.output for node in nodes if node.op in COMBINERS],
+        [node.output for node in nodes if node.op is ops.exp],
+    )

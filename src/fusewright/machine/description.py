@@ -1,0 +1,36 @@
+"""What kernels need to know of the processor that they are written for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusewright.ir import DType
+
+CACHE_LINE = 64
+MEMORY_BYTES_PER_CYCLE = 6
+"""What one core can stream. Weights come from memory, since a whole model's seldom fit the cache."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A processor. `triple`, `processor` and `features` are LLVM's names; the rest decides tiles and splits."""
+
+    vector_bytes: int
+    registers: int
+    level1_bytes: int = 32 << 10
+    level2_bytes: int = 512 << 10
+    threads: int = 1
+    triple: str = ""
+    processor: str = ""
+    features: str = ""
+
+    @property
+    def lanes(self) -> int:
+        """The lanes of a float32 vector, which elementwise code uses for every dtype."""
+        return max(self.vector_bytes // 4, 1)
+
+    def lanes_of(self, dtype: DType) -> int:
+        return max(self.vector_bytes // max(dtype.itemsize, 4), 1)
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")

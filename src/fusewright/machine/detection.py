@@ -1,0 +1,47 @@
+"""Describes the processor that this process runs on."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from fusewright.machine.description import Machine
+
+
+def host(threads: int | None = None) -> Machine:
+    """This processor. More threads than it has cores could only wait for each other, so they are not used."""
+    from llvmlite import binding
+
+    features = binding.get_host_cpu_features()
+    triple = binding.get_process_triple()
+    vector_bytes = 64 if features.get("avx512bw") else 32 if features.get("avx2") else 16
+    registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
+    cores = available_cores()
+    return Machine(
+        vector_bytes,
+        registers,
+        _cache_bytes(0, Machine.level1_bytes),
+        _cache_bytes(2, Machine.level2_bytes),
+        min(threads or cores, cores),
+        triple,
+        binding.get_host_cpu_name(),
+        features.flatten(),
+    )
+
+
+def available_cores() -> int:
+    """The cores that this process may use, by its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split())
+            cores = min(cores, -(-quota // period)) if quota > 0 else cores
+    return cores
+
+
+def _cache_bytes(index: int, default: int) -> int:
+    try:
+        return int(Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text().strip("K\n")) << 10
+    except (OSError, ValueError):
+        return default
