@@ -82,12 +82,12 @@ def compile(
     # A user's rule can depend on anything, so no key could tell when its result is stale.
     if target != "cpu" or rules:
         return build()
-    from fusewright.machine import host
+    from fusewright.machine import host, thread_count
     from fusewright.targets.cpu.cache import cached
 
-    return cached(
-        source, (host(options.threads), shapes, strict, optimize, sorted(map(str, skipped)), precision), build
-    )
+    count = thread_count(options.threads)
+    settings = host(count), count, shapes, strict, optimize, sorted(map(str, skipped)), precision
+    return cached(source, settings, build, count)
 
 
 def emit_c(

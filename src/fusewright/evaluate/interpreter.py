@@ -16,7 +16,7 @@ from fusewright.errors import InputError
 from fusewright.evaluate.inputs import prepare_inputs, type_fits
 from fusewright.evaluate.precision import widen_half_floats
 from fusewright.evaluate.sizes import Sizes, bind_arguments, bind_decided, check_requirements
-from fusewright.ir import STRING, Graph, Node, TensorType, Type, Value, subgraphs, trace
+from fusewright.ir import STRING, Deferred, Graph, Node, TensorType, Type, Value, subgraphs, trace
 from fusewright.ir.attributes import substitute_in
 from fusewright.ir.dimensions import substitute
 from fusewright.ir.types import LARGEST_TENSOR_BYTES
@@ -73,6 +73,7 @@ def run_graph(
 def run_node(node: Node, arguments: Sequence[Any], sizes: Sizes | None = None) -> list[Any]:
     """The node's outputs for these input arrays, by its op's meaning or else by its definition."""
     sizes = sizes or {}
+    arguments = [np.asarray(array) if isinstance(array, Deferred) else array for array in arguments]
     if node.op.meaning is None:
         return run_graph(_runnable_definition(node), [array for array in arguments if array is not None], sizes)
     attributes = node.attributes
@@ -99,6 +100,16 @@ def run_node(node: Node, arguments: Sequence[Any], sizes: Sizes | None = None) -
     if node.op is ops.opaque:
         _check_shapes(node, attributes["types"], typed)
     return typed
+
+
+def run_node_later(node: Node, arguments: Sequence[Any]) -> list[Any]:
+    """Like `run_node` on constants, for a node that cannot fail. A large result is `Deferred`."""
+    meaning, type = node.op.meaning, node.output.type
+    if meaning and isinstance(type, TensorType) and len(node.outputs) == 1 and not node.op.always_tuple:
+        result = Deferred(type, partial(meaning, **node.attributes), arguments)
+        if result.is_worth_deferring:
+            return [result]
+    return run_node(node, arguments)
 
 
 def _is_too_large(type: Type, sizes: Sizes) -> bool:

@@ -1,5 +1,6 @@
 """The typed graph."""
 
+from fusewright.ir.deferred import Deferred
 from fusewright.ir.dimensions import Dimension, Polynomial, Shape, Symbol, symbol, unknown
 from fusewright.ir.graph import Graph, topological_order
 from fusewright.ir.node import Node, Placeholder, Value, originating_from

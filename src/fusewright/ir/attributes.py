@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.ir.deferred import Deferred
 from fusewright.ir.dimensions import Dimension, Polynomial, Symbol, substitute
 from fusewright.ir.types import TensorType
 
@@ -45,7 +46,7 @@ def attribute_key(attribute: Any) -> Hashable:
         return tuple(map(attribute_key, attribute))
     if isinstance(attribute, Mapping):
         return tuple((name, attribute_key(item)) for name, item in sorted(attribute.items()))
-    if isinstance(attribute, np.ndarray):
+    if isinstance(attribute, (np.ndarray, Deferred)):
         small = attribute.nbytes <= LARGEST_COMPARED_BYTES and attribute.dtype != object
         return attribute.dtype, attribute.shape, attribute.tobytes() if small else id(attribute)
     if isinstance(attribute, float):

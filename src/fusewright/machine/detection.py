@@ -17,17 +17,21 @@ def host(threads: int | None = None) -> Machine:
     triple = binding.get_process_triple()
     vector_bytes = 64 if features.get("avx512bw") else 32 if features.get("avx2") else 16
     registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
-    cores = available_cores()
     return Machine(
         vector_bytes,
         registers,
         _cache_bytes(0, Machine.level1_bytes),
         _cache_bytes(2, Machine.level2_bytes),
-        min(threads or cores, cores),
-        triple,
-        binding.get_host_cpu_name(),
-        features.flatten(),
+        threads=thread_count(threads),
+        triple=triple,
+        processor=binding.get_host_cpu_name(),
+        features=features.flatten(),
     )
+
+
+def thread_count(wanted: int | None = None) -> int:
+    cores = available_cores()
+    return min(wanted or cores, cores)
 
 
 def available_cores() -> int:

@@ -221,6 +221,11 @@ class FunctionPrinter(ValuePrinter):
             self.runtime("void", *report)
         self.jump("ret void", passed)
 
+    def print_threads(self, item: Instruction) -> str:
+        """The first word of a workspace is the call's thread count."""
+        assert self.workspace is not None
+        return self.assign(f"load i64, {self.typed(self.workspace)}")
+
     def print_scratch(self, item: Instruction, size: Instruction) -> str:
         pointer = self.runtime("ptr", "reserve", f"i64 {item.detail}", self.typed(size))
         self.leave_unless("i1 " + self.assign(f"icmp ne ptr {pointer}, null"))

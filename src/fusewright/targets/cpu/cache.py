@@ -29,7 +29,7 @@ ABANDONED_SECONDS = 3600
 HEADER = struct.Struct("<QQ")
 
 
-def cached(source: Any, settings: Any, build: Callable[[], Model]) -> Model:
+def cached(source: Any, settings: Any, build: Callable[[], Model], threads: int) -> Model:
     """The model of this source for these `settings`, whose `repr` must say all that the code depends on."""
     started = time.time()
     try:
@@ -41,7 +41,7 @@ def cached(source: Any, settings: Any, build: Callable[[], Model]) -> Model:
     if entry is None:
         return build()
     with suppress(OSError, ValueError, struct.error):
-        return _read(entry)
+        return _read(entry, threads)
     model = build()
     with suppress(OSError, pickle.PicklingError):
         external = [Path(name) for name in model.metadata.get("onnx", {}).get("external_files", ())]
@@ -74,7 +74,7 @@ def _checksums(weights: Any) -> list[int]:
     return fingerprints.in_chunks(zlib.crc32, weights)
 
 
-def _read(entry: Path) -> Model:
+def _read(entry: Path, threads: int) -> Model:
     with entry.open("rb") as file:
         checksum, length = HEADER.unpack(file.read(HEADER.size))
         if length > os.fstat(file.fileno()).st_size or zlib.crc32(description := file.read(length)) != checksum:
@@ -87,7 +87,7 @@ def _read(entry: Path) -> Model:
         raise ValueError("the external data has changed")
     with suppress(OSError):
         entry.touch()
-    return NativeModel(replace(content, weights=weights)) if isinstance(content, Executable) else content
+    return NativeModel(replace(content, weights=weights), threads) if isinstance(content, Executable) else content
 
 
 def _write(entry: Path, model: Model, external: dict[Path, bytes]) -> None:

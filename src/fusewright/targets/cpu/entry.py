@@ -108,8 +108,7 @@ class Entry:
             with when(False if (condition := all_of(*conditions)) is True else ~condition):
                 leave(lift(0))
 
-        if self.machine.threads > 1:
-            insist(_fields(table[Table.POOL].to(POINTER))[Mail.STARTED] >= self.machine.threads - 1)
+        insist(_fields(table[Table.POOL].to(POINTER))[Mail.STARTED] >= table[Table.THREADS] - 1)
         comparisons = []
         for position, value in enumerate(self.inputs):
             array = _fields(Buffer(objects, POINTER)[position])

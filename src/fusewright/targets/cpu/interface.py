@@ -9,7 +9,7 @@ from fusewright.ir import Array
 from fusewright.machine import Machine
 from fusewright.targets.model import Signature
 
-SCRATCH_REGIONS = 8
+SCRATCH_REGIONS = 32
 WORDS = 32
 """The length of a mailbox. Processors fetch cache lines in pairs, so each of its two parts has a pair."""
 
@@ -38,7 +38,7 @@ class Mail(IntEnum):
 class Word(IntEnum):
     """The words of a workspace."""
 
-    NEXT_FREE = 0
+    THREADS = 0
     STATUS = 1
     MESSAGE = 2
     """Which of the model's messages tells what failed."""
@@ -49,6 +49,7 @@ class Word(IntEnum):
     GROW = 6
     RAISE = 7
     LAST_POLL = 8
+    NEXT_FREE = 9
     REGIONS = 16
 
 
@@ -70,12 +71,13 @@ class Table(IntEnum):
     ARRAY_TYPE = 3
     DICT_TYPE = 4
     NEW_ARRAY = 5
-    NEW_WORKSPACE = 6
-    LEND = 7
-    REFUSE = 8
-    PREPARE = 9
+    THREADS = 6
+    NEW_WORKSPACE = 7
+    LEND = 8
+    REFUSE = 9
+    PREPARE = 10
     """For a dict, and in the next word for a tuple."""
-    PORTS = 11
+    PORTS = 12
 
 
 @dataclass

@@ -14,7 +14,7 @@ from fusewright.codegen.language import INDEX, POINTER, Buffer, Expression, Vari
 from fusewright.codegen.llvm.objects import compile_module
 from fusewright.ir import Graph
 from fusewright.lower import Step, lower
-from fusewright.machine import Machine, host
+from fusewright.machine import Machine, host, thread_count
 from fusewright.targets.cpu.driver import TIMES_REGION
 from fusewright.targets.cpu.engine import Engine
 from fusewright.targets.cpu.executable import generate
@@ -38,7 +38,7 @@ def profile(
     refuse_host_nodes(graph, "a profile covers only generated code")
     machine = host(threads)
     program = lower(graph, machine, skip)
-    model, runs = NativeModel(generate(graph, program, machine, timed=True)), []
+    model, runs = NativeModel(generate(graph, program, machine, timed=True), thread_count(threads)), []
     for _ in range(repeats + 1):
         model.run(feed)
         clock = (
@@ -51,19 +51,22 @@ def profile(
 
 def peaks(threads: int | None = None) -> tuple[float, float]:
     """The float32 operations and the bytes from memory that these threads manage in a second."""
-    machine, steps = host(threads), 5_000_000
-    arithmetic = _shortest_time(machine, lambda total, data, step: multiply_add(total, total, total), 4096, steps)
-    size = STREAMED_BYTES // machine.threads
+    machine, threads, steps = host(), thread_count(threads), 5_000_000
+    arithmetic = _shortest_time(
+        machine, threads, lambda total, data, step: multiply_add(total, total, total), 4096, steps
+    )
+    size = STREAMED_BYTES // threads
     reading = _shortest_time(
         machine,
+        threads,
         lambda total, data, step: total + data.load(step * machine.lanes, machine.lanes),
         size,
         size // (CHAINS * machine.vector_bytes),
     )
-    return 2 * machine.lanes * CHAINS * steps * machine.threads / arithmetic, STREAMED_BYTES / reading
+    return 2 * machine.lanes * CHAINS * steps * threads / arithmetic, STREAMED_BYTES / reading
 
 
-def _shortest_time(machine: Machine, advance: Callable[..., Expression], size: int, steps: int) -> float:
+def _shortest_time(machine: Machine, threads: int, advance: Callable[..., Expression], size: int, steps: int) -> float:
     def body(address: Expression, count: Expression) -> None:
         data = Buffer(address, np.dtype(np.float32))
         totals = [Variable(data.load(chain * machine.lanes, machine.lanes)) for chain in range(CHAINS)]
@@ -75,10 +78,10 @@ def _shortest_time(machine: Machine, advance: Callable[..., Expression], size: i
 
     engine = Engine(machine, [compile_module([define("measure", [POINTER, INDEX], body)], machine)])
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(engine.address("measure"))
-    buffers, times = [allocate(size) for _ in range(machine.threads)], []
+    buffers, times = [allocate(size) for _ in range(threads)], []
     for buffer in buffers:
         buffer.fill(0)
-    with ThreadPoolExecutor(machine.threads) as executor:
+    with ThreadPoolExecutor(threads) as executor:
         for _ in range(5):
             start = time.perf_counter()
             list(executor.map(lambda buffer: function(buffer.ctypes.data, steps), buffers))

@@ -28,7 +28,7 @@ ONE_ARGUMENT = 8
 class Workspace:
     """The memory of one call at a time."""
 
-    def __init__(self, regions: int, messages: list[str]) -> None:
+    def __init__(self, regions: int, messages: list[str], threads: int) -> None:
         self.words = words = np.zeros(Word.REGIONS + 2 * (SCRATCH_REGIONS + regions), np.int64)
         self.regions: dict[int, Array] = {}
         held = self.regions
@@ -54,7 +54,7 @@ class Workspace:
                 message += ": the index \1 is out of range for an axis of length \2"
             raise InputError(message.replace("\1", first).replace("\2", second))
 
-        self._callbacks = grow, fail
+        self._callbacks, words[Word.THREADS] = (grow, fail), threads
         words[[Word.POOL, Word.GROW, Word.RAISE]] = POOL.words.ctypes.data, id(grow), id(fail)
 
 
@@ -76,20 +76,20 @@ def _array_constructor() -> int:
 class NativeModel(Model):
     """A model whose `run` is generated code."""
 
-    def __init__(self, executable: Executable) -> None:
-        self.executable = executable
+    def __init__(self, executable: Executable, threads: int) -> None:
+        self.executable, self.threads = executable, threads
         self.workspaces: list[Workspace] = []
         signature, machine, workspaces = executable.signature, executable.machine, self.workspaces
         graph = signature.graph()
 
         def new_workspace() -> int:
-            workspaces.append(workspace := Workspace(executable.regions, executable.messages))
+            workspaces.append(workspace := Workspace(executable.regions, executable.messages, threads))
             return workspace.words.ctypes.data
 
         def prepare(feed: Any) -> tuple[Array, ...]:
             from fusewright.evaluate import prepare_inputs  # Plain arrays never come here, and it imports every op.
 
-            POOL.grow(machine.threads, engine)  # A fork leaves no threads.
+            POOL.grow(threads, engine)  # A fork leaves no threads.
             arrays, _ = prepare_inputs(graph, feed)
             return tuple(array.view(value.dtype.type) for array, value in zip(arrays, graph.inputs, strict=True))
 
@@ -116,6 +116,7 @@ class NativeModel(Model):
             id(np.ndarray),
             id(dict),
             _array_constructor(),
+            threads,
         ]
         assert len(addresses) == Table.NEW_WORKSPACE
         instance, engine = (
@@ -131,7 +132,7 @@ class NativeModel(Model):
         )
         run, self._run_positional = (wrap(ctypes.addressof(definition), instance, None) for definition in definitions)
         super().__init__(signature, partial(_with_defaults, run, signature.defaults) if signature.defaults else run)
-        POOL.grow(machine.threads, engine)
+        POOL.grow(threads, engine)
 
     _run_positional: Callable[[tuple[Any, ...]], Any]
 
@@ -139,7 +140,7 @@ class NativeModel(Model):
         return self._run_positional(arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.executable, fingerprints.of_own_source())
+        return _restore, (self.executable, self.threads, fingerprints.of_own_source())
 
 
 def _with_defaults(run: Callable[[Any], Any], defaults: dict[str, Array], feed: Any) -> Any:
@@ -147,7 +148,7 @@ def _with_defaults(run: Callable[[Any], Any], defaults: dict[str, Array], feed: 
     return run(defaults | feed if type(feed) is dict else feed)
 
 
-def _restore(executable: Executable, source: object) -> NativeModel:
+def _restore(executable: Executable, threads: int, source: object) -> NativeModel:
     if source != fingerprints.of_own_source():
         raise Error("this model was pickled by another version of Fusewright; compile it again")
     here, there = host(), executable.machine
@@ -158,4 +159,4 @@ def _restore(executable: Executable, source: object) -> NativeModel:
         )
     weights, executable.weights = executable.weights, memory.allocate(len(executable.weights))
     executable.weights[:] = weights
-    return NativeModel(executable)
+    return NativeModel(executable, threads)

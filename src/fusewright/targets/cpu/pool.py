@@ -149,10 +149,16 @@ def _are_near(machine: Machine, pool: Buffer, threads: Expression) -> Expression
 
 
 def share(
-    machine: Machine, pool: Buffer, function: Expression, record: Expression, count: Expression, worth: Expression
+    machine: Machine,
+    pool: Buffer,
+    most: Expression,
+    function: Expression,
+    record: Expression,
+    count: Expression,
+    worth: Expression,
 ) -> None:
     """Runs `function(record, start, end, thread)` over `count` iterations. If the pool is taken, it runs alone."""
-    threads = no_more_than(count, machine.threads)
+    threads = no_more_than(count, most)
     with (
         when((threads > 1) & (worth > int(Worth.NEVER))),
         when(_atomic("replace", pool, Mail.STATE, IDLE, RUNNING).equals(IDLE)),

@@ -76,7 +76,7 @@ def _poll(workspace: Expression) -> None:
 
 
 def _share(machine: Machine, workspace: Expression, *job: Expression) -> None:
-    pool.share(machine, Buffer(words(workspace)[Word.POOL].to(POINTER), INDEX), *job)
+    pool.share(machine, Buffer(words(workspace)[Word.POOL].to(POINTER), INDEX), words(workspace)[Word.THREADS], *job)
 
 
 def functions(machine: Machine) -> list[Function]:
