@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ def input_files(texts: Iterable[str] | None) -> list[Path]:
 
 def _split(text: str) -> tuple[str | None, Path]:
     name, equals, path = text.partition("=")
-    return (name, Path(path).expanduser()) if equals and not Path(text).exists() else (None, Path(text))
+    return (name, Path(path).expanduser()) if equals and not os.path.exists(text) else (None, Path(text))
 
 
 def feed_for(

@@ -60,13 +60,3 @@ def parse_shapes(texts: Iterable[str] | None) -> dict[str, list[int | str | None
 def rule_options(no_optimize: bool, rules: Iterable[Path] | None, skip: Iterable[str] | None) -> dict[str, Any]:
     """Compile's `optimize`, `rules` and `skip`."""
     return {"optimize": not no_optimize, "rules": read_rules(rules or ()), "skip": split_names(skip)}
-
-
-def check_output(output: Path | None, suffixes: Iterable[str], *inputs: Path | None) -> None:
-    """Refuse, before any work is done, an output that is one of the inputs or has the wrong kind of name."""
-    if output is None:
-        return
-    if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
-        raise Error(f"the output {output} is also an input of this command; choose another name")
-    if output.suffix.lower() not in suffixes or output.is_dir():
-        raise Error(f"the output must be a file whose name ends in {' or '.join(suffixes)}, not {output}")

@@ -30,7 +30,10 @@ def say(text: str = "", style: str = "") -> None:
 
 
 def complain(problem: Exception) -> None:
-    print(f"error: {printable(str(problem)) or type(problem).__name__}", file=sys.stderr)
+    message = str(problem)
+    if isinstance(problem, OSError) and problem.filename:
+        message = f"{problem.filename}: {problem.strerror}"
+    print(f"error: {printable(message) or type(problem).__name__}", file=sys.stderr)
 
 
 def print_rows(columns: Sequence[str], rows: Iterable[Sequence[str]], figures: Sequence[str] = ()) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.errors import Error, InputError
+from fusewright.frontends import READERS
 from fusewright.ir import Array
 
 PathLike = str | os.PathLike[str]
@@ -39,16 +40,41 @@ def write_text(path: PathLike, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def external_data(model: Path) -> Iterator[Path]:
+    """The files in which an ONNX model keeps tensors, whether or not its outputs need them."""
+    if model.suffix.lower() in READERS or not os.path.isfile(model):
+        return
+    import onnx
+    from google.protobuf.message import Message
+
+    from fusewright.frontends.onnx_import.files import parse
+
+    pending: list[Message] = [parse(model)[0]]
+    while pending:
+        if isinstance(message := pending.pop(), onnx.TensorProto):
+            yield from (model.parent / entry.value for entry in message.external_data if entry.key == "location")
+            continue
+        for field, item in message.ListFields():
+            if field.message_type:
+                pending.extend([item] if isinstance(item, Message) else item)
+
+
 def read_arrays(path: PathLike) -> Array | dict[str, Array]:
     """The array of an .npy file, or the arrays of an .npz file by name."""
     try:
         with open(path, "rb") as file:
             content = np.load(file)
-            return content if isinstance(content, np.ndarray) else dict(content)
+            if isinstance(content, np.ndarray):
+                return content
+            if all(name.endswith(".npy") for name in content.zip.namelist()):
+                arrays = dict(content)
+                if all(isinstance(array, np.ndarray) for array in arrays.values()):
+                    return arrays
     except OSError as problem:
         raise InputError(f"cannot read {path}: {problem.strerror or problem}") from None
-    except (ValueError, EOFError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error):
-        raise InputError(f"{path} is no .npy or .npz file of plain arrays, or it is damaged") from None
+    except (ValueError, EOFError, MemoryError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error):
+        pass
+    raise InputError(f"{path} is no .npy or .npz file of plain arrays, or it is damaged")
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Any]) -> None:

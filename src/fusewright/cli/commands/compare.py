@@ -5,14 +5,15 @@ from typer import Argument, Exit, Option
 
 from fusewright import tools
 from fusewright.cli import options
-from fusewright.cli.feeds import feed_for, input_files
+from fusewright.cli.feeds import feed_for
+from fusewright.cli.outputs import writes_folder
 from fusewright.cli.terminal import DIFFERENCE_FOUND, plain, print_json, print_rows, say
-from fusewright.errors import Error
 from fusewright.tools import units
 from fusewright.tools.agreement import TOLERANCE
 from fusewright.tools.comparison.findings import REPRODUCER_FILES, Comparison
 
 
+@writes_folder(*REPRODUCER_FILES)
 def compare(
     model: options.ModelFile,
     other: Annotated[Path | None, Argument(metavar="[OTHER]", help="A model to test against MODEL.")] = None,
@@ -34,10 +35,6 @@ def compare(
     skip: options.Skip = None,
 ) -> None:
     """Find the first node that really differs, or makes a NaN."""
-    if output and output.exists() and not output.is_dir():
-        raise Error(f"the output must be a folder, but {output} is a file")
-    for name in REPRODUCER_FILES if output else ():
-        options.check_output(output and output / name, [".onnx", ".npz"], model, other, *input_files(inputs))
     shapes = options.parse_shapes(shape)
     result = tools.compare(
         model,

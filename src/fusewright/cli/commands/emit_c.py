@@ -6,6 +6,7 @@ from typer import Option
 
 from fusewright import api
 from fusewright.cli import options
+from fusewright.cli.outputs import writes_folder
 from fusewright.cli.terminal import print_json, print_rows, say
 from fusewright.errors import Error
 
@@ -20,6 +21,7 @@ def _parse_bytes(text: str | None) -> int | None:
     return int(found[1]) * UNITS[found[2] or ""]
 
 
+@writes_folder("{name}.c", "{name}.h")
 def emit_c(
     model: options.ModelFile,
     output: Annotated[Path | None, Option("-o", "--output", help="Write NAME.c and NAME.h in this folder.")] = None,

@@ -5,11 +5,13 @@ from typer import Option
 
 from fusewright import api, tools
 from fusewright.cli import options
+from fusewright.cli.outputs import writes_file
 from fusewright.cli.terminal import print_json, say
 from fusewright.frontends import read
 from fusewright.transforms.extract import named_values
 
 
+@writes_file(".onnx")
 def extract(
     model: options.ModelFile,
     output: Annotated[Path, Option("-o", "--output", help="The .onnx file to write.")],
@@ -23,7 +25,6 @@ def extract(
     shape: options.Shape = None,
 ) -> None:
     """Cut out a part of a model, and save it as ONNX."""
-    options.check_output(output, [".onnx"], model)
     graph = read(model, shapes=options.parse_shapes(shape), keep_unknown=True)
     known = {*named_values(graph), *(origin for node in graph.nodes for origin in node.origins)}
 

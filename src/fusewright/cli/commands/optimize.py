@@ -5,7 +5,8 @@ from typer import Argument, Exit, Option
 
 from fusewright import api, tools
 from fusewright.cli import options
-from fusewright.cli.feeds import feed_for, input_files
+from fusewright.cli.feeds import feed_for
+from fusewright.cli.outputs import writes_file
 from fusewright.cli.terminal import DIFFERENCE_FOUND, complain, plain, print_json, print_rows, say
 from fusewright.errors import Error
 from fusewright.frontends import read
@@ -17,6 +18,7 @@ from fusewright.tools import units
 from fusewright.tools.stages import read_rules
 
 
+@writes_file(".onnx")
 def optimize(
     model: options.ModelFile,
     subject: Annotated[str | None, Argument(metavar="[RULE]", help="After --explain: the one rule to explain.")] = None,
@@ -32,7 +34,6 @@ def optimize(
     shape: options.Shape = None,
 ) -> None:
     """Apply the portable rules, and save standard ONNX."""
-    options.check_output(output, [".onnx"], model, *input_files(inputs))
     extra_rules = read_rules(rules or ())
     if subject and not explain:
         raise Error(f"{subject!r} is one argument too many; name the output with -o")

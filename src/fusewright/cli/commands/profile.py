@@ -5,11 +5,13 @@ from typer import Option
 
 from fusewright import api, tools
 from fusewright.cli import options
-from fusewright.cli.feeds import feed_for, input_files
+from fusewright.cli.feeds import feed_for
+from fusewright.cli.outputs import writes_file
 from fusewright.cli.terminal import print_json, print_table
 from fusewright.tools import tables
 
 
+@writes_file(".json")
 def profile(
     model: options.ModelFile,
     inputs: options.Inputs = None,
@@ -25,7 +27,6 @@ def profile(
     skip: options.Skip = None,
 ) -> None:
     """Time each CPU kernel against this machine's peaks."""
-    options.check_output(output, [".json"], model, *input_files(inputs))
     graph = api.load(model, shapes=options.parse_shapes(shape))
     rule_options = options.rule_options(no_optimize, rules, skip)
     result = tools.profile(graph, feed_for(graph, inputs, seed), threads=threads, repeats=repeats, **rule_options)

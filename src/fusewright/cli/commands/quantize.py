@@ -5,7 +5,8 @@ from typer import Option
 
 from fusewright import api
 from fusewright.cli import options
-from fusewright.cli.feeds import input_files, read_samples
+from fusewright.cli.feeds import read_samples
+from fusewright.cli.outputs import writes_file
 from fusewright.cli.terminal import print_json, print_rows, say
 from fusewright.evaluate.samples import sample_inputs
 from fusewright.tools import units
@@ -13,6 +14,7 @@ from fusewright.tools import units
 RANDOM_SAMPLES = 8
 
 
+@writes_file(".onnx")
 def quantize(
     model: options.ModelFile,
     inputs: Annotated[
@@ -27,7 +29,6 @@ def quantize(
     """Calibrate on samples, and save an int8 model as QDQ ONNX."""
     from fusewright.transforms.quantize import quantize_with_report
 
-    options.check_output(output, [".onnx"], model, *input_files(inputs))
     graph = api.load(model, shapes=options.parse_shapes(shape))
     random = (sample_inputs(graph, seed + number) for number in range(RANDOM_SAMPLES))
     samples = list(read_samples(graph, inputs) if inputs else random)

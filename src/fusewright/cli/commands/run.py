@@ -7,7 +7,8 @@ from typer import Option
 
 from fusewright import api
 from fusewright.cli import options
-from fusewright.cli.feeds import feed_for, input_files, read_feed
+from fusewright.cli.feeds import feed_for, read_feed
+from fusewright.cli.outputs import writes_file
 from fusewright.cli.terminal import print_json, print_rows, say
 from fusewright.ir import STRING, Array, TensorType, is_float
 from fusewright.tools import units
@@ -16,6 +17,7 @@ from fusewright.tools.files import flatten, write_arrays
 SHOWN_ELEMENTS = 4
 
 
+@writes_file(".npz")
 def run(
     model: options.ModelFile,
     inputs: options.Inputs = None,
@@ -32,7 +34,6 @@ def run(
     skip: options.Skip = None,
 ) -> None:
     """Compile a model, run it once, and describe its outputs."""
-    options.check_output(output, [".npz"], model, *input_files(inputs))
     shapes, rule_options = options.parse_shapes(shape), options.rule_options(no_optimize, rules, skip)
     start = time.perf_counter()
     compiled = api.compile(

@@ -5,7 +5,8 @@ from typer import Option
 
 from fusewright import tools
 from fusewright.cli import options
-from fusewright.cli.feeds import feed_for, input_files
+from fusewright.cli.feeds import feed_for
+from fusewright.cli.outputs import writes_file
 from fusewright.cli.terminal import print_json, print_rows, print_table, say
 from fusewright.errors import Error
 from fusewright.evaluate import prepare_inputs
@@ -15,6 +16,7 @@ from fusewright.tools.files import write_text
 from fusewright.tools.summary import Summary
 
 
+@writes_file(".html", ".dot")
 def show(
     model: options.ModelFile,
     inputs: options.Inputs = None,
@@ -29,7 +31,6 @@ def show(
     skip: options.Skip = None,
 ) -> None:
     """Describe a model's shapes and costs, or draw how it compiles."""
-    options.check_output(output, [".html", ".dot"], model, *input_files(inputs))
     is_report = output is not None and output.suffix.lower() == ".html"
     if not is_report and (profile or no_optimize or rules or skip):
         raise Error("--profile, --no-optimize, --rules and --skip concern the report; add -o report.html")

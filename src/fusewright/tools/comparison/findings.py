@@ -9,7 +9,7 @@ from typing import Any
 
 from fusewright.api import save
 from fusewright.ir import Graph
-from fusewright.tools.files import PathLike, replacing, write_arrays
+from fusewright.tools.files import PathLike, write_arrays
 
 REPRODUCER_FILES = ("model.onnx", "inputs.npz", "expected.npz")
 Reproducer = tuple[Graph, dict[str, Any], dict[str, Any]]
@@ -34,10 +34,9 @@ class Finding:
         """Write the reproducer into `folder` as model.onnx, inputs.npz and expected.npz."""
         graph, feed, expected = self.reproducer()
         model_file, inputs_file, expected_file = (Path(folder, name) for name in REPRODUCER_FILES)
-        with replacing(model_file) as draft:
-            save(graph, draft)
         write_arrays(inputs_file, feed)
         write_arrays(expected_file, expected)
+        save(graph, model_file)
 
 
 @dataclass(frozen=True)

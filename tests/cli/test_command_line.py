@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import ml_dtypes
@@ -80,6 +81,8 @@ def test_symbols_unknowns_and_scalars_in_shapes():
         (f"{RUN} cnn.onnx -i text.npy", "text.npy is no .npy"),
         (f"{RUN} cnn.onnx -i pickled.npy", "plain arrays"),
         (f"{RUN} cnn.onnx -i cut.npz", "damaged"),
+        (f"{RUN} cnn.onnx -i other.zip", "other.zip is no .npy"),
+        (f"{RUN} cnn.onnx -i disguised.npz", "disguised.npz is no .npy"),
         (f"{RUN} cnn.onnx -i double.npy", "got float64"),
         (f"{RUN} cnn.onnx -i in.npz -i in.npz", "given twice"),
         (f"{RUN} cnn.onnx -i in.npz -i double.npy", "more arrays"),
@@ -114,11 +117,36 @@ def test_a_users_error_is_one_message_and_changes_no_file(fusewright, line, mess
     np.save("double.npy", np.zeros((1, 3, 8, 8)))
     np.savez("in.npz", image=normal(1, 3, 8, 8))
     Path("cut.npz").write_bytes(Path("in.npz").read_bytes()[:300])
+    for archive, member in {"other.zip": "notes.txt", "disguised.npz": "image.npy"}.items():
+        with zipfile.ZipFile(archive, "w") as file:
+            file.writestr(member, "text")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     status, out, err = fusewright(line)
     assert (status, out) == (2, "")
     assert err.startswith("error: ") and message in err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run {}.onnx",
+        "show {}.tflite",
+        "bench {}.onnx",
+        "compare cnn.onnx {}.onnx",
+        RUN + " cnn.onnx -i {}.npz",
+        RUN + " cnn.onnx -i image={}.npy",
+        RUN + " cnn.onnx -o {}.npz",
+        RUN + " cnn.onnx -o {}/out.npz",
+        "optimize cnn.onnx -o {}.onnx",
+        "optimize cnn.onnx --rules {}.py",
+        "show cnn.onnx -o {}.dot",
+        "emit-c cnn.onnx --shape image=1,3,8,8 -o {}",
+    ],
+)
+def test_a_file_name_that_is_too_long_is_one_message(fusewright, line):
+    status, _, err = fusewright(line.format("n" * 300))
+    assert status == 2 and err.startswith("error: ") and "n" * 300 in err and "Errno" not in err
 
 
 def test_a_failure_on_random_inputs_says_so(fusewright):

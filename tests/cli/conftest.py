@@ -1,0 +1,1 @@
+from command_line import fusewright  # noqa: F401
