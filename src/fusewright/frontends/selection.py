@@ -56,6 +56,14 @@ def select(graph: Graph, shapes: Shapes | None, outputs: Sequence[str] | None) -
     return specialise(graph, sizes_fixed_by(shapes, declared))
 
 
+def with_stored_sizes(graph: Graph) -> Graph:
+    """A TFLite file stores a size for each axis that it leaves open. This is the graph with those sizes."""
+    stored = graph.metadata.get("stored_shapes", {})
+    pairs = (pair for value in graph.inputs for pair in zip(value.shape, stored.get(value.name, ()), strict=False))
+    sizes = {symbol: new for old, new in pairs if (symbol := as_symbol(old))} if stored else {}
+    return specialise(graph, sizes) if sizes else graph
+
+
 def without_unused_inputs(graph: Graph) -> Graph:
     """An input counts as used if it is read, or if it is the only place to learn a size."""
     kept = {value for value in graph.inputs if value in graph.users or value in graph.roots}

@@ -40,7 +40,7 @@ def converts(*kinds: str) -> Callable[[Converter], Converter]:
     return register
 
 
-def read(path: Any, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None) -> Graph:
+def read(path: Any, shapes: Shapes | None = None, outputs: Sequence[str] | None = None) -> Graph:
     """The graph of a .pb or .pbtxt file. By default its outputs are the nodes that nothing reads."""
     nodes, version = parse(Path(path))
     outputs = _unread(nodes) if outputs is None else outputs

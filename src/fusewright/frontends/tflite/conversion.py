@@ -28,9 +28,9 @@ def converts(*kinds: str) -> Callable[[Converter], Converter]:
     return register
 
 
-def read(path: Any, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None) -> Graph:
+def read(path: Path, shapes: Shapes | None, outputs: Sequence[str] | None, signature: str | None = None) -> Graph:
     """The graph of a TFLite file. Its inputs have the sizes in the file, unless `shapes` resizes or names them."""
-    model = parse(Path(path))
+    model = parse(path, signature)
     results = model.outputs
     if outputs is not None:
         named = {tensor.name: tensor for tensor in model.tensors}

@@ -73,14 +73,14 @@ class Model:
     operators: list[Operator]
 
 
-def parse(path: Path) -> Model:
+def parse(path: Path, signature: str | None) -> Model:
     """The main subgraph of the file. Its constants are views of the file's bytes."""
     schema = optional_module("tflite", "tflite")
     try:
         data = path.read_bytes()
         if data[4:8] != b"TFL3":
             raise Error(f"{path} is not a TFLite model")
-        return _Parser(schema, data).model()
+        return _Parser(schema, data).model(signature)
     except OSError as problem:
         raise Error(f"cannot read {path}: {problem.strerror}") from None
     except (*MALFORMED, struct.error) as problem:
@@ -102,9 +102,17 @@ class _Parser:
         self.types, self.kinds = _names(schema.TensorType), _names(schema.BuiltinOperator)
         self.tables = _names(schema.BuiltinOptions)
 
-    def model(self) -> Model:
-        graph = self._entry(self.root, "Subgraphs", 0)
+    def model(self, signature: str | None) -> Model:
+        listed = map(self.root.SignatureDefs, range(self.root.SignatureDefsLength()))
+        signatures = {item.SignatureKey().decode(): item for item in listed}
+        if signature is not None and signature not in signatures:
+            raise Error(f"there is no signature {signature!r}; the file has {list(signatures)}")
+        chosen = None if signature is None else signatures[signature]
+        graph = self._entry(self.root, "Subgraphs", chosen.SubgraphIndex() if chosen else 0)
         tensors = {index: self._tensor(graph.Tensors(index)) for index in range(graph.TensorsLength())}
+        for role in ("Inputs", "Outputs") if chosen else ():
+            for item in map(getattr(chosen, role), range(getattr(chosen, f"{role}Length")())):
+                tensors[item.TensorIndex()].name = item.Name().decode()
         taken: set[str] = set()
         inputs, outputs = (
             [tensors[index] for index in _vector(item)] for item in (graph.InputsAsNumpy(), graph.OutputsAsNumpy())

@@ -25,7 +25,7 @@ from fusewright.targets.mcu.lower.tasks import Task
 from fusewright.targets.mcu.source import Source, Spelling
 
 CPUS: dict[str, Spelling | None] = {"generic": None, "cortex-m4": cortex_m4.spell}
-HUNGRY_RULES = ("merge_sibling_matmuls",)
+RAM_HEAVY_RULES = HUNGRY_RULES = ("merge_sibling_matmuls",)
 """The rules that buy speed with RAM."""
 ARENA_ALIGNMENT = 16
 
