@@ -53,11 +53,11 @@ def test_saving_over_the_file_that_holds_the_weights(graph, tmp_path, small_limi
     bystander.write_text("not ours")
     fw.save(graph, path)
     path.chmod(0o640)
-    mapped = fw.load(path)
-    fw.save(mapped, path)
+    loaded = fw.load(path)
+    fw.save(loaded, path)
     assert len(contents(tmp_path)) == 3 and bystander.exists() and path.stat().st_mode & 0o777 == 0o640
     assert_close(run_onnxruntime(path, {"x": X})[0], EXPECTED)
-    assert_close(run(mapped, {"x": X}, "interpreter")[0], EXPECTED)
+    assert_close(run(loaded, {"x": X}, "interpreter")[0], EXPECTED)
 
 
 @pytest.mark.parametrize("step", ["fsync", "replace"])
@@ -65,14 +65,14 @@ def test_saving_over_the_file_that_holds_the_weights(graph, tmp_path, small_limi
 def test_a_failed_save_changes_nothing(graph, tmp_path, small_limit, monkeypatch, step, problem):
     path = tmp_path / "model.onnx"
     fw.save(graph, path)
-    before, mapped = contents(tmp_path), fw.load(path)
+    before, loaded = contents(tmp_path), fw.load(path)
 
     def fail(*arguments):
         raise problem
 
     monkeypatch.setattr(os, step, fail)
     with pytest.raises(fw.Error if isinstance(problem, OSError) else KeyboardInterrupt):
-        fw.save(mapped, path)
+        fw.save(loaded, path)
     assert contents(tmp_path) == before
 
 

@@ -273,3 +273,18 @@ def test_initializers_that_are_inputs(ir_version, inputs):
     model = parse("(float[1] w, float[1] x) => (y) { y = Sub(x, w) }", 9, ir_version, w=[1.0])
     compiled = fw.compile(model, target="interpreter")
     assert (list(compiled.inputs), compiled([5.0]).tolist()) == (inputs, [4])
+
+
+@pytest.mark.parametrize("target", ["interpreter", "cpu"])
+def test_a_graph_and_a_model_outlive_their_external_data(tmp_path, target):
+    weights = np.arange(4096, dtype=np.float32).reshape(2, 2048)
+    text = """(float[1, 2] x) => (y, words) {
+        y = MatMul(x, weights)
+        words = Cast<to = 8>(y)
+    }"""
+    onnx.save(parse(text, weights=weights), tmp_path / "model.onnx", save_as_external_data=True, location="data")
+    graph, model = fw.load(tmp_path / "model.onnx"), fw.compile(tmp_path / "model.onnx", target=target)
+    assert model.host_nodes or target == "interpreter"
+    (tmp_path / "data").write_bytes(b"")
+    for compiled in (model, fw.compile(graph, target=target)):
+        np.testing.assert_array_equal(compiled.run({"x": np.float32([[1, 0]])})["y"], weights[:1])

@@ -55,7 +55,7 @@ def write(draft: Draft, path: Path) -> None:
             os.replace(temporary, path)
             undo.pop_all()
         for old in stale:
-            old.unlink(missing_ok=True)  # Arrays that are mapped from it stay readable.
+            old.unlink(missing_ok=True)
     except OSError as problem:
         raise Error(f"cannot write {path}: {problem.strerror or problem}") from None
 

@@ -55,6 +55,6 @@ def flags(axes: Value, rank: int) -> Value:
 
 def without_axes(node: OnnxNode, shape: Sequence[Dimension], axes: Value) -> list[Dimension]:
     """The sizes of the axes that are not among `axes`."""
-    count = len(shape) - len(node.scope.contents.elements(axes))
+    count = len(shape) - len(node.scope.shapes.entries(axes))
     order = ops.argsort(flags(axes, len(shape)))
     return node.sizes(ops.gather(vector(shape), ops.slice_axis(order, 0, 0, count)))

@@ -35,12 +35,12 @@ def loop(node: OnnxNode, limit: Value | None = None, condition: Value | None = N
         counter, flag = ([1] * len(port.type.tensor_type.shape.dim) for port in body.input[:2])
         arguments = [reshaped(iteration, counter), ops.constant(np.ones(flag, np.bool_)), *states]
         again, *following[:] = node.scope.call(body, arguments)
-        return [node.scope.contents.folded(as_scalar(again)), *following]
+        return [node.scope.shapes.folded(as_scalar(again)), *following]
 
     count: Any = ops.constant(np.iinfo(np.int64).max) if limit is None else as_scalar(limit)
-    if limit is not None and (sizes := node.scope.contents.dimensions(count)) and not _is_endless(sizes[0]):
+    if limit is not None and (sizes := node.scope.shapes.dimensions(count)) and not _is_endless(sizes[0]):
         count = maximum(sizes[0], 0)
-    start = True if condition is None else node.scope.contents.folded(as_scalar(condition))
+    start = True if condition is None else node.scope.shapes.folded(as_scalar(condition))
     results = ops.while_loop(step, states, count, start)
     # What a sequence holds may show only in the body, which can then make use of it.
     widened = [

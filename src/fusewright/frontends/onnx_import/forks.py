@@ -36,7 +36,7 @@ class _RanksDiffer(Exception):
 
 def _meaning(scope: Scope, condition: Value) -> Any:
     """A key that is equal for conditions that are sure to agree."""
-    sizes = scope.contents.dimensions(condition)
+    sizes = scope.shapes.dimensions(condition)
     return sizes[0] if sizes and len(sizes) == 1 else condition
 
 

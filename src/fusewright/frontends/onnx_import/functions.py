@@ -50,7 +50,7 @@ def _call(node: OnnxNode, function: FunctionProto, defaults: Iterable[AttributeP
         opsets={**node.scope.opsets, **{domain_of(item): item.version for item in function.opset_import}},
         values=ChainMap(given, {name: node.scope.values[name] for name in captured_names(node.proto)}),
         declared=ChainMap({item.name: item.type for item in function.value_info}),
-        contents=node.scope.contents,
+        shapes=node.scope.shapes,
         **naming,
     )
     nodes = _bound(function, attributes, set(function.input) - set(given))

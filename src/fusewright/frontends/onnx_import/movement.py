@@ -12,11 +12,10 @@ import numpy as np
 from fusewright import ops
 from fusewright.errors import GraphError
 from fusewright.frontends.onnx_import.axes import as_input, flags, known_axes, vector, without_axes
-from fusewright.frontends.onnx_import.contents import Element, scalar
 from fusewright.frontends.onnx_import.host import run_on_host
 from fusewright.frontends.onnx_import.node import Fork, OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
-from fusewright.frontends.onnx_import.size_arithmetic import is_equal
+from fusewright.frontends.shape_arithmetic import Element, is_equal, scalar
 from fusewright.ir import Dimension, Value
 from fusewright.ir.dimensions import broadcast, product
 from fusewright.ops.movement import replaced
@@ -37,7 +36,7 @@ def reshape(node: OnnxNode, x: Value, shape: Value | None = None) -> Any:
     assert listed is not None
     if not isinstance(listed.size, int):  # Not even the rank of the result is known.
         return run_on_host(node)
-    entries: list[Any] = node.scope.contents.elements(listed)
+    entries: list[Any] = node.scope.shapes.entries(listed)
     if not node.attribute("allowzero", 0):
         if 0 in entries[x.rank :]:
             raise GraphError(f"a 0 in {entries} copies an axis that {x.type} does not have")
@@ -50,7 +49,7 @@ def reshape(node: OnnxNode, x: Value, shape: Value | None = None) -> Any:
         raise GraphError("only one size can be -1")
     if -1 not in entries and any(isinstance(entry, Element) for entry in entries):
         entries = _filled_at_run_time(x, entries)
-    sizes = [node.scope.contents.size(entry, signed=False) for entry in entries]
+    sizes = [node.scope.shapes.size(entry, signed=False) for entry in entries]
     if -1 in sizes:
         position = sizes.index(-1)
         sizes[position] = _quotient(x.shape, replaced(sizes, position))
@@ -110,7 +109,7 @@ def _squeeze_all(x: Value, first: int = 0) -> Value | Fork:
 def unsqueeze(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
     axes = as_input(node, "axes", axes)
     assert axes is not None
-    rank = x.rank + len(node.scope.contents.elements(axes))
+    rank = x.rank + len(node.scope.shapes.entries(axes))
     if (listed := known_axes(node, axes, rank)) is not None:
         sizes = iter(x.shape)
         return ops.reshape(x, shape=[1 if axis in listed else next(sizes) for axis in range(rank)])

@@ -81,7 +81,7 @@ class OnnxNode:
 
     def known(self, value: Value | None) -> Array | None:
         """The content of a constant, or of a small tensor that follows from constants. Otherwise None."""
-        return None if value is None else self.scope.contents.constant(value)
+        return None if value is None else self.scope.shapes.constant(value)
 
     def constant(self, value: Value, role: str) -> Array:
         """Like `known`, for an input that cannot be left until run time."""
@@ -91,7 +91,7 @@ class OnnxNode:
 
     def sizes(self, value: Value, *, signed: bool = False) -> list[Dimension]:
         """The elements of an integer tensor as sizes. Those that depend on data go through `ops.as_size`."""
-        return self.scope.contents.sizes(value, signed)
+        return self.scope.shapes.sizes(value, signed)
 
     def size(self, value: Value, *, signed: bool = False) -> Dimension:
         """Like `sizes`, for a tensor of one element."""

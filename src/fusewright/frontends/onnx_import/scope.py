@@ -13,7 +13,6 @@ from onnx.shape_inference import InferenceError
 
 from fusewright import ops
 from fusewright.errors import Error, GraphError
-from fusewright.frontends.onnx_import.contents import Contents
 from fusewright.frontends.onnx_import.forks import convert_fork, verdict
 from fusewright.frontends.onnx_import.node import Fork, OnnxNode, label_of
 from fusewright.frontends.onnx_import.registry import Converter
@@ -21,6 +20,7 @@ from fusewright.frontends.onnx_import.schemas import check_signature
 from fusewright.frontends.onnx_import.structure import Functions, check_count, check_depth, needed_nodes
 from fusewright.frontends.onnx_import.support import converter_for
 from fusewright.frontends.onnx_import.tensors import Tensors
+from fusewright.frontends.shape_arithmetic import ShapeEvaluator
 from fusewright.ir import Requirement, Value, is_float, originating_from
 from fusewright.ir.node import describe, serials
 
@@ -35,7 +35,7 @@ class Scope:
         self.opsets, self.functions, self.tensors = opsets, functions, tensors
         self.values: ChainMap[str, Value] = ChainMap()
         self.declared: ChainMap[str, TypeProto] = ChainMap()
-        self.contents = Contents()
+        self.shapes = ShapeEvaluator()
         self.assumed: dict[Any, bool] = {}
         """The conditions of the branches around this scope."""
         self.requirements: list[Requirement] = []
@@ -52,7 +52,7 @@ class Scope:
         check_depth(self.depth + 1)
         inner = copy.copy(self)
         inner.values, inner.declared = self.values.new_child(), self.declared.new_child()
-        inner.contents, inner.depth = Contents(self.contents), self.depth + 1
+        inner.shapes, inner.depth = ShapeEvaluator(self.shapes), self.depth + 1
         vars(inner).update(changes)
         return inner
 
@@ -100,7 +100,7 @@ class Scope:
                 except (Error, *MALFORMED) as problem:
                     raise _naming(problem, node, label) from None if isinstance(problem, Error) else problem
                 for name, result in results.items():
-                    self.values[name] = value = self.contents.folded(result)
+                    self.values[name] = value = self.shapes.folded(result)
                     if value.serial > start and self.origin is None and not _is_literal(value):
                         value.name = self.prefix + name
             first = None

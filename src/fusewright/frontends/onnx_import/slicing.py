@@ -11,11 +11,10 @@ import numpy as np
 from fusewright import ops
 from fusewright.errors import GraphError
 from fusewright.frontends.onnx_import.axes import as_input, flat, known_axes, spread, vector
-from fusewright.frontends.onnx_import.contents import Element, scalar
 from fusewright.frontends.onnx_import.movement import as_scalar
 from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
-from fusewright.frontends.onnx_import.size_arithmetic import is_less
+from fusewright.frontends.shape_arithmetic import Element, is_less, scalar
 from fusewright.ir import STRING, Dimension, Polynomial, Requirement, Value
 from fusewright.ir.dimensions import LARGEST_SIZE, at_most, ceil_divide, maximum, minimum
 from fusewright.ops.movement import normal_axis, replaced
@@ -26,7 +25,7 @@ FAR_END = 10**9
 
 def _for_each_axis(node: OnnxNode, rank: int, axes: Value | None, given: Value | None, default: int) -> list[Any]:
     """The entries of a list that goes with `axes`, with `default` for the axes that are not named."""
-    elements = node.scope.contents.elements
+    elements = node.scope.shapes.entries
     if given is None:
         return [default] * rank
     entries = elements(given)
@@ -69,7 +68,7 @@ def _span(node: OnnxNode, length: Dimension, start: Any, end: Any, step: Any) ->
         node.scope.requirements.append(Requirement(length, "be at most", end, "the length of a sliced axis"))
         end = LARGEST_SIZE
     step = max(-LARGEST_SIZE, min(step, LARGEST_SIZE))
-    start, end = (node.scope.contents.size(bound, signed=True) for bound in (start, end))
+    start, end = (node.scope.shapes.size(bound, signed=True) for bound in (start, end))
     if step > 0:
         # A length is never negative, though its polynomial may not show that.
         start, end = (0 if bound == 0 else _clamped(bound, length, 0, length) for bound in (start, end))
@@ -96,7 +95,7 @@ def _span_by_unknown_step(node: OnnxNode, length: Value, start: Value, end: Valu
     start, end = (ops.where(bound < 0, bound + length, bound) for bound in (start, end))
     start, end = ops.clip(start, 0, length - backwards), ops.clip(end, -backwards, length - backwards)
     count = ops.where(ops.equal(step, 0), -1, ops.maximum((end - start + step - ops.sign(step)) / step, 0))
-    size = node.scope.contents.size
+    size = node.scope.shapes.size
     return size(Element(start, 0), True), size(Element(count, 0), False), size(Element(step, 0), True)
 
 
@@ -134,7 +133,7 @@ def pad(
         raise GraphError(f"there are {pads.size} pads for {count} axes")
     halves = (ops.slice_axis(flat(pads), 0, start, start + count) for start in (0, count))
     low, high = (
-        [node.scope.contents.size(entry, signed=True) for entry in _for_each_axis(node, x.rank, axes, half, 0)]
+        [node.scope.shapes.size(entry, signed=True) for entry in _for_each_axis(node, x.rank, axes, half, 0)]
         for half in halves
     )
     if "value" in node.attributes:

@@ -53,7 +53,7 @@ def number_range(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Va
     start, limit, delta = map(as_scalar, (start, limit, delta))
     if (known := node.known(delta)) is not None and known == 0:
         raise GraphError("delta cannot be 0")
-    ends = [node.scope.contents.dimensions(value) for value in (start, limit)]
+    ends = [node.scope.shapes.dimensions(value) for value in (start, limit)]
     if known is not None and ends[0] and ends[1]:
         distance, step = ends[1][0] - ends[0][0], int(known)
         count = maximum(ceil_divide(distance if step > 0 else -distance, abs(step)), 0)

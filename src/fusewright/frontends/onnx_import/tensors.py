@@ -84,7 +84,7 @@ class Tensors:
 
     def __init__(self, path: Path | None = None, set_aside: dict[str, Array] | None = None) -> None:
         self.path, self.set_aside = path, set_aside or {}
-        self._mapped: dict[Path, Array] = {}
+        self._external: dict[tuple[Path, int, int], Array] = {}
 
     def array(self, proto: onnx.TensorProto | onnx.SparseTensorProto, raw: Array | None = None) -> Array:
         """A read-only array. `raw` stands for the tensor's raw data."""
@@ -93,7 +93,7 @@ class Tensors:
         try:
             type = TensorType(dtype_of(proto.data_type), proto.dims)
             if proto.data_location == onnx.TensorProto.EXTERNAL:
-                raw = self._external(proto)
+                raw = self._read_external(proto, math.prod(proto.dims) * type.dtype.itemsize)
             elif raw is None and proto.HasField("raw_data"):
                 raw = np.frombuffer(proto.raw_data, np.uint8)
             array = _decoded(proto, type, raw)
@@ -113,21 +113,22 @@ class Tensors:
             raise GraphError(f"the sparse tensor {proto.values.name!r} is malformed: {problem}") from None
         return dense
 
-    def _external(self, proto: onnx.TensorProto) -> Array:
+    def _read_external(self, proto: onnx.TensorProto, most: int) -> Array:
+        """At most `most` bytes, in memory of their own: a mapping would tie the graph to whatever the file becomes."""
         entries = {entry.key: entry.value for entry in proto.external_data}
         location = entries.get("location", "")
         path = self._locate(location)
         try:
-            if path not in self._mapped:
-                self._mapped[path] = np.asarray(np.memmap(path, np.uint8, "r"))
-            data = self._mapped[path]
-            offset = int(entries.get("offset", 0))
-            length = int(entries.get("length", len(data) - offset))
+            size, offset = path.stat().st_size, int(entries.get("offset", 0))
+            length = int(entries.get("length", size - offset))
+            if not 0 <= offset <= offset + length <= size:
+                raise Error(f"its external data is {length} bytes at {offset} of {location!r}, which has {size} bytes")
+            key = (path, offset, count := min(length, most))
+            if key not in self._external:  # Tied weights name the same bytes.
+                self._external[key] = np.fromfile(path, np.uint8, count, offset=offset)
         except (OSError, ValueError) as problem:
             raise Error(f"its external data {location!r} cannot be read: {problem}") from None
-        if not 0 <= offset <= offset + length <= len(data):
-            raise Error(f"its external data is {length} bytes at {offset} of {location!r}, which has {len(data)} bytes")
-        return data[offset : offset + length]
+        return self._external[key]
 
     def _locate(self, location: str) -> Path:
         if self.path is None:
@@ -145,7 +146,7 @@ class Tensors:
 
     @property
     def external_files(self) -> list[Path]:
-        return list(self._mapped)
+        return list(dict.fromkeys(path for path, _, _ in self._external))
 
 
 def _lies_beside(data: Path, model: Path) -> bool:
@@ -160,12 +161,11 @@ def _lies_beside(data: Path, model: Path) -> bool:
 def _decoded(proto: onnx.TensorProto, type: TensorType, raw: Array | None) -> Array:
     packed, needed = type.dtype in PACKED, math.prod(proto.dims) * type.dtype.itemsize
     if raw is not None and not packed and not type.dtype.hasobject:
-        # External data without a length runs to the end of its file.
-        if len(raw) < needed or (len(raw) > needed and not proto.external_data):
+        if len(raw) != needed:
             raise GraphError(f"{type} needs {needed} bytes of data, but it has {len(raw)}")
         if type.dtype == np.bool_:
-            return (raw[:needed] != 0).reshape(proto.dims)
-        return np.require(raw[:needed].view(type.dtype).reshape(proto.dims), requirements="A")
+            return (raw != 0).reshape(proto.dims)
+        return np.require(raw.view(type.dtype).reshape(proto.dims), requirements="A")
     if raw is not None:
         proto = onnx.TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=raw.tobytes())
     try:

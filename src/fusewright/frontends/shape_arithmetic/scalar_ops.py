@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from fusewright import ops
 from fusewright.ir import Dimension, Node, Op, Polynomial
 from fusewright.ir.dimensions import at_most, maximum, minimum, product
 
+SizeFunction = Callable[..., Dimension | None]
 SIZE_DTYPES = (np.dtype(np.int64), np.dtype(np.int32), np.dtype(np.bool_))
 
 
@@ -37,7 +37,7 @@ def _remainder(a: Dimension, b: Dimension) -> Dimension | None:
     return None if quotient is None else a - quotient * b
 
 
-ARITHMETIC: dict[Op, Callable[..., Any]] = {
+ARITHMETIC: dict[Op, SizeFunction] = {
     ops.add: operator.add,
     ops.subtract: operator.sub,
     ops.multiply: operator.mul,
@@ -53,15 +53,18 @@ ARITHMETIC: dict[Op, Callable[..., Any]] = {
     ops.less_equal: lambda a, b: 1 - is_less(b, a),
     ops.where: lambda flag, a, b: b + flag * (a - b),
 }
-LOGIC: dict[Op, Callable[..., Any]] = {
+LOGIC: dict[Op, SizeFunction] = {
     ops.bitwise_not: lambda a: 1 - a,
     ops.bitwise_and: minimum,
     ops.bitwise_or: maximum,
 }
-REDUCTIONS: dict[Op, Callable[..., Any]] = {ops.reduce_sum: sum, ops.reduce_product: product}
+REDUCTIONS: dict[Op, SizeFunction] = {
+    ops.reduce_sum: lambda *sizes: sum(sizes),
+    ops.reduce_product: lambda *sizes: product(sizes),
+}
 
 
-def on_sizes(node: Node) -> Callable[..., Any] | None:
+def on_sizes(node: Node) -> SizeFunction | None:
     """What an elementwise node does to sizes."""
     if any(value.dtype not in SIZE_DTYPES for value in (*node.operands, node.output)):
         return None
@@ -72,8 +75,8 @@ def on_sizes(node: Node) -> Callable[..., Any] | None:
     return ARITHMETIC.get(node.op) or (LOGIC.get(node.op) if gives_flags else None)
 
 
-def is_tame(size: Any) -> bool:
-    """Whether a size is simple, and so far from overflow that the machine's integers would agree with Python's."""
+def is_simple(size: Dimension) -> bool:
+    """Whether a size has few terms, and is so far from overflow that int64 arithmetic agrees with Python."""
     if not isinstance(size, Polynomial):
-        return size is not None and abs(size) < 2**31
+        return abs(size) < 2**31
     return len(size.terms) <= 32 and all(len(term) <= 8 and abs(factor) < 2**32 for term, factor in size.terms.items())
