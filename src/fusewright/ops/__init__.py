@@ -100,7 +100,7 @@ from fusewright.ops.movement import (
 )
 from fusewright.ops.normalisation import attention, batch_norm, layer_norm, log_softmax, rms_norm, softmax
 from fusewright.ops.packed import dynamic_quantize, packed_matmul, unpack_bits
-from fusewright.ops.quantised import dequantize, integer_conv, integer_matmul, quantize
+from fusewright.ops.quantised import dequantize, dequantize_blocks, integer_conv, integer_matmul, quantize
 from fusewright.ops.recurrent import recurrent
 from fusewright.ops.reductions import (
     argmax,

@@ -5,17 +5,19 @@ A real factor below one is an int32 `multiplier`, read as a fraction of 2**31, a
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from fusewright.errors import GraphError
+from fusewright.errors import GraphError, UnsupportedError
 from fusewright.ir import Array, Value
 from fusewright.ops.activations import clip, elementwise_composite
 from fusewright.ops.elementwise import absolute, as_dtype, cast, floor, shift_left, shift_right, sign, where
 from fusewright.ops.indexing import gather
 from fusewright.ops.sources import constant
 
+Rounding = Literal["twice", "up", "exact", "even"]
 TIE_BITS = 22
 """Where a multiplier is itself rounded, a result within 2**-TIE_BITS of a half is taken for that half."""
 
@@ -35,30 +37,34 @@ def rounding_shift_right(x: Value, shift: Value) -> Value:
 
 
 @elementwise_composite
-def requantize(accumulator: Value, multiplier: Value, shift: Value, *, rounding: str = "twice") -> Value:
+def requantize(accumulator: Value, multiplier: Value, shift: Value, *, rounding: Rounding = "twice") -> Value:
     """`accumulator * multiplier / 2**(31 + shift)` in int32, for a multiplier >= 0 and a shift from 0 to 31.
 
-    `rounding` is "twice", as TFLite Micro does it: halves up after the product, then away from zero after the
-    shift. Or it is "exact", as ONNX does it: once, with halves to the even neighbour. "even" is like "exact", for a
-    multiplier that only approximates a fraction such as 1/6: see `TIE_BITS`.
+    `rounding` is one of:
+    - "twice": halves go up after the product, then away from zero after the shift, as in TFLite Micro.
+    - "up": once, with halves up, as TFLite Micro rounds int64 sums. Here the shift may be as low as -30.
+    - "exact": once, with halves to the even neighbour, as in ONNX.
+    - "even": like "exact", for a multiplier that only approximates a fraction such as 1/6. See `TIE_BITS`.
     """
     if rounding == "twice":
         return rounding_shift_right(rounding_high_multiply(accumulator, multiplier), shift)
     product, bits = _wide(accumulator) * _wide(multiplier), _wide(shift) + 31
-    if rounding == "exact":
+    if rounding == "up":
+        addend = shift_left(1, bits - 1)
+    elif rounding == "exact":
         addend = shift_left(1, bits - 1) - 1 + (shift_right(product, bits) & 1)
     elif rounding == "even":
         margin = shift_left(1, bits - TIE_BITS)
         addend = shift_left(1, bits - 1) - margin + (shift_right(product, TIE_BITS - 1) & (margin * 2))
     else:
-        raise GraphError(f'the rounding must be "twice", "exact" or "even", not {rounding!r}')
+        raise GraphError(f"the rounding must be one of {get_args(Rounding)}, not {rounding!r}")
     return cast(shift_right(product + addend, bits), dtype=np.int32)
 
 
 @elementwise_composite
 def leading_zeros(x: Value) -> Value:
     """How many zero bits stand above the highest one of a positive int32."""
-    count: Any = 1
+    count = constant(1, np.int32)
     for bits in (16, 8, 4, 2, 1):
         step = where(x < 2 ** (31 - bits), np.array(bits, np.int32), 0)
         x, count = shift_left(x, step), count + step
@@ -76,7 +82,7 @@ def round_half_away(x: Value) -> Value:
     return sign(x) * floor(absolute(x) + float(np.nextafter(np.float32(0.5), np.float32(0))))
 
 
-def split_factor(factor: Any) -> tuple[Array, Array]:
+def split_factor(factor: ArrayLike) -> tuple[Array, Array]:
     """The int32 multipliers and exponents for which `factor` is nearest `multiplier * 2**(exponent - 31)`."""
     fraction, exponent = np.frexp(np.asarray(factor, np.float64))
     multiplier = np.floor(fraction * 2**31 + 0.5)
@@ -86,13 +92,25 @@ def split_factor(factor: Any) -> tuple[Array, Array]:
     return np.where(vanishes, 0, multiplier).astype(np.int32), np.where(vanishes, 0, exponent).astype(np.int32)
 
 
-def scale_by(x: Value, multiplier: Any, exponent: Any, rounding: str = "twice") -> Value:
+def scale_by(x: Value, multiplier: Array | int, exponent: Array | int, rounding: Rounding = "twice") -> Value:
     """`x`, an int32, times a factor from `split_factor`. A positive exponent must not make `x` overflow."""
     if np.any(exponent > 0):
         x = shift_left(x, constant(np.maximum(exponent, 0), np.int32))
     return requantize(
         x, constant(multiplier, np.int32), constant(np.maximum(-exponent, 0), np.int32), rounding=rounding
     )
+
+
+def rescale(x: Value, factor: ArrayLike, rounding: Rounding = "twice") -> Value:
+    """Integers times real factors, in int32. A factor above 1 must not make an int32 `x` overflow."""
+    if not np.all(np.asarray(factor) < 2**30):
+        raise UnsupportedError("the scale of its output is too small for those of its inputs")
+    multiplier, exponent = split_factor(factor)
+    if x.dtype != np.int64:
+        return scale_by(x, multiplier, exponent, rounding)
+    # A 64-bit sum leaves room for only 16 bits of the multiplier.
+    short = np.minimum((multiplier.astype(np.int64) + 2**15) >> 16, 2**15 - 1)
+    return requantize(x, constant(short, np.int32), constant(-16 - exponent, np.int32), rounding="up")
 
 
 def centred(x: Value, zero_point: int) -> Value:
@@ -107,7 +125,7 @@ def narrowed(x: Value, dtype: Any, zero_point: int = 0, low: int | None = None, 
     return as_dtype(clip(x, limits.min if low is None else low, limits.max if high is None else high), dtype)
 
 
-def every_byte(dtype: Any) -> Array:
+def every_byte(dtype: DTypeLike) -> Array:
     """All the values of an 8-bit dtype, in the order that `look_up` expects of a table."""
     return np.arange(256, dtype=np.uint8).view(dtype)
 

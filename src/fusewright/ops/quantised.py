@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
+from fusewright.errors import GraphError
 from fusewright.ir import Shape, Value, composite, is_float
+from fusewright.ir.dimensions import ceil_divide
 from fusewright.ops.activations import clip, elementwise_composite
 from fusewright.ops.elementwise import as_dtype, cast, round
+from fusewright.ops.indexing import gather
 from fusewright.ops.linear import matmul
-from fusewright.ops.movement import along_axis
+from fusewright.ops.movement import along_axis, assume_shape, normal_axis, replaced, respell_axis
+from fusewright.ops.sources import iota
 from fusewright.ops.windows import Steps, conv, respell_window
 
 
@@ -31,7 +34,27 @@ def dequantize(x: Value, scale: Value, zero_point: Value | None = None) -> Value
     return as_dtype(_centred(x, zero_point, np.float32 if is_float(x.dtype) else np.int32), scale.dtype) * scale
 
 
-def _centred(x: Value, zero_point: Value | None, dtype: Any = np.int32) -> Value:
+@composite
+def dequantize_blocks(x: Value, scale: Value, zero_point: Value | None = None, *, axis: int, block_size: int) -> Value:
+    """Like `dequantize`, with a scale and a zero point for each run of `block_size` codes along `axis`."""
+    return dequantize(x, *(item and spread_blocks(item, x, axis, block_size) for item in (scale, zero_point)))
+
+
+dequantize_blocks.normaliser = respell_axis
+
+
+def spread_blocks(parameter: Value, x: Value, axis: int, block_size: int) -> Value:
+    """A scale or zero point with an entry for each block of `x`, repeated for each element. A scalar stays one."""
+    if not parameter.rank:
+        return parameter
+    if block_size < 1 or parameter.rank != x.rank:
+        raise GraphError(f"{parameter.type} cannot have an entry for each block of {block_size} in {x.type}")
+    axis = normal_axis(axis, x.rank)
+    parameter = assume_shape(parameter, shape=replaced(parameter.shape, axis, ceil_divide(x.shape[axis], block_size)))
+    return gather(parameter, iota(size=x.shape[axis]) / block_size, axis=axis)
+
+
+def _centred(x: Value, zero_point: Value | None, dtype: DTypeLike = np.int32) -> Value:
     return as_dtype(x, dtype) if zero_point is None else as_dtype(x, dtype) - as_dtype(zero_point, dtype)
 
 

@@ -38,7 +38,7 @@ def _folded(node: Node, match: Match) -> list[Value] | None:
 
 
 def _folds_early(op: Op) -> bool:
-    late = (ops.constant_op, ops.dequantize, ops.matmul, ops.broadcast_to)
+    late = (ops.constant_op, ops.dequantize, ops.dequantize_blocks, ops.matmul, ops.broadcast_to)
     return op.pure and op not in late and bool(op.meaning or op.definition)
 
 

@@ -10,7 +10,7 @@ from fusewright.ops.fixed_point import TIE_BITS
 
 def requantize(x: Expression, multiplier: Expression, shift: Expression, *, rounding: str) -> Expression | None:
     lanes = max(x.lanes, multiplier.lanes)
-    if lanes == 1 or any(item.dtype != np.int32 for item in (x, multiplier, shift)):
+    if lanes == 1 or rounding == "up" or any(item.dtype != np.int32 for item in (x, multiplier, shift)):
         return None
     x, multiplier, places = lift(x, lanes=lanes), lift(multiplier, lanes=lanes), shift.to(np.uint32)
     if rounding == "twice":

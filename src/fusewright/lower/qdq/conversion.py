@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -17,10 +16,11 @@ from fusewright import ops
 from fusewright.evaluate import run_node
 from fusewright.ir import Array, Graph, Node, Value, map_subgraphs, rebuild, subgraphs
 from fusewright.lower.qdq.rules import CONVOLUTIONS, RULES
-from fusewright.lower.qdq.scaled_integers import Grid, NeedsFloats, Scaled, compact, need, stored
+from fusewright.lower.qdq.scaled_integers import NeedsFloats, Scaled, need, requantized
 from fusewright.ops.fixed_point import every_byte, look_up
+from fusewright.ops.quantisation import Quantisation
 
-STEP_DTYPES = (np.int8, np.uint8, np.int16, np.uint16)
+CODE_DTYPES = (np.int8, np.uint8, np.int16, np.uint16)
 VIEWS = (ops.reshape, ops.transpose, ops.broadcast_to)
 
 
@@ -34,9 +34,9 @@ def integer_arithmetic(graph: Graph) -> Graph:
 
 class _Tracker:
     def __init__(self) -> None:
-        self.arrays: dict[Any, Array] = {}
-        self.scaled: dict[Any, Scaled] = {}
-        self.tables: dict[Any, tuple[Value, Array]] = {}
+        self.arrays: dict[Value, Array] = {}
+        self.scaled: dict[Value, Scaled] = {}
+        self.tables: dict[Value, tuple[Value, Array]] = {}
         """For a function of one 8-bit tensor: that tensor, and the result for each of its values."""
 
     def visit(self, node: Node) -> Sequence[Value]:
@@ -45,7 +45,7 @@ class _Tracker:
             return node.outputs
         with suppress(NeedsFloats):
             if node.op is ops.quantize:
-                return [self._quantised(*node.inputs)]
+                return [self._quantised(node)]
             if node.op is ops.dequantize:
                 self._dequantised(node)
             elif node.op in CONVOLUTIONS and node.inputs[2] and all(value in self.scaled for value in node.inputs[:2]):
@@ -57,18 +57,21 @@ class _Tracker:
                 return [self._on_integers(node)]
         return node.outputs
 
-    def _grid(self, scale: Value, zero_point: Value | None) -> Grid:
-        need(scale in self.arrays and scale.dtype == np.float32 and (zero_point is None or zero_point in self.arrays))
-        need(scale.size != 0 and np.all((self.arrays[scale] > 0) & np.isfinite(self.arrays[scale])))
-        return Grid(compact(self.arrays[scale]), compact(self.arrays.get(zero_point, 0)))
+    def _quantisation(self, node: Node) -> Quantisation:
+        known = [ops.constant(self.arrays[value]) if value in self.arrays else value for value in node.inputs[1:]]
+        found = Quantisation.of(node.with_inputs([node.inputs[0], *known]))
+        if found is None or found.scale.dtype != np.float32 or not found.scale.size:
+            raise NeedsFloats
+        need(np.all((found.scale > 0) & np.isfinite(found.scale)))
+        return found
 
     def _dequantised(self, node: Node) -> None:
-        steps, grid = node.inputs[0], self._grid(*node.inputs[1:])
-        need(steps.shape == node.output.shape and steps.dtype in (*STEP_DTYPES, np.int32))
-        steps = ops.constant(self.arrays[steps]) if steps in self.arrays else steps
-        x = self.scaled[node.output] = Scaled.on(grid, steps)
-        if x.uniform and x.is_bytes and steps.constant is None:
-            self.tables[node.output] = steps, (every_byte(steps.dtype) - x.zero).astype(np.float32) * grid.scale
+        codes, quantisation = node.inputs[0], self._quantisation(node)
+        need(codes.dtype == quantisation.dtype and codes.dtype in (*CODE_DTYPES, np.int32))
+        codes = ops.constant(self.arrays[codes]) if codes in self.arrays else codes
+        x = self.scaled[node.output] = Scaled.read(codes, quantisation)
+        if x.per_tensor and x.is_bytes and codes.constant is None:
+            self.tables[node.output] = codes, quantisation.decode(every_byte(codes.dtype))
 
     def _tabulate(self, node: Node) -> None:
         sources = {self.tables[value][0] for value in node.inputs if value in self.tables}
@@ -86,7 +89,7 @@ class _Tracker:
     def _on_integers(self, node: Node) -> Value:
         need(node.op in RULES and any(value in self.scaled for value in node.inputs))
         x = RULES[node.op](node, *(self.scaled.get(value) or self.arrays.get(value) for value in node.inputs))
-        need(x.steps.shape == node.output.shape)
+        need(x.codes.shape == node.output.shape)
         # Float users of a product read the integer sums, so that it is never computed in floats as well.
         is_product = node.op in (*CONVOLUTIONS, ops.matmul)
         is_bias = node.op is ops.add and not x.error and any(value.op is ops.dequantize for value in node.inputs)
@@ -98,27 +101,27 @@ class _Tracker:
 
     def _conv_then_bias(self, node: Node) -> Sequence[Value]:
         total = self._on_integers(node.with_inputs([*node.inputs[:2], None]))
-        column: Any = ops.along_axis(node.inputs[2], 1, total.rank)
+        column = ops.along_axis(node.inputs[2], 1, total.rank)
+        assert column.node
         return self.visit((total + self.visit(column.node)[0]).node)
 
     def _position(self, node: Node) -> Sequence[Value]:
         x = self.scaled.get(node.inputs[0])
-        return node.with_inputs([x.unclipped().steps]).outputs if x and x.uniform and x.is_bytes else node.outputs
+        return node.with_inputs([x.unclipped().codes]).outputs if x and x.per_tensor and x.is_bytes else node.outputs
 
-    def _quantised(self, x: Value, scale: Value, zero_point: Value) -> Value:
-        grid = self._grid(scale, zero_point)
-        need(zero_point.dtype in STEP_DTYPES and not grid.scale.ndim and not grid.zero_point.ndim)
-        need(max(scale.rank, zero_point.rank) <= x.rank and scale.size == zero_point.size == 1)
+    def _quantised(self, node: Node) -> Value:
+        x, target = node.inputs[0], self._quantisation(node)
+        need(target.dtype in CODE_DTYPES and target.per_tensor)
         if x.node and x.op is ops.concatenate:
-            return x.node.with_inputs([self._stored(part, grid) for part in x.node.inputs]).output
-        return self._stored(x, grid)
+            return x.node.with_inputs([self._codes(part, target) for part in x.node.inputs]).output
+        return self._codes(x, target)
 
-    def _stored(self, x: Value, grid: Grid) -> Value:
+    def _codes(self, x: Value, target: Quantisation) -> Value:
         with suppress(NeedsFloats):
             need(x in self.scaled)
-            return stored(self.scaled[x], grid)
+            return requantized(self.scaled[x], target)
         if x not in self.tables:
-            return ops.quantize(x, grid.scale, grid.zero_point)
+            return target.quantize(x)
         source, reals = self.tables[x]
-        table = ops.quantize(reals, grid.scale, grid.zero_point).node
-        return look_up(run_node(table, [reals, grid.scale, grid.zero_point])[0], source)
+        table = ops.quantize(reals, target.scale, target.zero_point).node
+        return look_up(run_node(table, [reals, target.scale, target.zero_point])[0], source)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, DType, Value
-from fusewright.ops.fixed_point import narrowed, scale_by, split_factor
+from fusewright.ops.fixed_point import Rounding, split_factor
+from fusewright.ops.quantisation import Quantisation, compact
 
 LARGEST_SUM = 2**31 - 2**17
 """Leaves an int32 room for a zero point."""
@@ -28,82 +28,48 @@ class NeedsFloats(Exception):
     """Integers cannot do this faithfully, so the float computation stays."""
 
 
-def need(condition: Any) -> None:
+def need(condition: object) -> None:
     if not condition:
         raise NeedsFloats
 
 
-def compact(array: Any) -> Array:
-    """The array, less the repetition along any axis, and a scalar if all its elements are equal."""
-    array = np.asarray(array)
-    for axis in range(array.ndim):
-        first = array[(*[np.s_[:]] * axis, np.s_[:1])]
-        array = first if np.all(array == first) else array
-    return array.reshape(()) if array.size == 1 else array
+@dataclass(frozen=True, eq=False)
+class Scaled(Quantisation):
+    """The real tensor that `codes` stand for, clipped to `low` and `high`, to within `error`. The scale is float64."""
 
-
-@dataclass(frozen=True)
-class Grid:
-    """The values that a `quantize` can give."""
-
-    scale: Array
-    zero_point: Array
-
-    @property
-    def dtype(self) -> DType:
-        return self.zero_point.dtype
-
-    def nearest(self, real: float) -> int:
-        limits = np.iinfo(self.dtype)
-        return int(np.clip(np.rint(np.float32(real) / self.scale) + self.zero_point, limits.min, limits.max))
-
-
-@dataclass(frozen=True)
-class Scaled:
-    """`clip((steps - zero) * scale, low, high)`, to within `error`. The positive `scale` and `zero` broadcast."""
-
-    steps: Value
-    scale: Array
-    zero: Array
+    codes: Value
     bound: int
-    """The largest that `abs(steps - zero)` can be."""
+    """The largest that `abs(codes - zero_point)` can be."""
     error: float = 0.0
     low: float = -math.inf
     high: float = math.inf
 
     @staticmethod
-    def on(grid: Grid, steps: Value) -> Scaled:
-        limits, zero = np.iinfo(steps.dtype), compact(grid.zero_point).astype(np.int64)
-        bound = int(np.maximum(limits.max - zero, zero - limits.min).max())
-        return Scaled(steps, compact(grid.scale).astype(np.float64), zero, bound)
-
-    @property
-    def uniform(self) -> bool:
-        return not self.scale.ndim and not self.zero.ndim
+    def read(codes: Value, quantisation: Quantisation) -> Scaled:
+        (least, greatest), zero = quantisation.limits, quantisation.zero_point.astype(np.int64)
+        bound = int(np.maximum(greatest - zero, zero - least).max())
+        return Scaled(quantisation.scale.astype(np.float64), quantisation.zero_point, codes, bound)
 
     @property
     def is_bytes(self) -> bool:
-        return self.steps.dtype.itemsize == 1
+        return self.dtype.itemsize == 1
 
     def unclipped(self) -> Scaled:
-        """The same, with a rectifier applied to the steps. Other limits fall between steps and wait for a grid."""
+        """The same, with a rectifier applied to the codes. Other limits fall between codes, so they must wait."""
         need(self.low in (0, -math.inf) and self.high == math.inf)
-        if self.low:
-            return self
-        return replace(self, steps=ops.maximum(self.steps, self.zero.astype(self.steps.dtype)), low=-math.inf)
+        return self if self.low else replace(self, codes=ops.maximum(self.codes, self.zero_point), low=-math.inf)
 
     def centred(self) -> Value:
         need(self.bound <= LARGEST_SUM)
-        steps = ops.as_dtype(self.unclipped().steps, np.int32)
-        return steps - self.zero.astype(np.int32) if self.zero.any() else steps
+        return self.centre(self.unclipped().codes)
 
     def real(self) -> Value:
         return ops.dequantize(self.centred(), self.scale.astype(np.float32))
 
 
-def wide(steps: Value, scale: Any, bound: Any, error: Any = 0.0) -> Scaled:
+def in_int32(steps: Value, scale: Array, bound: float, error: float = 0.0) -> Scaled:
     need(bound <= LARGEST_SUM and np.all(scale > 1e-36))
-    return Scaled(steps, compact(scale), np.array(0), int(bound), float(error))
+    return Scaled(compact(scale), np.zeros((), np.int32), steps, int(bound), float(error))
 
 
 def _times(steps: Value, factor: int) -> Value:
@@ -118,18 +84,18 @@ def plus_constant(x: Scaled, addend: Array) -> Scaled:
     on_grid = np.all(np.abs(steps - np.rint(steps)) <= np.abs(steps) * FLOAT32_ROUNDING)
     finer = 1 if on_grid else 2 ** int(math.log2(LARGEST_SUM / reach))
     total = _times(x.centred(), finer) + np.asarray(np.rint(steps * finer), np.int32)
-    return wide(total, x.scale / finer, reach * finer, x.error + (0 if on_grid else x.scale.max() / finer / 2))
+    return in_int32(total, x.scale / finer, reach * finer, x.error + (0 if on_grid else x.scale.max() / finer / 2))
 
 
 def times_constant(x: Scaled, factor: Array) -> Scaled:
     steps = x.centred() if np.all(factor > 0) else x.centred() * compact(np.sign(factor)).astype(np.int32)
     largest = np.abs(factor).max(initial=0)
-    return wide(steps, x.scale * np.where(factor == 0, largest, np.abs(factor)), x.bound, x.error * largest)
+    return in_int32(steps, x.scale * np.where(factor == 0, largest, np.abs(factor)), x.bound, x.error * largest)
 
 
 def plus(x: Scaled, y: Scaled) -> Scaled:
     """Each is multiplied up to a common scale, from the best fraction for the ratio of the two."""
-    need(x.uniform and y.uniform and x.bound + y.bound <= LARGEST_SUM)
+    need(x.per_tensor and y.per_tensor and 0 < x.bound + y.bound <= LARGEST_SUM)
     coarse, fine = (x, y) if x.scale >= y.scale else (y, x)
     for largest_sum in (EXACT_IN_FLOAT32, LARGEST_SUM):
         ratio = Fraction(float(fine.scale / coarse.scale)).limit_denominator(max(largest_sum // (x.bound + y.bound), 1))
@@ -137,39 +103,39 @@ def plus(x: Scaled, y: Scaled) -> Scaled:
         if (error := abs(scale * ratio.numerator - fine.scale) * fine.bound) <= coarse.scale * LARGEST_ERROR / 16:
             break
     total = _times(coarse.centred(), ratio.denominator) + _times(fine.centred(), ratio.numerator)
-    return wide(
+    return in_int32(
         total, scale, coarse.bound * ratio.denominator + fine.bound * ratio.numerator, x.error + y.error + error
     )
 
 
 def times(x: Scaled, y: Scaled) -> Scaled:
     need(not x.error and not y.error)
-    return wide(x.centred() * y.centred(), x.scale * y.scale, x.bound * y.bound)
+    return in_int32(x.centred() * y.centred(), x.scale * y.scale, x.bound * y.bound)
 
 
-def stored(x: Scaled, grid: Grid) -> Value:
-    """What `quantize` gives for `x`."""
-    need(not grid.scale.ndim and not grid.zero_point.ndim and x.error <= grid.scale * LARGEST_ERROR)
-    low, high, limits = grid.nearest(x.low), grid.nearest(x.high), np.iinfo(grid.dtype)
-    if x.uniform and (x.steps.dtype, x.scale, x.zero) == (grid.dtype, grid.scale, grid.zero_point):
-        return x.steps if (low, high) == (limits.min, limits.max) else ops.clip(x.steps, low, high)
+def requantized(x: Scaled, target: Quantisation) -> Value:
+    """What `quantize` gives for `x`, with one scale and zero point."""
+    need(x.error <= target.scale * LARGEST_ERROR)
+    low, high = target.code_of(x.low), target.code_of(x.high)
+    if x.per_tensor and (x.dtype, x.scale, x.zero_point) == (target.dtype, target.scale, target.zero_point):
+        return x.codes if (low, high) == target.limits else ops.clip(x.codes, low, high)
     steps = replace(x, low=-math.inf, high=math.inf).centred()
-    factor, rounding = _factor_and_rounding(x.scale / np.float64(grid.scale), grid)
-    multiplier, exponent = split_factor(factor)
+    factor, rounding = _factor_and_rounding(x.scale / np.float64(target.scale), target.dtype)
+    _, exponent = split_factor(factor)
     if np.any(exponent > 0):
         need(exponent.max() <= 12)
         # What would overflow on the way up saturates in any case.
         reach = compact(np.where(exponent > 0, 2**30 >> np.maximum(exponent, 0), LARGEST_SUM)).astype(np.int32)
         steps = steps if x.bound <= reach.min() else ops.clip(steps, np.asarray(-reach), reach)
-    return narrowed(scale_by(steps, multiplier, exponent, rounding), grid.dtype, int(grid.zero_point), low, high)
+    return target.requantize(steps, factor, rounding, low, high)
 
 
-def _factor_and_rounding(factor: Array, grid: Grid) -> tuple[Array, str]:
+def _factor_and_rounding(factor: Array, dtype: DType) -> tuple[Array, Rounding]:
     """Bytes get a factor that float32 holds, so that one fused multiply-add can apply it.
 
     The exception is a fraction such as 1/6, whose results can be true halves that its rounding would tip.
     """
-    if grid.dtype.itemsize > 1 or not np.all((factor > 2.0**-100) & (factor < 2.0**100)):
+    if dtype.itemsize > 1 or not np.all((factor > 2.0**-100) & (factor < 2.0**100)):
         return factor, "even"
     short = factor.astype(np.float32).astype(np.float64)
     rounded = np.unique(factor[short != factor])

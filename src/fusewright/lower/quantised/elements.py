@@ -47,7 +47,7 @@ def lower_narrowing(machine: Machine, ranges: Mapping[Value, Range], node: Node,
     sums, multiplier, shift = steps.node.inputs
     if not all(item.dtype == np.int32 for item in steps.node.inputs) or sums.shape != x.shape:
         return None
-    if multiplier.constant is None or shift.constant is None or low > high:
+    if multiplier.constant is None or shift.constant is None or low > high or np.any(shift.constant < 0):
         return None
     if (
         min(low, zero) < limits.min

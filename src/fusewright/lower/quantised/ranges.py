@@ -31,7 +31,7 @@ def requantized(node: Node, x: Array) -> Array:
 
 
 def is_fixed_rescaling(node: Node) -> bool:
-    if node.op is not requantize or node.inputs[0].dtype != np.int32:
+    if node.op is not requantize or node.inputs[0].dtype != np.int32 or node.attributes["rounding"] == "up":
         return False
     multiplier, shift = (value.constant for value in node.inputs[1:])
     return (
