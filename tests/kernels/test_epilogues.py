@@ -1,5 +1,7 @@
 """Rescaling in float32 gives exactly the integers of the interpreter, which does it in 64 bits."""
 
+import itertools
+
 import numpy as np
 import pytest
 from machines import MACHINES, check, integers
@@ -7,11 +9,12 @@ from support import normal, run
 
 import fusewright as fw
 from fusewright import ops
-from fusewright.kernels.scalar.rounding import fuses
+from fusewright.kernels.scalar.rounding import fused, fuses, limited
 from fusewright.lower import lower
 from fusewright.lower.qdq.conversion import integer_arithmetic
 from fusewright.machine import host
 from fusewright.ops.fixed_point import every_byte, look_up, narrowed, scale_by, split_factor
+from fusewright.ops.quantisation import Quantisation
 from fusewright.targets.cpu import compile_for
 
 needs_fusing = pytest.mark.skipif(not fuses(host()), reason="the machine has no fused multiply-add")
@@ -147,3 +150,63 @@ def test_a_long_epilogue_may_overwrite_its_operand(machine, symbolic, rows):
         return ops.reduce_sum(y, axes=1)
 
     check(layers, (rows, 9), machine=machine, symbolic=[0] * symbolic)
+
+
+FUNCTIONS = {
+    "hard swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "rectifier": lambda x: np.maximum(x, 0),
+    "identity": lambda x: x,
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+}
+
+
+@needs_fusing
+@pytest.mark.parametrize("dtype", ["i1", "u1"])
+def test_tables_are_right_for_every_zero_point_and_limit(dtype):
+    """Whether or not it is fitted. A rectifier before the table makes the zero point the lower limit."""
+    random, limits, sums = np.random.default_rng(1), np.iinfo(dtype), np.arange(-1100, 1100, dtype=np.int16)
+    x, outputs, expected = ops.input("x", sums.shape, sums.dtype), [], []
+    for number, zero in enumerate(range(limits.min, limits.max + 1)):
+        ends = sorted(random.integers(limits.min, limits.max + 1, 2).tolist())
+        low, high = [(limits.min, limits.max), (zero, limits.max), ends, (limits.min, ends[0])][number % 4]
+        function = list(FUNCTIONS.values())[number // 4 % 8 % 5]
+        scale, shift = 0.5 ** random.uniform(1, 7), random.choice([limits.min, *ends])
+        reals = function((every_byte(dtype).astype(int) - zero) * scale)
+        table = np.clip(np.rint(reals / scale * random.uniform(0.5, 2)) + shift, limits.min, limits.max).astype(dtype)
+        codes = Quantisation(np.array(1.0), np.array(zero, dtype)).requantize(
+            ops.cast(x, dtype="i4"), 0.25, "exact", low, high
+        )
+        outputs.append(ops.cast(look_up(table, codes), dtype=random.choice([dtype, "i4"])))
+        expected.append(table[np.clip(np.rint(sums / 4).astype(int) + zero, low, high) % 256])
+    graph = fw.Graph([x], outputs)
+    assert 10 < sum(node.op.name == "tabulated" for node in lower(graph, host()).graph.nodes) < 128
+    np.testing.assert_array_equal(compile_for(host(), graph)(sums), expected)
+
+
+@needs_fusing
+def test_a_hard_swish_after_a_rectifier():
+    x, codes = ops.input("x", [256], np.uint8), np.arange(256, dtype=np.uint8)
+    first, second, third = (
+        Quantisation(np.array(scale, np.float32), np.array(zero, np.uint8))
+        for scale, zero in ((0.0471, 128), (0.0285, 0), (0.0238, 100))
+    )
+    rectified = second.dequantize(second.quantize(ops.relu(first.dequantize(x))))
+    graph = fw.Graph([x], third.quantize(ops.hard_swish(rectified)))
+    expected = third.encode(FUNCTIONS["hard swish"](second.decode(second.encode(first.decode(codes)))))
+    np.testing.assert_array_equal(run(graph, {"x": codes}, "cpu")[0], expected)
+
+
+def test_limits_of_either_sign():
+    x, ends = np.float32([-1e30, -7.5, -2, -1e-30, -0.0, 0, 1e-30, 2, 3.25, 1e30]), [-7, -2.0, -0.0, 0, 0.0, 3]
+    pairs = list(itertools.combinations(ends, 2))
+    results = check(lambda x: [limited(x, low=low, high=high) for low, high in pairs], x, tolerance=0)
+    np.testing.assert_array_equal(results, [x.clip(low, high) for low, high in pairs])
+
+
+@needs_fusing
+def test_the_meaning_of_a_fused_multiply_add_rounds_once():
+    """The first product is 2**-24 * (1 - 2**-46), so a sum in float64 would land on a tie."""
+    first = np.float32([1 + 2.0**-23, 2.0**-24 - 2.0**-47, 1 + 2.0**-23])
+    (got,) = check(fused, *np.column_stack([first, normal(3, 999)]), tolerance=0)
+    assert got[0] == first[2]

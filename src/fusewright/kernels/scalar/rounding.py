@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from fusewright.codegen.language import Expression, apply, at_least, no_more_than
-from fusewright.ir import DType, TensorType, Value, primitive
+from fusewright import ops
+from fusewright.codegen.language import Expression, apply
+from fusewright.ir import Array, DType, TensorType, Value, primitive
 from fusewright.ir.requirements import broadcast_shapes
 from fusewright.kernels.scalar.table import spells
 from fusewright.machine import Machine
@@ -25,13 +26,30 @@ def fused(x: Value, factor: Value, addend: Value) -> TensorType:
     return TensorType(x.dtype, broadcast_shapes(x.shape, factor.shape, addend.shape))
 
 
-@primitive
-def limited(x: Value, *, low: float | None = None, high: float | None = None) -> TensorType:
-    """`clip` of a float32 that is not NaN, to a `high` of at least 0, by comparing bits.
+@fused.means
+def _rounded_once(x: Array, factor: Array, addend: Array) -> Array:
+    """float64 holds the product. Where it cannot hold the sum, an odd last bit keeps float32 from seeing a tie."""
+    product = x.astype(np.float64) * factor
+    total = product + addend
+    from_addend = total - product
+    lost = (product - (total - from_addend)) + (addend - from_addend)
+    is_even = np.asarray(total).view(np.int64) & 1 == 0
+    return np.where((lost != 0) & is_even, np.nextafter(total, np.copysign(np.inf, lost)), total)
 
-    Unlike floats, integers are compared on units that do not multiply.
+
+@ops.elementwise_composite
+def limited(x: Value, *, low: float | None = None, high: float | None = None) -> Value:
+    """`clip` of a float32 that is not NaN, by comparing bits, which units that do not multiply can do.
+
+    As signed integers the positive floats are in order, after all the negative ones. As unsigned integers the
+    negative floats are in order of size, after all the positive ones.
     """
-    return x.tensor
+    for limit, is_low in ((low, True), (high, False)):
+        if limit is not None:
+            bits = np.array(limit, np.float32).view(np.uint32 if np.signbit(limit) else np.int32)
+            pick = ops.maximum if is_low != np.signbit(limit) else ops.minimum
+            x = ops.bitcast(pick(ops.bitcast(x, dtype=bits.dtype), bits), dtype=np.float32)
+    return x
 
 
 @primitive
@@ -49,22 +67,12 @@ def float_rescaled(x: Value, factor: Value, *, zero: int, low: int, high: int, d
     return TensorType(dtype, x.shape)
 
 
-fused.elementwise = limited.elementwise = whole.elementwise = float_rescaled.elementwise = True
+fused.elementwise = whole.elementwise = float_rescaled.elementwise = True
 
 
 @spells(fused)
 def _fused(x: Expression, factor: Expression, addend: Expression) -> Expression:
     return apply("fused_multiply_add", x, factor, addend)
-
-
-@spells(limited)
-def _limited(x: Expression, *, low: float | None, high: float | None) -> Expression:
-    bits = x.bits_as(np.int32)
-    if low is not None and low > 0:
-        bits = at_least(bits, int(np.float32(low).view(np.int32)))
-    elif low is not None:  # As unsigned integers, negative numbers come last, in order of size.
-        bits = no_more_than(bits.to(np.uint32), int(np.float32(-abs(low)).view(np.uint32))).to(np.int32)
-    return (bits if high is None else no_more_than(bits, int(np.float32(high).view(np.int32)))).bits_as(np.float32)
 
 
 @spells(whole)

@@ -7,26 +7,28 @@ constants still to be added. Users build what they need from that, and the nodes
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from fusewright import ops
-from fusewright.ir import DType, Graph, Node, Value, rebuild
+from fusewright.evaluate import run_graph
+from fusewright.ir import Array, DType, Graph, Node, Value, rebuild
 from fusewright.kernels.scalar.lookup_tables import tabulated
 from fusewright.kernels.scalar.mathematics import ROUNDER, ROUNDER_BITS
-from fusewright.kernels.scalar.rounding import float_rescaled, fused, limited, whole
-from fusewright.lower.qdq.scaled_integers import EXACT_IN_FLOAT32, compact
-from fusewright.lower.quantised.hard_swish import fit_gate
+from fusewright.kernels.scalar.rounding import ROUNDER_REACH, float_rescaled, fused, limited, whole
+from fusewright.lower.qdq.scaled_integers import EXACT_IN_FLOAT32
+from fusewright.lower.quantised.hard_swish import HardSwish, fit_hard_swish
 from fusewright.lower.quantised.operands import BYTES
 from fusewright.lower.simplify import fold_constants
+from fusewright.ops.quantisation import compact
 
 
-def _float(number: float) -> Value:
+def _float(number: ArrayLike) -> Value:
     return ops.constant(number, np.float32)
 
 
-def _plus(x: Value, addend: Any) -> Value:
+def _plus(x: Value, addend: ArrayLike) -> Value:
     addend = np.asarray(addend).astype(x.dtype)
     return x + ops.constant(compact(addend)) if addend.any() else x
 
@@ -36,10 +38,10 @@ class Held:
     """The integers `value + offset`. In int32 this wraps; a float32 is a `whole`, or lies around `ROUNDER`."""
 
     value: Value
-    offset: Any = 0
+    offset: Array | int = 0
     around_rounder: bool = False
 
-    def shifted(self, addend: Any) -> Held:
+    def shifted(self, addend: ArrayLike) -> Held:
         return replace(self, offset=self.offset + np.asarray(addend, np.int64))
 
     def in_integers(self) -> Held:
@@ -47,7 +49,7 @@ class Held:
             return Held(ops.bitcast(self.value, dtype=np.int32), self.offset + int(ROUNDER) - ROUNDER_BITS)
         return self if self.value.dtype == np.int32 else Held(whole(self.value), self.offset)
 
-    def as_dtype(self, dtype: Any) -> Value:
+    def as_dtype(self, dtype: DTypeLike) -> Value:
         if dtype != np.float32:
             held = self.in_integers()
             return _plus(ops.as_dtype(held.value, dtype), held.offset)
@@ -77,38 +79,44 @@ class Rounded:
         low, high = start + self.low if self.underflows else None, start + self.high if self.overflows else None
         return replace(held, value=limited(held.value, low=low, high=high)).shifted(self.zero)
 
-    def narrowed(self, dtype: DType) -> Value:
-        """The instructions that narrow integers apply the limits too."""
+    def as_bytes(self, dtype: DType) -> Value:
+        """The instructions that pack integers into bytes apply the limits too."""
         return ops.cast(
             ops.clip(self.unlimited().shifted(self.zero).as_dtype(np.int32), self.low, self.high), dtype=dtype
         )
 
 
-def _gated(x: Rounded, entries: bytes) -> Rounded | None:
-    """A table's result by arithmetic, if it holds a hard swish of signed or of unsigned bytes."""
-    chosen = np.arange(x.low, x.high + 1)
+def _as_hard_swish(x: Rounded, entries: bytes) -> Rounded | None:
+    """A table's result by arithmetic, if that gives every entry that `x` can pick, as signed or as unsigned bytes."""
+    # Every code, and steps past both limits.
+    steps = np.array([-ROUNDER_REACH + 1, *range(x.low - x.zero - 1, x.high - x.zero + 2), ROUNDER_REACH - 1])
+    codes = np.clip(steps + x.zero, x.low, x.high)
     for dtype in BYTES:
-        table, limits = np.frombuffer(entries, dtype).astype(np.int64), np.iinfo(dtype)
-        zero = int(table[x.zero % 256])
-        if gate := fit_gate(chosen - x.zero, table[chosen % 256] - zero, limits.min - zero, limits.max - zero):
-            # Below the knee the gate is shut, so one lower limit serves both.
-            steps = limited(
-                x.unlimited().as_dtype(np.float32), low=max(x.low - x.zero, -gate.knee), high=x.high - x.zero
-            )
-            opening = limited(fused(steps, _float(gate.top / (2 * gate.knee)), _float(gate.top / 2)), high=gate.top)
-            reached = gate(chosen - x.zero) + zero
-            passed = reached.min() < limits.min, reached.max() > limits.max
-            return Rounded(steps, opening, zero, limits.min, limits.max, *passed)
+        table, (low, high) = np.frombuffer(entries, dtype).astype(np.int64), (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        zero, wanted = int(table[x.zero % 256]), table[codes % 256]
+        if curve := fit_hard_swish(codes - x.zero, wanted - zero, low - zero, high - zero):
+            # The fit only proposes. The proof runs the very nodes that the kernel is made of.
+            trial = Rounded(*_factors(replace(x, x=_float(steps), factor=_float(1)), curve), zero, low, high)
+            (results,) = run_graph(Graph([], [trial.unlimited().shifted(zero).as_dtype(np.int32)]), [])
+            if np.array_equal(results.clip(low, high), wanted):
+                return Rounded(*_factors(x, curve), zero, low, high, results.min() < low, results.max() > high)
     return None
+
+
+def _factors(x: Rounded, curve: HardSwish) -> tuple[Value, Value]:
+    """The steps of `x`, and their hard sigmoid. That is zero below the knee, so one lower limit serves both."""
+    low, high = max(x.low - x.zero, -curve.knee), x.high - x.zero
+    steps = limited(x.unlimited().as_dtype(np.float32), low=low, high=max(low, high))
+    return steps, limited(fused(steps, _float(curve.top / (2 * curve.knee)), _float(curve.top / 2)), high=curve.top)
 
 
 class _Shortener:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.held: dict[Any, Held] = {}
-        self.rounded: dict[Any, Rounded] = {}
+        self.held: dict[Value, Held] = {}
+        self.rounded: dict[Value, Rounded] = {}
 
-    def visit(self, node: Node, inputs: list[Any]) -> Value | None:
+    def visit(self, node: Node, inputs: list[Value]) -> Value | None:
         if not node.op.elementwise or node.inputs[0] is None or node.inputs[0].shape != node.output.shape:
             return None
         result, dtype = node.output, node.output.dtype
@@ -120,9 +128,9 @@ class _Shortener:
                 self.rounded[result] = found
             elif dtype == np.int32:
                 self.held[result] = found
-        return found.narrowed(dtype) if isinstance(found, Rounded) else found.as_dtype(dtype)
+        return found.as_bytes(dtype) if isinstance(found, Rounded) else found.as_dtype(dtype)
 
-    def _shortened(self, node: Node, inputs: list[Any]) -> Held | Rounded | None:
+    def _shortened(self, node: Node, inputs: list[Value]) -> Held | Rounded | None:
         op, dtype, rounded = node.op, node.output.dtype, self.rounded.get(node.inputs[0])
         x = self.held.get(node.inputs[0]) or Held(inputs[0])
         if op is float_rescaled:
@@ -131,9 +139,9 @@ class _Shortener:
         if op is whole:
             return x
         if op is tabulated and rounded:
-            return _gated(rounded, node.attributes["entries"])
+            return _as_hard_swish(rounded, node.attributes["entries"])
         if op is ops.cast and rounded:
-            source = np.iinfo(node.inputs[0].dtype)  # type: ignore[union-attr]
+            source = np.iinfo(node.inputs[0].dtype)
             same_numbers = dtype == np.int32 and source.min <= rounded.low and rounded.high <= source.max
             return rounded if dtype in BYTES else rounded.limited() if same_numbers else None
         if op is ops.cast:
