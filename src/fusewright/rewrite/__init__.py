@@ -1,5 +1,6 @@
 """Finding patterns in graphs and replacing them. This package knows no particular op."""
 
+from fusewright.rewrite.bindings import Attributes, Constant, Result
 from fusewright.rewrite.driver import rewrite
 from fusewright.rewrite.explanation import Explanation, Firing, NearMiss
 from fusewright.rewrite.matching import Match, Query, as_query, each_node, find, whole_graph

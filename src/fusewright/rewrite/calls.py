@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -21,13 +20,15 @@ class Call(Pattern):
 
     __iter__ = None
 
-    def __init__(self, op: Op, inputs: Sequence[Any], attributes: dict[str, Any]) -> None:
+    def __init__(self, op: Op, inputs: Sequence[object], attributes: dict[str, object]) -> None:
         self.op, self.index, self.first = op, 0, self
         spread = [item for item in inputs if isinstance(item, Spread)]
         self.further_inputs = spread[0].variable if spread else None
-        self.inputs = [as_pattern(item) for item in (inputs[: inputs.index(spread[0])] if spread else inputs)]
+        listed = inputs[: inputs.index(spread[0])] if spread else inputs
+        self.inputs = [None if item is None else as_pattern(item) for item in listed]
         self.parts = [item for item in self.inputs if item is not None]
-        self.other_attributes = attributes.pop(OTHER_ATTRIBUTES, None)
+        others = attributes.pop(OTHER_ATTRIBUTES, None)
+        self.other_attributes = others if isinstance(others, Pattern) else None
         self.open = {name: item for name, item in attributes.items() if isinstance(item, Pattern)}
         unmentioned = op.defaults if self.other_attributes is None else {}
         self.fixed = {name: frozen(item) for name, item in (unmentioned | attributes).items() if name not in self.open}
@@ -45,7 +46,7 @@ class Call(Pattern):
     def root_ops(self) -> set[Op]:
         return {self.op}
 
-    def match(self, found: Any, search: Search, user: Node | None) -> Ways:
+    def match(self, found: object, search: Search, user: Node | None) -> Ways:
         node = found.node if isinstance(found, Value) and found.index == self.index else None
         if self.first in search.bound:
             if search.bound[self.first] is node:
@@ -68,13 +69,15 @@ class Call(Pattern):
         search.nodes.pop()
         del search.bound[self.first]
 
-    def _forgive_other_op(self, found: Any, search: Search, user: Node | None) -> Ways:
+    def _forgive_other_op(self, found: object, search: Search, user: Node | None) -> Ways:
         node = found.node if isinstance(found, Value) and user else None
         for operand in node.operands if node else ():
             if operand.op is self.op:
-                for _ in search.forgive(lambda: f"it stands between {self.op.name} and its user in the pattern", node):
+                for _ in search.forgive(lambda: f"it stands between {self.op.name} and the next op of the rule", node):
                     yield from self.match(operand, search, user)
-        yield from search.forgive(lambda: f"it reads {describe(found)}, not {self.op.name}", user, wrong_op=True)
+        yield from search.forgive(
+            lambda: f"it reads {describe(found)} where the rule needs a result of {self.op.name}", user, wrong_op=True
+        )
 
     def _match_attributes(self, seen: Node, search: Search, node: Node) -> Ways:
         actual, wanted = seen.attributes, self.fixed
@@ -95,18 +98,22 @@ class Call(Pattern):
         for _ in search.forgive(reason, node) if wrong else [None]:
             yield from match_all(pairs, search, node)
 
-    def _match_inputs(self, inputs: tuple[Any, ...], search: Search, node: Node) -> Ways:
+    def _match_inputs(self, inputs: tuple[Value | None, ...], search: Search, node: Node) -> Ways:
         count = len(self.inputs)
         if len(inputs) < count or (len(inputs) > count and self.further_inputs is None):
             return iter(())
-        pairs: list[tuple[Pattern, Any]] = []
+        pairs: list[tuple[Pattern, object]] = []
         fault = ""
         for pattern, value in zip(self.inputs, inputs, strict=False):
             if pattern is None:
-                fault = fault if value is None else f"the pattern has no place for the input {describe(value)}"
+                fault = (
+                    fault
+                    if value is None
+                    else f"it also reads {describe(value)}, and the rule is for nodes without that operand"
+                )
             elif value is None and not _may_be_absent(pattern):
-                fault = "an input that the pattern needs is absent"
-            elif type(pattern) is Literal and self.op.elementwise and _adds_axes(value, inputs):
+                fault = "it lacks an optional operand that the rule needs"
+            elif value and type(pattern) is Literal and self.op.elementwise and _adds_axes(value, inputs):
                 fault = f"the constant {value.type} adds axes to the result"
             else:
                 pairs.append((pattern, value))
@@ -130,6 +137,9 @@ class Call(Pattern):
         return None
 
 
+Pattern.call = Call
+
+
 def _may_be_absent(pattern: Pattern) -> bool:
     if isinstance(pattern, Variable):
         return pattern.may_be_absent
@@ -140,8 +150,8 @@ def _adds_axes(operand: Value, inputs: Sequence[Value | None]) -> bool:
     return operand.rank > 0 and all(other.rank < operand.rank for other in inputs if other and other is not operand)
 
 
-def _same_attribute(wanted: Any, actual: Any) -> bool:
+def _same_attribute(wanted: object, actual: object) -> bool:
     if isinstance(wanted, np.ndarray) or isinstance(actual, np.ndarray):
-        return np.array_equal(wanted, actual)
+        return np.array_equal(np.asarray(wanted), np.asarray(actual))
     # Model files hold float attributes in single precision.
     return wanted == actual or (isinstance(wanted, float) and float(np.float32(wanted)) == actual)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -42,18 +42,23 @@ class Driver:
         self.explanation, self.limit = explanation, limit
         self.fired: list[tuple[Rule, str]] = []
         self._lineages: dict[Node, Lineage] = {}
-        self._misses: dict[tuple[Rule, Node | None], NearMiss] = {}
+        self._misses: dict[Node | None, dict[Rule, tuple[Hashable, NearMiss]]] = {}
+        """By the node at which the rule was tried. Each comes with a key for the place that it blames."""
+        self._stage: set[Rule] = set()
 
     def run(self, graph: Graph) -> Graph:
         with originating_from(()):
             result = self._rewrite(graph)
         if self.explanation is not None:
-            self.explanation.near_misses += self._misses.values()
+            # A rule is tried in several stages and from several nodes. Its last word on each place counts.
+            latest = {(rule, place): miss for at in self._misses.values() for rule, (place, miss) in at.items()}
+            self.explanation.near_misses += latest.values()
         return result
 
     def _rewrite(self, graph: Graph) -> Graph:
         workspace = Workspace(graph, self._rewrite)
         for stage in self.stages:
+            self._stage = set(stage)
             self._sweep(workspace, [rule for rule in stage if rule.query is not whole_graph])
             for rule in stage:
                 if rule.query is whole_graph and len(self.fired) < self.limit:
@@ -84,7 +89,7 @@ class Driver:
             if changes:
                 self._fire(rule, next(old.node for old in changes if old.node), match, changes, workspace)
         except Declined as declined:
-            self._misses[rule, None] = NearMiss(rule.name, "the graph", (), declined.reason)
+            self._misses.setdefault(None, {})[rule] = None, NearMiss(rule.name, "the graph", (), declined.reason)
         except Exception as problem:
             raise _blamed(rule, "the graph", problem) from problem
 
@@ -103,9 +108,19 @@ class Driver:
                 return True
             if match.steps:
                 exhausted.update((rule, step.output) for step in match.steps)
-        if self.explanation is not None and (miss := miss if matched else rule.query.near_miss(node, workspace)):
-            self._misses[rule, node] = NearMiss(rule.name, miss[0].label, miss[0].origins, miss[1])
+        if self.explanation is not None:
+            if not matched and rule.reports_mismatches:
+                miss = rule.query.near_miss(node, workspace)
+            self._note_miss(rule, node, miss)
         return False
+
+    def _note_miss(self, rule: Rule, node: Node, miss: tuple[Node, str] | None) -> None:
+        if miss:
+            blamed, reason = miss
+            record = NearMiss(rule.name, blamed.label, blamed.origins, reason)
+            self._misses.setdefault(node, {})[rule] = blamed.origins or blamed, record
+        elif node in self._misses:
+            self._misses[node].pop(rule, None)
 
     def _fire(self, rule: Rule, node: Node, match: Match, changes: dict[Value, Value], workspace: Workspace) -> None:
         generation, rules = max(self._lineages.get(inner, Lineage()) for inner in (node, *match.nodes))
@@ -120,8 +135,10 @@ class Driver:
         self._lineages.update(dict.fromkeys(added, Lineage(generation + 1, (*rules[-7:], rule.name))))
         self.fired.append((rule, node.label))
         if self.explanation is not None:
-            for inner in involved:
-                self._misses.pop((rule, inner), None)
+            # The rules of this stage will be tried again on what has replaced these nodes.
+            for inner in involved.keys() & self._misses.keys():
+                for other in self._stage.intersection(self._misses[inner]):
+                    self._note_miss(other, inner, None)
             matched, built = (tuple(inner.op.name for inner in nodes) for nodes in (involved, added))
             self.explanation.firings.append(Firing(rule.name, node.label, origins, matched, built))
 

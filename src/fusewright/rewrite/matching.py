@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from fusewright.rewrite.calls import Call
 from fusewright.rewrite.equivalence import equivalent_ops
 from fusewright.rewrite.parameters import CallByName
 from fusewright.rewrite.patterns import Pattern, Variable
-from fusewright.rewrite.search import RuleError, Search, Uses, Ways
+from fusewright.rewrite.search import RuleError, Search, Uses, Ways, source_name
 from fusewright.rewrite.workspace import Workspace
 
 SMALL_FAN_OUT = 16
@@ -65,10 +65,10 @@ class Match:
                 if value in gone:
                     continue
                 if self.is_output(value):
-                    return node, "its result is an output of the graph"
+                    return node, "its result is an output of the graph, so it would be computed twice"
                 for user in self.graph.users.get(value, ()):
                     if user not in inside:
-                        return node, f"its result is also used by {user.label}"
+                        return node, f"its result is also used by {source_name(user)}, so it would be computed twice"
         return None
 
 
@@ -131,7 +131,7 @@ def each_node(*ops: Op, where: Callable[[Op], bool] = lambda op: True) -> Query:
 class PatternQuery(Query):
     """The pattern that a function returns when it is called on a variable for each parameter."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         call = CallByName(function)
         self.variables = {name: Variable(name, default is None) for name, _, default in call.parameters}
         self.names = list(self.variables)
@@ -139,8 +139,9 @@ class PatternQuery(Query):
             result = call(self.variables)
         except (TypeError, AttributeError) as problem:
             raise RuleError(f"a pattern can only apply ops to its parameters: {problem}") from problem
-        self.outputs: list[Pattern] = list(result) if isinstance(result, (tuple, list)) else [result]
-        if not self.outputs or not all(isinstance(item, Pattern) and item.root_ops() for item in self.outputs):
+        results = result if isinstance(result, (tuple, list)) else [result]
+        self.outputs = [item for item in results if isinstance(item, Pattern) and item.root_ops()]
+        if not results or len(self.outputs) < len(results):
             raise RuleError("a pattern must return the result of an op on its parameters, or a tuple of such results")
         self.ops = self.outputs[0].root_ops() or set()
 
@@ -154,7 +155,7 @@ class PatternQuery(Query):
                 for outputs in self._complete(search, (value,)):
                     yield self._snapshot(search, outputs)
 
-    def matches_given(self, bindings: Mapping[str, Any], graph: Uses) -> Iterator[Match]:
+    def matches_given(self, bindings: Mapping[str, object], graph: Uses) -> Iterator[Match]:
         """The matches in which these variables have these values."""
         search = Search(graph)
         search.bound.update({self.variables[name]: found for name, found in bindings.items()})
@@ -170,11 +171,8 @@ class PatternQuery(Query):
                         return None
                     # With an op missing, most of the pattern must be there, or every node would be a near miss.
                     close = not search.wrong_op or len(search.nodes) >= max(2, 2 / 3 * _op_count(self.outputs))
-                    if close and (not search.wrong_op, len(search.nodes)) > rank:
-                        best, rank = (
-                            (search.fault[0] or node, search.fault[1]),
-                            (not search.wrong_op, len(search.nodes)),
-                        )
+                    if close and (closeness := (not search.wrong_op, len(search.nodes))) > rank:
+                        best, rank = (search.fault[0] or node, search.fault[1]), closeness
         return best
 
     def _complete(self, search: Search, found: tuple[Value, ...]) -> Iterator[tuple[Value, ...]]:
@@ -209,7 +207,7 @@ def _op_count(outputs: Sequence[Pattern]) -> int:
     return sum(isinstance(pattern, Call) for pattern in seen)
 
 
-def as_query(pattern: Any) -> Query:
+def as_query(pattern: object) -> Query:
     """Prepare a pattern once, to match it in many places."""
     if isinstance(pattern, Query):
         return pattern
@@ -218,10 +216,10 @@ def as_query(pattern: Any) -> Query:
     return each_node(pattern) if isinstance(pattern, Op) else PatternQuery(pattern)
 
 
-def find(graph: Graph, pattern: Any) -> list[Match]:
+def find(graph: Graph, pattern: object) -> list[Match]:
     """Every match of `pattern` (a function, an op or a rule) in the graph and its subgraphs. Matches may overlap."""
     query = as_query(getattr(pattern, "query", pattern))
-    found: dict[Any, Match] = {}
+    found: dict[Hashable, Match] = {}
     graphs = [graph]
     for current in graphs:
         later_steps: set[Value] = set()

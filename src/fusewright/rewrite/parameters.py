@@ -10,13 +10,13 @@ from typing import Any
 class CallByName:
     """Calls `function` with the entry of a mapping for each parameter, unpacked for `*name` and `**name`."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
         self.parameters = [(item.name, item.kind, item.default) for item in signature(function).parameters.values()]
 
-    def __call__(self, known: Mapping[str, Any]) -> Any:
-        positional: list[Any] = []
-        named: dict[str, Any] = {}
+    def __call__(self, known: Mapping[str, Any]) -> object:
+        positional: list[object] = []
+        named: dict[str, object] = {}
         for name, kind, default in self.parameters:
             item = known.get(name, default)
             if kind <= Parameter.POSITIONAL_OR_KEYWORD:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from fusewright.ir import Node, Op
 from fusewright.rewrite.matching import Match, PatternQuery, Query
@@ -53,7 +52,7 @@ class Repetition(Query):
 
 
 def repeated(
-    step: Callable[..., Any], *, carried: str | Sequence[str], same: str | Sequence[str] = (), at_least: int = 2
+    step: Callable[..., object], *, carried: str | Sequence[str], same: str | Sequence[str] = (), at_least: int = 2
 ) -> Query:
     """The longest chain of matches of `step`, in which the outputs of one are the `carried` parameters of the next.
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -22,7 +21,7 @@ class Declined(Exception):
         self.reason, self.node = reason, node
 
 
-def need(condition: Any, reason: str) -> None:
+def need(condition: object, reason: str) -> None:
     """In a replacement: leave this match alone unless `condition` holds. Explanations give the `reason`."""
     if not condition:
         raise Declined(reason)
@@ -31,9 +30,11 @@ def need(condition: Any, reason: str) -> None:
 class Rule:
     """Make one with `rule`."""
 
-    def __init__(self, pattern: Any, replacement: Callable[..., Any], name: str, shared: bool = False) -> None:
+    def __init__(self, pattern: object, replacement: Callable[..., object], name: str, shared: bool = False) -> None:
         self.name, self.replacement, self.shared = name, replacement, shared
         self.description = " ".join((inspect.getdoc(replacement) or "").split("\n\n")[0].split())
+        self.reports_mismatches = True
+        """Whether explanations list the places where the pattern nearly fits, or only the matches that it declines."""
         self._call = CallByName(replacement)
         try:
             self.query = as_query(pattern)
@@ -54,14 +55,14 @@ class Rule:
             need(not any(node.requirements for node in match.nodes), f"the replacement is ill-typed: {problem}")
             raise
         if result is None:
-            need(len(match.nodes) < 2, "the replacement returned None")
+            need(len(match.nodes) < 2 or not self.reports_mismatches, "the rule declined; `need` would let it say why")
             return {}
         changes = {old: _checked(old, new) for old, new in _paired(match, result) if new is not old}
         if match.steps:
             self._check_users(match, list(changes))
         return changes
 
-    def _check_users(self, match: Match, replaced: Any) -> None:
+    def _check_users(self, match: Match, replaced: Sequence[Value]) -> None:
         if not self.shared and len(match.nodes) > 1 and (leak := match.leak(replaced)):
             raise Declined(leak[1], leak[0])
 
@@ -69,7 +70,7 @@ class Rule:
         return f"<Rule {self.name}>"
 
 
-def _paired(match: Match, result: Any) -> list[tuple[Value, Any]]:
+def _paired(match: Match, result: object) -> list[tuple[Value, object]]:
     if isinstance(result, Mapping):
         return list(result.items())
     if match.steps and isinstance(result, list):
@@ -82,7 +83,7 @@ def _paired(match: Match, result: Any) -> list[tuple[Value, Any]]:
     return [(old, new) for old, new in zip(match.outputs, results, strict=True) if new is not None]
 
 
-def _checked(old: Value, new: Any) -> Value:
+def _checked(old: Value, new: object) -> Value:
     if isinstance(new, (np.ndarray, np.generic, int, float)):
         new = Value.operators["as_value"](new, old.dtype if type(new) in (int, float) else None)
     if not isinstance(new, Value):
@@ -93,11 +94,13 @@ def _checked(old: Value, new: Any) -> Value:
     if tensors and (old.dtype, old.rank) == (new.dtype, new.rank):
         verdicts = [Requirement(a, "equal", b, "").verdict() for a, b in zip(old.shape, new.shape, strict=True)]
         if False not in verdicts:
-            raise Declined(f"the replacement is {new.type}, which may differ from {old.type}")
+            raise Declined(
+                "the open sizes of its result may differ from the original's; fixing the inputs' shapes may help"
+            )
     raise RuleError(f"it changes the type {old.type} to {new.type}")
 
 
-def rule(pattern: Any, *, name: str | None = None, shared: bool = False) -> Callable[[Callable[..., Any]], Rule]:
+def rule(pattern: object, *, name: str | None = None, shared: bool = False) -> Callable[[Callable[..., object]], Rule]:
     """Decorates a function that builds the replacement for `pattern`.
 
         @rule(lambda x: x * ops.sigmoid(x))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, Protocol
 
+import numpy as np
+
 from fusewright.errors import Error
-from fusewright.ir import Node, Value
+from fusewright.ir import Node, TensorType, Value
 
 Ways = Iterator[None]
 """Yields once for each way to match, with the `Search` in that state, and undoes its changes when resumed."""
@@ -31,14 +33,14 @@ class Search:
 
     def __init__(self, graph: Uses, lenient: bool = False) -> None:
         self.graph, self.lenient = graph, lenient
-        self.bound: dict[Any, Any] = {}
+        self.bound: dict[Hashable, Any] = {}
         self.nodes: list[Node] = []
         self.kept: list[Node] = []
         """The matched nodes that may have users outside the match."""
         self.fault: tuple[Node | None, str] | None = None
         self.wrong_op = False
 
-    def bind(self, key: Any, found: Any) -> Ways:
+    def bind(self, key: Hashable, found: object) -> Ways:
         self.bound[key] = found
         yield
         del self.bound[key]
@@ -51,8 +53,21 @@ class Search:
             self.fault, self.wrong_op = None, False
 
 
-def describe(found: Any) -> str:
-    """How explanations name a value or an attribute."""
+def describe(found: object) -> str:
+    """How explanations name a value or an attribute: by the names in the user's file, and without size formulas."""
     if not isinstance(found, Value):
         return repr(found)
-    return f"{found.type} from {found.node.label}" if found.node else f"the input {found.name!r} ({found.type})"
+    if found.op and found.op.name == "constant" and found.size == 1:
+        return f"the constant {np.ravel(np.asarray(found.constant))[0]!s}"
+    has_formula = isinstance(found.type, TensorType) and not isinstance(found.size, int)
+    type = f"{found.dtype.name}, {found.rank} axes" if has_formula else found.type
+    if found.node is None:
+        return f"the input {found.name!r} ({type})"
+    if not found.node.operands and found.name:
+        return f"{found.name!r} ({type})"
+    return f"the result of {source_name(found.node)} ({type})"
+
+
+def source_name(node: Node) -> str:
+    """The last source node that it stands for, which is the one that gives its result."""
+    return repr(node.origins[-1]) if node.origins else node.op.name

@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 
@@ -29,7 +28,7 @@ class ChangedResult(RuleError):
 
 
 def verified_rewrite(
-    graph: Graph, *stages: Iterable[Rule], feed: Mapping[str, Any], explanation: Explanation | None = None
+    graph: Graph, *stages: Iterable[Rule], feed: Mapping[str, object], explanation: Explanation | None = None
 ) -> Graph:
     """Like `rewrite`, but runs the graph on `feed` before and after, and fails if an output has changed."""
     driver = Driver(stages, explanation)
@@ -63,7 +62,7 @@ def _rounds_coarsely(node: Node) -> bool:
     return any(map(is_float, read)) and any(dtype.itemsize <= 2 and dtype != np.bool_ for dtype in made)
 
 
-def _difference(actual: Any, expected: Any, tolerance: float) -> str:
+def _difference(actual: object, expected: object, tolerance: float) -> str:
     if isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
         return next(filter(None, map(_difference, actual, expected, repeat(tolerance))), "")
     if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):

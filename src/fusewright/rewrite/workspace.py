@@ -7,7 +7,6 @@ import heapq
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any
 
 from fusewright.ir import Graph, Node, Symbol, Value, subgraphs, topological_order
 from fusewright.ir.attributes import attribute_key
@@ -35,20 +34,20 @@ class Workspace:
         self._queued: set[Node] = set()
         self._by_content: dict[Hashable, Node] = {}
         self._successors: dict[Value, Value] = {}
-        copies: dict[Any, Any] = {}
+        copies: dict[Value, Value] = {}
         for node in graph.nodes:
             bodies = {name: rewrite_body(body) for name, body in subgraphs(node).items()}
             self._add(node, copies, (), node.origins, bodies)
         for value, copy in copies.items():
             copy.name = value.name
         self._outputs = {name: copies.get(value, value) for name, value in graph.outputs.items()}
-        self._sizes = {symbol: copies.get(source, source) for symbol, source in graph.sizes.items()}
+        self._sizes = {symbol: source and copies.get(source, source) for symbol, source in graph.sizes.items()}
         self.roots: set[Value] = {*self._outputs.values(), *filter(None, self._sizes.values())}
 
     def finish(self) -> Graph:
         return self.original.replace(
             outputs={name: self._current(value) for name, value in self._outputs.items()},
-            sizes={symbol: self._current(source) for symbol, source in self._sizes.items()},
+            sizes={symbol: source and self._current(source) for symbol, source in self._sizes.items()},
         )
 
     def sweep(self) -> Iterator[Node]:
@@ -87,7 +86,7 @@ class Workspace:
             if value.node is None and value not in self.users:
                 raise RuleError(f"it uses {value}, which is not in the graph")
         self._refuse_cycles(changes, start)
-        copies: dict[Any, Any] = {}
+        copies: dict[Value, Value] = {}
         own = _own_origins(changes, fresh)
         added = [self._add(node, copies, start, node.origins or own.get(node, origins), {}) for node in fresh]
         for symbol in (symbol for node in added for symbol in node.symbols):
@@ -113,7 +112,14 @@ class Workspace:
                 self._revisit(self.users.get(value, ()))
         return added
 
-    def _add(self, node: Node, copies: dict[Any, Any], start: Position, origins: Any, bodies: dict[str, Any]) -> Node:
+    def _add(
+        self,
+        node: Node,
+        copies: dict[Value, Value],
+        start: Position,
+        origins: tuple[str, ...],
+        bodies: dict[str, Graph],
+    ) -> Node:
         inputs = tuple([copies.get(value, value) for value in node.inputs])
         attributes = {**node.attributes, **bodies} if bodies else node.attributes
         copy = Node(node.op, inputs, attributes, [value.type for value in node.outputs], node.requirements, origins)
@@ -128,13 +134,14 @@ class Workspace:
         self.positions[copy] = position
         return copy
 
-    def _current(self, value: Any) -> Any:
+    def _current(self, value: Value) -> Value:
         while value in self._successors:
             value = self._successors[value]
         return value
 
     def _source_of(self, symbol: Symbol) -> Value | None:
-        return self._current(self._sizes.get(symbol, symbol.source))
+        source = self._sizes.get(symbol, symbol.source)
+        return source and self._current(source)
 
     def _refuse_cycles(self, changes: Mapping[Value, Value], start: Position) -> None:
         """A new value may be built on one that is also replaced, unless that leads back to itself."""

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Value
-from fusewright.rewrite import Match, either, near, need, rule
+from fusewright.rewrite import Constant, Match, Pattern, either, near, need, rule
 from fusewright.rules.spellings import floating, number, product_times, squared, times
 
 
 @rule(lambda x: either(ops.maximum(x, 0), ops.clip(x, 0), ops.clip(x, 0, np.inf), ops.where(x < 0, 0, x)))
 def recognise_relu(x: Value) -> Value:
     """Finds relu. `where(x > 0, x, 0)` is not one, as it turns NaN into 0."""
-    need(x.dtype != np.bool_, "it works on booleans")
+    need(x.dtype != np.bool_, "the operand is boolean, and relu takes only numbers")
     return ops.relu(x)
 
 
@@ -26,7 +25,7 @@ def drop_second_relu(match: Match) -> Value:
     return match.nodes[1].output
 
 
-def _clip(x: Any, low: Any, high: Any) -> Any:
+def _clip(x: Pattern, low: Pattern, high: Pattern) -> Pattern:
     low, high = number(low), number(high)
     floored = either(ops.maximum(x, low), ops.clip(x, low), ops.relu(x))
     capped = either(ops.minimum(x, high), ops.clip(x, None, high))
@@ -34,9 +33,10 @@ def _clip(x: Any, low: Any, high: Any) -> Any:
 
 
 @rule(_clip)
-def recognise_clip(x: Value, low: Any, high: Any) -> Value:
+def recognise_clip(x: Value, low: Constant | None, high: Constant) -> Value:
     """Finds a clip that is written as a lower and an upper bound in turn."""
-    need(x.dtype != np.bool_ and (low.constant if low else 0) <= high.constant, "the bounds are not in order")
+    ordered = x.dtype != np.bool_ and (low.constant if low else 0) <= high.constant
+    need(ordered, "the lower bound is above the upper one, or the operand is boolean")
     return ops.clip(x, low or 0, high)
 
 
@@ -45,13 +45,13 @@ def recognise_clip(x: Value, low: Any, high: Any) -> Value:
         ops.relu(ops.clip(x, number(low), number(high))), ops.clip(ops.relu(x), number(low), number(high))
     )
 )
-def merge_relu_into_clip(x: Value, low: Any, high: Any) -> Value:
+def merge_relu_into_clip(x: Value, low: Constant, high: Constant) -> Value:
     """Raises a clip's lower bound to 0 in place of a relu beside it."""
-    need(high.constant >= 0, "the upper bound is negative")
+    need(high.constant >= 0, "the clip's upper bound is negative, so the order of the two matters")
     return ops.clip(x, ops.relu(low), high)
 
 
-def _leaky_relu(x: Any, slope: Any) -> Any:
+def _leaky_relu(x: Pattern, slope: Pattern) -> Pattern:
     leak = floating(x) * number(slope)
     return either(
         ops.maximum(x, leak), ops.where(either(x < 0, x <= 0), leak, x), ops.where(either(x > 0, x >= 0), x, leak)
@@ -59,13 +59,13 @@ def _leaky_relu(x: Any, slope: Any) -> Any:
 
 
 @rule(_leaky_relu)
-def recognise_leaky_relu(x: Value, slope: Any) -> Value:
+def recognise_leaky_relu(x: Value, slope: Constant) -> Value:
     """Finds leaky relu."""
-    need(0 < slope.constant < 1, "the slope is not between 0 and 1")
+    need(0 < slope.constant < 1, f"the slope is {slope.constant}, and only one between 0 and 1 is a leaky relu")
     return ops.leaky_relu(x, slope)
 
 
-def _ramp_to_six(x: Any) -> Any:
+def _ramp_to_six(x: Pattern) -> Pattern:
     return ops.clip(floating(x) + 3, 0, 6)
 
 
@@ -76,7 +76,7 @@ def recognise_shifted_hard_sigmoid(x: Value) -> Value:
 
 
 @rule(lambda x, alpha, beta: ops.clip(floating(x) * number(alpha) + number(beta), 0, 1))
-def recognise_hard_sigmoid(x: Value, alpha: Any, beta: Any) -> Value:
+def recognise_hard_sigmoid(x: Value, alpha: Constant, beta: Constant) -> Value:
     """Finds `clip(x * alpha + beta, 0, 1)`."""
     return ops.hard_sigmoid(x, alpha=float(alpha.constant), beta=float(beta.constant))
 
@@ -93,7 +93,7 @@ def recognise_silu(x: Value) -> Value:
     return ops.silu(x)
 
 
-def _gated(x: Any, curve: Any) -> Any:
+def _gated(x: Pattern, curve: Pattern) -> Pattern:
     """`x * (1 + curve) / 2`."""
     return either(product_times(x, curve + 1, 0.5), x * (times(curve, 0.5) + 0.5))
 
@@ -104,7 +104,7 @@ def recognise_gelu(x: Value) -> Value:
     return ops.gelu(x)
 
 
-def _tanh_gelu(x: Any) -> Any:
+def _tanh_gelu(x: Pattern) -> Pattern:
     cubic, slope = 0.044715, math.sqrt(2 / math.pi)
     square = either(times(squared(x), cubic), times(x, cubic) * x)
     cube = either(times(either(x**3, squared(x) * x), cubic), square * x, times(x, cubic) * squared(x))

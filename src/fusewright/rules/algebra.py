@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fusewright import ops
 from fusewright.ir import HALF_FLOATS, DType, Node, Value, is_float, is_integer
 from fusewright.ops.reductions import COMBINERS
-from fusewright.rewrite import ANY, Match, constant, each_node, either, need, rule
-from fusewright.rules.spellings import fits_within, floating, reshaped, stretched
+from fusewright.rewrite import (
+    ANY,
+    Constant,
+    Match,
+    Pattern,
+    Result,
+    constant,
+    each_node,
+    either,
+    need,
+    rule,
+)
+from fusewright.rules.spellings import WIDENS, fits_within, floating, reshaped, stretched
 
 NEUTRAL_ELEMENTS = {
     **dict.fromkeys((ops.add, ops.subtract, ops.bitwise_or, ops.bitwise_xor, ops.shift_left, ops.shift_right), 0),
@@ -43,8 +52,9 @@ def broadcast_late(node: Node, match: Match) -> Value | None:
     result = node.op(*inputs, **node.attributes)
     if result.shape != node.output.shape:
         constants = all(value is None or value.constant is not None for value in inputs)
-        need(constants or any(map(match.only_user, broadcasts)), "the broadcast is needed elsewhere")
-        need(fits_within(result, node.output), "it is not known which sizes stretch")
+        saves_work = constants or any(map(match.only_user, broadcasts))
+        need(saves_work, "other nodes read the broadcast operand too, so nothing would be saved")
+        need(fits_within(result, node.output), "open sizes hide which operand is broadcast; fix the inputs' shapes")
     return stretched(result, node.output.shape)
 
 
@@ -55,7 +65,7 @@ def drop_neutral_operand(node: Node, match: Match) -> Value | None:
         array, neutral = other.constant, NEUTRAL_ELEMENTS[node.op]
         if array is None or not array.size or array.flat[0] != neutral or (array != neutral).any():
             continue
-        need(x.type == node.output.type, "the constant widens the result")
+        need(x.type == node.output.type, WIDENS)
         if is_float(x.dtype) and neutral == 0 and (np.signbit(array) != (node.op is ops.add)).any():
             need(not _sign_of_zero_matters(node.output, match), "it turns -0.0 into 0.0, which a later op may notice")
         return x
@@ -105,7 +115,7 @@ def swap_choices(condition: Value, x: Value, y: Value) -> Value:
 
 
 @rule(lambda condition, x, y: ops.where(constant(condition), x, y))
-def take_known_choice(condition: Any, x: Value, y: Value, match: Match) -> Value | None:
+def take_known_choice(condition: Constant, x: Value, y: Value, match: Match) -> Value | None:
     """Replaces a `where` whose condition is the same everywhere by the choice that it makes."""
     if condition.constant.any() and not condition.constant.all():
         return None
@@ -125,7 +135,8 @@ def merge_casts(x: Value, middle: DType, dtype: DType) -> Value:
     exact = (alike and middle.kind in "iuf" and np.can_cast(x.dtype, middle)) or (
         x.dtype == np.bool_ and middle.kind in "iuf"
     )
-    need(exact and middle not in HALF_FLOATS and dtype.kind != "O", "the first cast may change the value")
+    lossless = exact and middle not in HALF_FLOATS and dtype.kind != "O"
+    need(lossless, f"the first cast, from {x.dtype.name} to {middle.name}, may change the value")
     return ops.cast(x, dtype=dtype)
 
 
@@ -136,13 +147,13 @@ def drop_idle_reduction(node: Node) -> Value | None:
     return reshaped(x, node.output.shape) if all(x.shape[axis] == 1 for axis in node.attributes["axes"]) else None
 
 
-def _reshaped_reduction(x: Any, axes: Any, reduced: Any) -> Any:
+def _reshaped_reduction(x: Pattern, axes: Pattern, reduced: Pattern) -> Pattern:
     reductions = (op(x, axes=axes, keepdims=ANY) for op in (*COMBINERS, ops.reduce_mean))
     return ops.reshape(either(*reductions).named(reduced), shape=ANY)
 
 
 @rule(_reshaped_reduction)
-def reduce_to_shape(x: Value, axes: tuple[int, ...], reduced: Any, match: Match) -> Value | None:
+def reduce_to_shape(x: Value, axes: tuple[int, ...], reduced: Result, match: Match) -> Value | None:
     """Lets a reduction keep or drop its axes where a reshape did."""
     result = reduced.op(x, axes=axes, keepdims=not reduced.node.attributes["keepdims"])
     return result if result.type == match.output.type else None

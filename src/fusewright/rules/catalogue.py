@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from fusewright.errors import Error
 from fusewright.rewrite import Rule
@@ -31,7 +30,7 @@ from fusewright.rules import (
 ENTRY_POINT_GROUP = "fusewright.rules"
 
 
-def rules_in(*sources: Any) -> list[Rule]:
+def rules_in(*sources: object) -> list[Rule]:
     """The rules among these rules, lists and modules. A module gives its `RULES`, or else each rule that it names."""
     found: list[Rule] = []
     for source in sources:
@@ -65,6 +64,10 @@ STAGES = [
     # Once each layer has its final weights.
     rules_in(SIMPLIFYING, folding.fold_small_broadcasts, products.merge_sibling_matmuls),
 ]
+
+# A graph that lacks what a rule tidies or folds has missed nothing. One that nearly spells an op probably has.
+for built_in in rules_in(STAGES):
+    built_in.reports_mismatches = built_in.name.startswith("recognise_")
 
 
 def plugin_rules() -> list[Rule]:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Node, Shape, Value
+from fusewright.ir import Array, Node, Shape, Value
 from fusewright.ir.dimensions import product
 from fusewright.rewrite import ANY, Match, constant, need, rule
 from fusewright.rules.affine import dense
@@ -27,7 +25,8 @@ def multiply_without_flattening(x: Value, weights: Value, bias: Value | None, sh
         return None
     if bias is None:
         return reshaped(x, rows) @ weights
-    need(bias.size == 1 or bias.shape[-1] == bias.size == weights.shape[1], "the bias varies by row")
+    by_column = bias.size == 1 or bias.shape[-1] == bias.size == weights.shape[1]
+    need(by_column, "the bias has more than one number for each column")
     return reshaped(x, rows) @ weights + ops.reshape(bias, shape=[-1])
 
 
@@ -40,7 +39,8 @@ def merge_sibling_matmuls(x: Value, match: Match) -> dict[Value, Value] | None:
     if len(layers) < 2:
         return None
     results, weights, biases = zip(*layers, strict=True)
-    need(sum(part.nbytes for part in weights) <= LARGEST_MERGED_BYTES, "the weights are too large to be worth copying")
+    is_small = sum(part.nbytes for part in weights) <= LARGEST_MERGED_BYTES
+    need(is_small, "together the weights are over 16 MiB, so merging them would gain nothing")
     merged = x @ ops.constant(np.concatenate(weights, axis=1))
     if any(bias.any() for bias in biases):
         merged += ops.constant(np.concatenate(biases))
@@ -48,7 +48,7 @@ def merge_sibling_matmuls(x: Value, match: Match) -> dict[Value, Value] | None:
     return {old: ops.slice_axis(merged, -1, *edges[place : place + 2]) for place, old in enumerate(results)}
 
 
-def _layer(node: Node, x: Value, match: Match) -> tuple[Value, Any, Any] | None:
+def _layer(node: Node, x: Value, match: Match) -> tuple[Value, Array, Array] | None:
     """The result, weights and bias of the dense layer that starts at `node`."""
     if node.op is not ops.matmul or node.inputs[0] is not x:
         return None

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from fusewright import ops
-from fusewright.ir import Value, is_float
+from fusewright.ir import Dimension, Value, is_float
 from fusewright.rewrite import Match, Pattern, either, near
 
 SMALL_BYTES = 4096
 """A constant of this size may be made or copied freely."""
+
+WIDENS = "an operand has more axes or longer ones than the input, so it changes the result's shape"
 
 
 def number(pattern: Pattern) -> Pattern:
@@ -21,28 +23,28 @@ def floating(pattern: Pattern) -> Pattern:
     return pattern.where(lambda value: is_float(value.dtype), "of a float dtype")
 
 
-def times(pattern: Any, factor: float) -> Pattern:
+def times(pattern: Pattern, factor: float) -> Pattern:
     return either(pattern * near(factor), pattern / near(1 / factor))
 
 
-def product_times(first: Any, second: Any, factor: float) -> Pattern:
+def product_times(first: Pattern, second: Pattern, factor: float) -> Pattern:
     """`first * second * factor`, in any order."""
     return either(times(first * second, factor), times(first, factor) * second, first * times(second, factor))
 
 
-def squared(pattern: Any) -> Pattern:
+def squared(pattern: Pattern) -> Pattern:
     return either(pattern * pattern, pattern**2)
 
 
-def over(numerator: Any, denominator: Any) -> Pattern:
+def over(numerator: Pattern, denominator: Pattern) -> Pattern:
     return either(numerator / denominator, numerator * (1 / denominator))
 
 
-def reshaped(x: Value, shape: Any) -> Value:
+def reshaped(x: Value, shape: Sequence[Dimension]) -> Value:
     return x if x.shape == tuple(shape) else ops.reshape(x, shape=shape)
 
 
-def stretched(x: Value, shape: Any) -> Value:
+def stretched(x: Value, shape: Sequence[Dimension]) -> Value:
     return x if x.shape == tuple(shape) else ops.broadcast_to(x, shape=shape)
 
 

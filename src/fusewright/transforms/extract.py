@@ -66,9 +66,7 @@ def cut_out(graph: Graph, starts: Mapping[str, Value], ends: Mapping[str, Value]
     nodes = _nodes_between(graph, names, list(ends.values()))
     read = {*ends.values(), *(value for node in nodes for value in node.operands)}
     sizes = _Sizes([value for value in names if value in read])
-    mapping: dict[Any, Any] = {
-        value: Value(sizes.respell(value.type), names[value]) for value in names if value in read
-    }
+    mapping = {value: Value(sizes.respell(value.type), names[value]) for value in names if value in read}
     inputs = list(mapping.values())
     for node in nodes:
         attributes = {name: sizes.respell(item) for name, item in node.attributes.items()} if node.symbols else {}
@@ -102,13 +100,13 @@ class _Sizes:
     """An input's size must be a plain symbol. This gives one to each formula, and restates other formulas by it."""
 
     def __init__(self, inputs: Sequence[Value]) -> None:
-        self.whole: dict[Dimension, Dimension] = {}
+        self.symbols: dict[Dimension, Dimension] = {}
         self.solutions: dict[Symbol, list[Dimension]] = {}
         sizes = [size for value in inputs if isinstance(value.type, TensorType) for size in value.shape]
         plain = set(map(as_symbol, sizes))
         for size in sizes:
-            if isinstance(size, Polynomial) and not as_symbol(size) and size not in self.whole:
-                self.whole[size] = fresh = symbol(f"cut_size_{len(self.whole)}")
+            if isinstance(size, Polynomial) and not as_symbol(size) and size not in self.symbols:
+                self.symbols[size] = fresh = symbol(f"cut_size_{len(self.symbols)}")
                 formula = self._restated(size)
                 for unknown in symbols_in(formula):
                     if unknown in size.symbols - plain and (solutions := _solve(formula, unknown, fresh)):
@@ -127,7 +125,7 @@ class _Sizes:
             return tuple(map(self.respell, item))
         if isinstance(item, TensorType):
             return TensorType(item.dtype, self.respell(item.shape))
-        return self.whole.get(item) or self._restated(item) if isinstance(item, Polynomial) else item
+        return self.symbols.get(item) or self._restated(item) if isinstance(item, Polynomial) else item
 
 
 def _solve(formula: Dimension, unknown: Symbol, result: Dimension) -> list[Dimension]:

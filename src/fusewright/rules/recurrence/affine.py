@@ -26,7 +26,7 @@ def row_count(value: Value) -> Dimension:
     return product(value.shape[:-1])
 
 
-def bare(value: Value) -> Value:
+def before_reshapes(value: Value) -> Value:
     """The same matrix, before any reshapes."""
     while value.node and value.op in (ops.reshape, ops.assume_shape):
         if value.node.inputs[0].shape[-1:] != value.shape[-1:]:
@@ -42,12 +42,16 @@ def stretches(operand: Value, result: Value) -> bool:
 
 def unstretched(value: Value) -> Value:
     """The matrix before any reshapes, and before its only row or column was repeated."""
-    while (node := (value := bare(value)).node) and node.op is ops.broadcast_to and stretches(node.inputs[0], value):
+    while (
+        (node := (value := before_reshapes(value)).node)
+        and node.op is ops.broadcast_to
+        and stretches(node.inputs[0], value)
+    ):
         value = node.inputs[0]
     return value
 
 
-def contents(value: Value) -> Array | None:
+def constant_matrix(value: Value) -> Array | None:
     """The matrix of a constant, before any broadcasts."""
     value = unstretched(value)
     if value.constant is None or not value.size:
@@ -59,12 +63,12 @@ def same_matrix(first: Value, second: Value) -> bool:
     """Whether two values that stretch to one shape are equal there."""
     if unstretched(first) is unstretched(second):
         return True
-    left, right = contents(first), contents(second)
+    left, right = constant_matrix(first), constant_matrix(second)
     return left is not None and right is not None and bool(np.all(left == right))
 
 
 def is_all(value: Value, number: float) -> bool:
-    array = contents(value)
+    array = constant_matrix(value)
     return array is not None and bool(np.all(array == number))
 
 
@@ -124,9 +128,9 @@ class AffineReader:
         pending: list[tuple[Value, int, Rows | None]] = [(gate, 0, None)]
         for _ in range(MOST_NODES_IN_A_GATE):
             value, start, rows = pending.pop()
-            value, columns = bare(value), range(start, start + width)
+            value, columns = before_reshapes(value), range(start, start + width)
             rows = None if row_count(value) == 1 else rows
-            if rows is None and (matrix := contents(value)) is not None:
+            if rows is None and (matrix := constant_matrix(value)) is not None:
                 matrix = matrix if matrix.shape[1] == 1 else matrix[:, start : columns.stop]
                 form.bias = form.bias + (matrix[:1] if (matrix == matrix[:1]).all() else matrix)
             elif parts := _summands(value, start, rows):
@@ -148,7 +152,7 @@ class AffineReader:
             return False
         sources, pending, start = {}, [source], 0
         while pending:
-            part = bare(pending.pop())
+            part = before_reshapes(pending.pop())
             if part.node and part.op is ops.concatenate and part.node.attributes["axis"] == part.rank - 1:
                 pending += reversed(part.node.inputs)
             elif isinstance(size := part.shape[-1], int):
@@ -186,9 +190,9 @@ class AffineReader:
             return value
         if (value, rows) not in self._selected:
             (shape, starts, sizes, steps), width = rows, value.shape[-1]
-            whole = ops.reshape(value, shape=(*shape, width))
+            source = ops.reshape(value, shape=(*shape, width))
             self._selected[value, rows] = ops.slice(
-                whole, starts=(*starts, 0), sizes=(*sizes, width), steps=(*steps, 1)
+                source, starts=(*starts, 0), sizes=(*sizes, width), steps=(*steps, 1)
             )
         return self._selected[value, rows]
 
@@ -200,17 +204,17 @@ def _summands(value: Value, start: int, rows: Rows | None) -> list[tuple[Value, 
         return []
     if node.op in (ops.add, ops.broadcast_to):
         for operand in node.inputs:
-            has_columns = operand.shape[-1:] == value.shape[-1:] or contents(operand) is not None
+            has_columns = operand.shape[-1:] == value.shape[-1:] or constant_matrix(operand) is not None
             has_rows = row_count(operand) in (1, row_count(value)) if rows else stretches(operand, value)
             if not (has_columns and has_rows):
                 return []
         return [(operand, start, rows) for operand in reversed(node.inputs)]
     if chosen := selection(node):
-        (starts, sizes, steps), whole = chosen, node.inputs[0]
+        (starts, sizes, steps), source = chosen, node.inputs[0]
         if steps[-1] != 1 or not isinstance(starts[-1], int) or sizes[-1] != value.shape[-1]:
             return []
-        if sizes[:-1] == whole.shape[:-1] and set(steps) == {1}:
-            return [(whole, start + starts[-1], rows)]
+        if sizes[:-1] == source.shape[:-1] and set(steps) == {1}:
+            return [(source, start + starts[-1], rows)]
         if rows is None:
-            return [(whole, start + starts[-1], (whole.shape[:-1], starts[:-1], sizes[:-1], steps[:-1]))]
+            return [(source, start + starts[-1], (source.shape[:-1], starts[:-1], sizes[:-1], steps[:-1]))]
     return []

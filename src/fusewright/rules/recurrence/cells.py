@@ -5,69 +5,76 @@ A first state of zeros or ones may have been simplified away, so the patterns ha
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Graph, Value
+from fusewright.ir import DType, Graph, Value
 from fusewright.ops.recurrent import Activation
-from fusewright.rewrite import Match, as_query, either
-from fusewright.rules.recurrence.affine import Affine, AffineReader, bare, is_all, row_count, same_matrix, stretches
+from fusewright.rewrite import Match, Pattern, as_query, either
+from fusewright.rules.recurrence.affine import (
+    Affine,
+    AffineReader,
+    before_reshapes,
+    is_all,
+    row_count,
+    same_matrix,
+    stretches,
+)
 
-OPENINGS = (ops.sigmoid, ops.hard_sigmoid)
-SQUASHES = (ops.tanh, ops.relu)
+GATE_ACTIVATIONS = (ops.sigmoid, ops.hard_sigmoid)
+CELL_ACTIVATIONS = (ops.tanh, ops.relu)
 DTYPES = (np.float32, np.float16)
 """Few runtimes have recurrent layers for other dtypes, so rolling those would break a saved model."""
 
 
-def _opening(pattern: Any) -> Any:
-    return pattern.where(lambda value: value.op in OPENINGS, "a gate")
+def _gate(pattern: Pattern) -> Pattern:
+    return pattern.where(lambda value: value.op in GATE_ACTIVATIONS, "a gate")
 
 
-def _squashed(pattern: Any) -> Any:
-    return pattern.where(lambda value: value.op in SQUASHES, "an activation")
+def _activated(pattern: Pattern) -> Pattern:
+    return pattern.where(lambda value: value.op in CELL_ACTIVATIONS, "an activation")
 
 
-def ones(pattern: Any) -> Any:
+def ones(pattern: Pattern) -> Pattern:
     return pattern.where(lambda value: is_all(value, 1), "all ones")
 
 
-def _kept(gate: Any, previous: Any, term: Any) -> Any:
+def _kept(gate: Pattern, previous: Pattern, term: Pattern) -> Pattern:
     return either(gate * previous, gate).named(term)
 
 
-def _previous(match: Match, dtype: Any) -> Value | None:
+def _previous(match: Match, dtype: DType) -> Value | None:
     """The state that a step starts from, unless it is zero and gone."""
     if match["previous"] is not None:
-        return bare(match["previous"])
+        return before_reshapes(match["previous"])
     return match["kept"] and ops.constant(1, dtype)
 
 
 @as_query
-def gated(gate: Any, x: Any) -> Any:
-    return _opening(gate) * x
+def gated(gate: Pattern, x: Pattern) -> Pattern:
+    return _gate(gate) * x
 
 
 @as_query
-def memory_update(admit: Any, candidate: Any, keep: Any, previous: Any, kept: Any) -> Any:
-    admitted = _opening(admit) * _squashed(candidate)
-    return either(_kept(_opening(keep), previous, kept) + admitted, admitted)
+def memory_update(admit: Pattern, candidate: Pattern, keep: Pattern, previous: Pattern, kept: Pattern) -> Pattern:
+    admitted = _gate(admit) * _activated(candidate)
+    return either(_kept(_gate(keep), previous, kept) + admitted, admitted)
 
 
 @as_query
-def blend_that_keeps(update: Any, candidate: Any, previous: Any, kept: Any, one: Any) -> Any:
-    update, candidate = _opening(update), _squashed(candidate)
+def blend_that_keeps(update: Pattern, candidate: Pattern, previous: Pattern, kept: Pattern, one: Pattern) -> Pattern:
+    update, candidate = _gate(update), _activated(candidate)
     admitted = (ones(one) - update) * candidate
     towards = either(previous - candidate, -candidate)
     return either(admitted + _kept(update, previous, kept), update * towards + candidate, admitted)
 
 
 @as_query
-def blend_that_admits(update: Any, candidate: Any, previous: Any, kept: Any, one: Any) -> Any:
-    update, candidate = update.where(lambda value: value.op is ops.sigmoid, "a sigmoid"), _squashed(candidate)
+def blend_that_admits(update: Pattern, candidate: Pattern, previous: Pattern, kept: Pattern, one: Pattern) -> Pattern:
+    update, candidate = update.where(lambda value: value.op is ops.sigmoid, "a sigmoid"), _activated(candidate)
     admitted = update * candidate
     return either(
         admitted + _kept(ones(one) - update, previous, kept),
@@ -97,7 +104,7 @@ class Step:
     admits: bool = False
 
     @property
-    def form(self) -> tuple[Any, ...]:
+    def form(self) -> Hashable:
         return self.cell, self.activations, self.admits, self.width
 
     @property
@@ -115,7 +122,11 @@ def find_steps(graph: Graph) -> Iterator[Step]:
         if node.op in (ops.add, ops.multiply) and _can_be_state(value):
             step = next(_lstm_steps(graph, value, reader), None) or next(_gru_steps(value, reader), None)
             yield from filter(None, [step])
-        elif node.op in (*SQUASHES, *OPENINGS) and _can_be_state(value) and (gate := reader.read(node.inputs[0])):
+        elif (
+            node.op in (*CELL_ACTIVATIONS, *GATE_ACTIVATIONS)
+            and _can_be_state(value)
+            and (gate := reader.read(node.inputs[0]))
+        ):
             yield Step("rnn", (_activation(value),), [gate], value, hidden=value)
 
 
@@ -150,15 +161,15 @@ def _covers(operand: Value, result: Value) -> bool:
 
 def _lstm_steps(graph: Graph, value: Value, reader: AffineReader) -> Iterator[Step]:
     for match in gated.at(value):
-        if match["x"].op in SQUASHES:
+        if match["x"].op in CELL_ACTIVATIONS:
             yield from _memory_steps(_argument(match["x"]), value, match["gate"], match["x"], reader)
     # The last step has no output gate if only its memory is wanted.
-    if value.op is ops.add and not any(user.op in SQUASHES for user in graph.users.get(value, ())):
+    if value.op is ops.add and not any(user.op in CELL_ACTIVATIONS for user in graph.users.get(value, ())):
         yield from _memory_steps(value, value, None, None, reader)
 
 
 def _memory_steps(
-    memory: Value, result: Value, output: Value | None, squashed: Value | None, reader: AffineReader
+    memory: Value, result: Value, output: Value | None, activated: Value | None, reader: AffineReader
 ) -> Iterator[Step]:
     for match in memory_update.at(memory):
         admit, keep, candidate = match["admit"], match["keep"], match["candidate"]
@@ -170,7 +181,7 @@ def _memory_steps(
             continue
         # A first memory that comes from a tanh looks like the candidate, but does not read what the gates read.
         if len({frozenset(gate.sources.values()) for gate in gates if gate}) == 1:
-            activations = tuple(map(_activation, (admit, candidate, squashed or candidate)))
+            activations = tuple(map(_activation, (admit, candidate, activated or candidate)))
             yield Step("lstm", activations, gates, result, output and result, memory, None, previous)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, Value
-from fusewright.rules.recurrence.affine import Affine, Block, contents, is_all, row_count, same_matrix
+from fusewright.rules.recurrence.affine import Affine, Block, constant_matrix, is_all, row_count, same_matrix
 from fusewright.rules.recurrence.cells import Step
 from fusewright.rules.recurrence.feedback import Run
 
@@ -155,7 +155,7 @@ def _folded_state(folded: Sequence[tuple[Block, Array]], known: Value | None, st
         return None
     if np.abs(products).max() <= ROUNDING * scale and (known is None or is_all(known, 0)):
         return ops.constant(0, dtype)
-    if any(block.matrix.constant is None for block in blocks) or (known and contents(known) is None):
+    if any(block.matrix.constant is None for block in blocks) or (known and constant_matrix(known) is None):
         return None
     matrix = np.hstack([block.array for block in blocks]).astype(np.float64)
     if not np.isfinite(matrix).all():
@@ -163,7 +163,7 @@ def _folded_state(folded: Sequence[tuple[Block, Array]], known: Value | None, st
     if known is None:
         state = np.linalg.lstsq(matrix.T, products.T)[0].T.astype(dtype)
     else:
-        state = np.asarray(contents(known)) * np.ones(step.width)
+        state = np.asarray(constant_matrix(known)) * np.ones(step.width)
     exact = np.abs(state @ matrix - products).max() <= ROUNDING * scale
     # Large terms that cancel would magnify the layer's own rounding.
     return known or ops.constant(state) if exact and (np.abs(state) @ np.abs(matrix)).max() <= 16 * scale else None

@@ -8,7 +8,7 @@ from fusewright import ops
 from fusewright.ir import Node, Value
 from fusewright.ops.movement import replaced
 from fusewright.rewrite import Match, rule
-from fusewright.rules.recurrence.affine import bare, row_count
+from fusewright.rules.recurrence.affine import before_reshapes, row_count
 from fusewright.rules.recurrence.views import concatenation, view_of
 
 
@@ -19,7 +19,7 @@ def apply_to_all_steps(node: Node, match: Match) -> Value | None:
     if len(parts) < 2 or axis == len(shape) - 1 or any(part.shape != shape for part in parts):
         return None
     work = []
-    while (position := _varying_input(parts := [bare(part) for part in parts], match)) is not None:
+    while (position := _varying_input(parts := [before_reshapes(part) for part in parts], match)) is not None:
         work.append((parts[0].node, position))
         parts = [part.node.inputs[position] for part in parts]
     if not work or any(part.type != parts[0].type for part in parts):

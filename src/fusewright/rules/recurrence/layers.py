@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fusewright import ops
@@ -49,7 +47,8 @@ def run_layer_backwards(node: Node) -> list[Value] | None:
     (x, *operands), direction = node.inputs, node.attributes["direction"]
     if direction not in OPPOSITE or not view_of(x).runs_backwards(0):
         return None
-    need(operands[3] is None, "sequences of different lengths are reversed differently")
+    same_lengths = operands[3] is None
+    need(same_lengths, "the layer has sequence lengths, so its padding would be read first in one direction only")
     forwards = view_of(ops.flip(x, [0])).build()
     sequence, *states = node.with_inputs([forwards, *operands], direction=OPPOSITE[direction]).outputs
     return [ops.flip(sequence, [0]), *states]
@@ -63,12 +62,13 @@ def pair_directions(node: Node, match: Match) -> dict[Value, Value] | None:
         if other.op is recurrent and other.attributes["direction"] == wanted and _form(other) == _form(node):
             pair = (node, other) if wanted == "reverse" else (other, node)
             sources = topological_order(value for layer in pair for value in layer.operands[1:])
-            need(all(source.op is not recurrent for source in sources), "a first state comes from another layer")
+            independent = all(source.op is not recurrent for source in sources)
+            need(independent, "an initial state comes from another recurrent layer, which may have to run first")
             return _bidirectional(*pair)
     return None
 
 
-def _form(layer: Node) -> tuple[Any, ...]:
+def _form(layer: Node) -> tuple[object, ...]:
     x, _, hidden_weights, _, lengths, *_ = layer.inputs
     options = {name: item for name, item in layer.attributes.items() if name not in ("direction", "activations")}
     return x, lengths, hidden_weights.type, options
@@ -106,7 +106,7 @@ def use_last_state(node: Node, match: Match) -> dict[Value, Value] | None:
     if reader is None or direction not in OPPOSITE or node.inputs[4] is not None or not isinstance(time, int):
         return None
     start = time - 1 if direction == "forward" else 0
-    final = View.whole(sequence).sliced((start, 0, 0), last.shape, (1, 1, 1))
+    final = View.of_all(sequence).sliced((start, 0, 0), last.shape, (1, 1, 1))
     if time == 0 or final is None or view_of(reader.output) != final.reshaped(reader.output.shape):
         return None
     return {reader.output: ops.reshape(last, shape=reader.output.shape)}

@@ -8,7 +8,7 @@ from fusewright import ops
 from fusewright.ir import Dimension, Graph, Node, Value, originating_from
 from fusewright.ops.recurrent import recurrent
 from fusewright.rewrite import rule, whole_graph
-from fusewright.rules.recurrence.affine import bare, same_matrix
+from fusewright.rules.recurrence.affine import before_reshapes, same_matrix
 from fusewright.rules.recurrence.feedback import Run, safe_lengths
 
 SHARED = ("input_weights", "hidden_weights", "bias", "peepholes")
@@ -20,7 +20,7 @@ def join_layer_pieces(graph: Graph) -> dict[Value, Value]:
     ends: dict[Node | None, list[Node]] = {}
     for node in filter(_can_be_piece, graph.nodes):
         state = _operand(node, "first_hidden")
-        before = bare(state).node if state else None
+        before = before_reshapes(state).node if state else None
         ends[node] = ends.pop(before) if before and before in ends and _continues(node, before, graph) else []
         ends[node].append(node)
     chains = [pieces for pieces in ends.values() if len(pieces) > 1]

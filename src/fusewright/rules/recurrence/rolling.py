@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Dimension, Graph, Node, Value, originating_from, topological_order
+from fusewright.ir import Dimension, DType, Graph, Node, Value, originating_from, topological_order
 from fusewright.ops.recurrent import join, recurrent, tapped_lstm
-from fusewright.rewrite import Match, either, rule, whole_graph
+from fusewright.rewrite import Match, either, need, rule, whole_graph
 from fusewright.rules.recurrence.affine import Affine, is_all, row_count, unstretched
 from fusewright.rules.recurrence.cells import find_steps, ones
 from fusewright.rules.recurrence.chains import Chain, Weights, link
@@ -31,7 +30,7 @@ def roll_cells(graph: Graph) -> dict[Value, Value]:
     """Two or more steps of an LSTM, GRU or RNN cell that share their weights are one layer over time."""
     chains = link(find_steps(graph))
     replacements: dict[Value, Value] = {}
-    sequences: dict[tuple[Any, ...], Value] = {}
+    sequences: dict[Hashable, Value] = {}
     for chain, length in zip(chains, safe_lengths(graph, [chain.run for chain in chains]), strict=True):
         if not length:
             continue
@@ -40,6 +39,7 @@ def roll_cells(graph: Graph) -> dict[Value, Value]:
             results = _layer(graph, chain, sequences)
         for old, (states, time) in results.items():
             replacements[old] = ops.reshape(ops.slice_axis(states, 0, time, time + 1), shape=old.shape)
+    need(replacements or not chains, "each step's input is computed from the step before, so the steps must stay apart")
     return replacements
 
 
@@ -54,7 +54,7 @@ def _replaced_nodes(graph: Graph, chain: Chain) -> list[Node]:
     return topological_order(itertools.chain(*results), leaves.__contains__, lambda symbol: None)
 
 
-def _layer(graph: Graph, chain: Chain, sequences: dict[tuple[Any, ...], Value]) -> dict[Value, tuple[Value, int]]:
+def _layer(graph: Graph, chain: Chain, sequences: dict[Hashable, Value]) -> dict[Value, tuple[Value, int]]:
     """For each state of the chain, the result of a new layer that holds it, and its index there.
 
     `sequences` has the inputs of the layers so far, which a chain in the other direction shares.
@@ -111,7 +111,7 @@ def _first_state(state: Value | None, batch: Dimension, width: int) -> Value | N
     return None if state is None or is_all(state, 0) else _one_step(unstretched(state), batch, width)
 
 
-def _parameters(weights: Weights, dtype: Any) -> list[Value | None]:
+def _parameters(weights: Weights, dtype: DType) -> list[Value | None]:
     """The input weights, the hidden weights and the bias."""
 
     def oriented(parts: list[Value]) -> Value:
@@ -131,7 +131,7 @@ def _parameters(weights: Weights, dtype: Any) -> list[Value | None]:
     return [ops.unsqueeze(join(inputs, 1), 0), ops.unsqueeze(hidden, 0), bias]
 
 
-def _bias(gate: Affine, dtype: Any) -> Value:
+def _bias(gate: Affine, dtype: DType) -> Value:
     (row,) = gate.bias
     parts = [
         ops.slice_axis(ops.reshape(value, shape=(-1,)), 0, start, start + len(row)) for value, start in gate.others

@@ -26,7 +26,7 @@ class View:
     shape: Shape
 
     @classmethod
-    def whole(cls, base: Value) -> View:
+    def of_all(cls, base: Value) -> View:
         walks = tuple(None if size == 1 else (axis, 1) for axis, size in enumerate(base.shape))
         return cls(base, (0,) * base.rank, walks, base.shape)
 
@@ -90,9 +90,9 @@ def view_of(value: Value) -> View:
         if not (trail and node.op is trail[-1].op is ops.reshape):
             trail.append(node)
         value = node.inputs[0]
-    view = View.whole(value)
+    view = View.of_all(value)
     for node in reversed(trail):
-        view = _through(view, node) or View.whole(node.output)
+        view = _through(view, node) or View.of_all(node.output)
     return view
 
 
