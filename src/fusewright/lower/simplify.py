@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Iterable
+from typing import cast
 
 from fusewright import ops
-from fusewright.errors import InputError
-from fusewright.evaluate import run_node
-from fusewright.ir import Graph, Node, Op, TensorType, Value, rebuild, subgraphs
+from fusewright.evaluate.folding import folded, is_foldable
+from fusewright.ir import Graph, Node, Op, Value, rebuild
 
+REARRANGEMENTS = (ops.reshape, ops.transpose, ops.slice, ops.pad, ops.concatenate, ops.assume_shape)
 SMALL_TENSOR = 4096
 PACKING_GROWTH = 64
 
@@ -27,30 +25,27 @@ def expand_composites(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
     return graph
 
 
-def fold_constants(graph: Graph, always: tuple[Op, ...] = ()) -> Graph:
+def fold_constants(graph: Graph, always: tuple[Op, ...] = (), defer: bool = False) -> Graph:
     """Computes what depends only on constants, unless that takes more memory than they do.
 
-    The ops in `always` pack weights, and may grow them by `PACKING_GROWTH`.
+    The ops in `always` pack weights, and may grow them by `PACKING_GROWTH`. With `defer`, a large weight is packed
+    only when it is read, so that a target can hold one at a time.
     """
 
-    def fold(node: Node, inputs: list[Any]) -> list[Value] | None:
-        arrays = [value and value.constant for value in inputs]
-        if (
-            any(value and array is None for value, array in zip(inputs, arrays, strict=True))
-            or node.output.constant is not None
+    def fold(node: Node, inputs: list[Value | None]) -> list[Value] | None:
+        if any(value and value.constant is None for value in inputs) or not is_foldable(
+            new := node.with_inputs(inputs)
         ):
             return None
-        if node.symbols or not node.op.pure or subgraphs(node) or not (node.op.meaning or node.op.definition):
+        allowed = (_elements(new.operands) + SMALL_TENSOR) * (PACKING_GROWTH if node.op in always else 1)
+        if _elements(new.outputs) > allowed:
             return None
-        sizes: list[Any] = [value.size if isinstance(value.type, TensorType) else None for value in node.outputs]
-        allowed = sum(array.size for array in arrays if array is not None) + SMALL_TENSOR
-        if not all(isinstance(size, int) for size in sizes) or sum(sizes) > allowed * (
-            PACKING_GROWTH if node.op in always else 1
-        ):
-            return None
-        try:
-            return [ops.constant(np.asarray(array)) for array in run_node(node.with_inputs(inputs), arrays)]
-        except InputError:  # It must fail only if it runs.
-            return None
+        # Each reader of a deferred result would compute it again.
+        cannot_fail = node.op.elementwise or node.op in (*REARRANGEMENTS, *always)
+        return folded(new, later=defer and cannot_fail and len(graph.users.get(node.output, ())) == 1)
 
-    return rebuild(graph, fold)
+    return rebuild(graph, fold) if any(map(is_foldable, graph.nodes)) else graph
+
+
+def _elements(values: Iterable[Value]) -> int:
+    return sum(cast(int, value.size) for value in values)

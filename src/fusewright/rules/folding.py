@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
 
 from fusewright import ops
-from fusewright.errors import InputError
-from fusewright.evaluate import run_node
-from fusewright.ir import HALF_FLOATS, Node, Op, TensorType, Value, inline, subgraphs
+from fusewright.evaluate.folding import folded, is_foldable
+from fusewright.ir import HALF_FLOATS, Graph, Node, Op, Value, inline
 from fusewright.rewrite import Match, constant, each_node, need, rule
 from fusewright.rules.spellings import SMALL_BYTES, is_expendable
 
@@ -19,22 +18,20 @@ EXACT_IN_HALF_FLOATS = (
 
 
 def _folded(node: Node, match: Match) -> list[Value] | None:
-    operands = node.operands
-    if any(value.constant is None for value in operands) or node.symbols or subgraphs(node):
+    if not is_foldable(node):
         return None
-    if not all(isinstance(value.type, TensorType) for value in node.outputs):
-        return None
-    made: Any = sum(value.tensor.bytes for value in node.outputs)
-    freed = sum(value.tensor.bytes for value in set(operands) if node.op is ops.slice or is_expendable(value, match))
-    need(made <= SMALL_BYTES or made <= freed, "the result would make the model larger")
+    made = _bytes(node.outputs)
+    freed = _bytes(value for value in set(node.operands) if node.op is ops.slice or is_expendable(value, match))
+    need(made <= max(SMALL_BYTES, freed), "the result would make the model larger")
     rounds = node.op not in EXACT_IN_HALF_FLOATS and any(value.dtype in HALF_FLOATS for value in node.outputs)
     need(not rounds, "half floats are computed in float32, and a constant would round the result")
-    try:
-        arrays = run_node(node, [value and value.constant for value in node.inputs])
-    except InputError:
-        arrays = []
-    need(arrays, "it fails, which is for the run to report")
-    return [ops.constant(array) for array in arrays]
+    results = folded(node)
+    need(results, "it fails on these constants, which is reported only if it runs")
+    return results
+
+
+def _bytes(values: Iterable[Value]) -> int:
+    return sum(cast(int, value.tensor.bytes) for value in values)
 
 
 def _folds_early(op: Op) -> bool:
@@ -68,7 +65,9 @@ def fold_small_broadcasts(node: Node, match: Match) -> list[Value] | None:
 
 
 @rule(lambda condition, *captured, **bodies: ops.branch(constant(condition), *captured, **bodies))
-def take_known_branch(condition: Value, captured: Sequence[Value], bodies: Any, match: Match) -> Any:
+def take_known_branch(
+    condition: Value, captured: Sequence[Value], bodies: Mapping[str, Graph], match: Match
+) -> dict[Value, Value]:
     """Replaces a branch on a constant by the side that is taken."""
     results = inline(bodies["then" if condition.constant else "otherwise"], captured)
     outputs = match.nodes[0].outputs

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from fusewright import ops
 from fusewright.ir import Node, Shape, Value
 from fusewright.ir.dimensions import at_most
 from fusewright.ops.movement import replaced
-from fusewright.rewrite import ANY, Match, each_node, either, rule
+from fusewright.rewrite import ANY, Match, Pattern, each_node, either, rule
 from fusewright.rules.spellings import number, reshaped, stretched
+from fusewright.rules.transposes import transposed
+
+Spans = Mapping[str, Shape]
+"""The attributes of a slice."""
 
 
 @rule(each_node(ops.reshape, ops.broadcast_to, ops.assume_shape, ops.pad, ops.slice, ops.transpose))
@@ -36,8 +39,7 @@ def merge_reshapes(x: Value, shape: Shape) -> Value:
 @rule(lambda x, first, then: ops.transpose(ops.transpose(x, permutation=first), permutation=then), shared=True)
 def merge_transposes(x: Value, first: Sequence[int], then: Sequence[int]) -> Value:
     """Makes one transpose of two, or none if they cancel."""
-    permutation = [first[axis] for axis in then]
-    return x if permutation == sorted(permutation) else ops.transpose(x, permutation=permutation)
+    return transposed(x, [first[axis] for axis in then])
 
 
 @rule(lambda x, shape: ops.broadcast_to(ops.broadcast_to(x, shape=ANY), shape=shape), shared=True)
@@ -47,7 +49,7 @@ def merge_broadcasts(x: Value, shape: Shape) -> Value:
 
 
 @rule(lambda x, first, then: ops.slice(ops.slice(x, **first), **then))
-def merge_slices(x: Value, first: Any, then: Any) -> Value:
+def merge_slices(x: Value, first: Spans, then: Spans) -> Value:
     """Makes one slice of two."""
     starts = [a + b * step for a, b, step in zip(first["starts"], then["starts"], first["steps"], strict=True)]
     steps = [a * b for a, b in zip(first["steps"], then["steps"], strict=True)]
@@ -65,7 +67,7 @@ def spell_as_reshape(node: Node) -> Value | None:
     return None
 
 
-def _moved_fill(fill: Any) -> Any:
+def _moved_fill(fill: Pattern) -> Pattern:
     full = ops.broadcast_to(number(fill), shape=ANY)
     return either(*(op(full, **ANY) for op in (ops.reshape, ops.transpose, ops.slice)))
 
@@ -107,7 +109,7 @@ def _is_nested(value: Value, match: Match) -> bool:
 
 
 @rule(lambda *parts, axis, cut: ops.slice(ops.concatenate(*parts, axis=axis), **cut), shared=True)
-def slice_one_part(parts: Sequence[Value], axis: int, cut: Any) -> Value | None:
+def slice_one_part(parts: Sequence[Value], axis: int, cut: Spans) -> Value | None:
     """Slices a part directly where a slice of a concatenation lies within it."""
     start, size, step = (cut[name][axis] for name in ("starts", "sizes", "steps"))
     if step != 1:

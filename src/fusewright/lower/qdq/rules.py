@@ -14,6 +14,7 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.evaluate import interpret, run_node
+from fusewright.evaluate.folding import folded, is_foldable
 from fusewright.ir import Array, Dimension, Graph, Node, Op, Value
 from fusewright.ir.dimensions import product
 from fusewright.lower.qdq.scaled_integers import (
@@ -186,9 +187,7 @@ def _leaky_relu(node: Node, x: Operand, slope: Operand) -> Scaled:
 def _applied(node: Node, steps: Value) -> Value:
     """Weights stay constants, so that their sums can be bounded."""
     built = node.with_inputs([steps, *node.inputs[1:]])
-    if steps.constant is not None and len(node.inputs) == 1 and not built.symbols:
-        return ops.constant(run_node(built, [steps.constant])[0])
-    return built.output
+    return (len(node.inputs) == 1 and is_foldable(built) and folded(built) or built.outputs)[0]
 
 
 @_rule(*SELECTIONS, ops.resize)
