@@ -11,13 +11,14 @@ from support import assert_close, normal
 import fusewright as fw
 from fusewright.lower import lower
 from fusewright.machine import host
+from fusewright.machine.variants import VARIANTS  # noqa: F401
 from fusewright.targets.cpu import compile_for
 
 MACHINES = {
-    "host": host(),
+    "host": replace(host(), threads=2),
     "avx2": replace(host(), vector_bytes=32, registers=16, level2_bytes=512 << 10, threads=2),
-    "avx512": replace(host(), vector_bytes=64, registers=32, level2_bytes=64 << 10, threads=5),
-    "neon": replace(host(), vector_bytes=16, registers=32, level2_bytes=16 << 10, threads=1),
+    "avx512": replace(host(), vector_bytes=64, registers=32, level2_bytes=64 << 10, threads=16),
+    "neon": replace(host(), vector_bytes=16, registers=32, level2_bytes=16 << 10, threads=2),
 }
 
 

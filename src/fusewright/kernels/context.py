@@ -172,6 +172,8 @@ class Kernel:
     """The operands whose elements it reads about once, so that computing them on the way costs nothing more."""
     epilogue: bool = True
     """Whether it gives each element of its one result once, to `KernelContext.write`."""
+    updates_results: bool = False
+    """Whether it changes elements of its results after it has first written them."""
     flops: Callable[[Node], Dimension] = field(default=lambda node: node.inputs[0].size)
     bands: Callable[..., Bands] | None = None
     """For a kernel that can be a feeder: takes its `KernelContext`, the most rows in a band, and its attributes."""

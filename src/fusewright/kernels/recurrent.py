@@ -63,7 +63,7 @@ class Layer:
         self.states, self.columns = self.first[0].shape, self.panels.shape[2] * self.options["tile"].width
         self.halves = scratch(self.inputs.dtype, 2 * product(self.states))
         self.products = scratch(
-            self.inputs.dtype, (self.batch + self.options["tile"].rows) * self.columns, context.machine.threads
+            self.inputs.dtype, (self.batch + self.options["tile"].rows) * self.columns, context.machine.threads > 1
         )
 
     def hidden(self, step: Dimension) -> Buffer:
@@ -144,7 +144,13 @@ class Layer:
         return flatten(at, (self.time, self.batch, self.directions, self.width))
 
 
-@kernel(time_loop, in_memory=[1], epilogue=False, flops=lambda node: 2 * node.inputs[0].size * node.inputs[0].shape[-1])
+@kernel(
+    time_loop,
+    in_memory=[1],
+    epilogue=False,
+    updates_results=True,
+    flops=lambda node: 2 * node.inputs[0].size * node.inputs[0].shape[-1],
+)
 def run_steps(context: KernelContext, *, tile: Tile, **options: Any) -> None:
     layer, machine = Layer(context), context.machine
     layer.begin()

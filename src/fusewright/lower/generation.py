@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+from fusewright.codegen.checked import current_checker
 from fusewright.codegen.language import INDEX, POINTER, Buffer, Expression, Function, builder, define
 from fusewright.errors import UnsupportedError
 from fusewright.ir import Symbol, Value
@@ -71,6 +73,10 @@ def function_of(step: Step, machine: Machine, name: str) -> Function:
         builder().bound.update(zip(symbols, arguments[count:], strict=True))
         values = zip((*step.inputs, *step.outputs), arguments, strict=False)
         buffers = [buffer_of(value, pointer, fixed=value not in step.outputs) for value, pointer in values]
-        generate_step(step, machine, buffers[: len(step.inputs)], buffers[len(step.inputs) :])
+        extents = [(buffer, value.size) for buffer, value in zip(buffers, (*step.inputs, *step.outputs), strict=True)]
+        first, checker = len(step.inputs), current_checker.get()
+        updated = step.anchor is not None and step.anchor.op in KERNELS and KERNELS[step.anchor.op].updates_results
+        with checker.kernel(extents[:first], extents[first:], updated) if checker else nullcontext(buffers) as buffers:
+            generate_step(step, machine, buffers[:first], buffers[first:])
 
     return define(name, [POINTER] * (1 + count) + [INDEX] * len(symbols), body)

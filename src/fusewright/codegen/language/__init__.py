@@ -15,6 +15,7 @@ from fusewright.codegen.language.code import (
     walk,
 )
 from fusewright.codegen.language.control import (
+    THREAD,
     Worth,
     call,
     checked,
@@ -24,6 +25,7 @@ from fusewright.codegen.language.control import (
     leave,
     loop,
     loops,
+    mark,
     otherwise,
     parallel,
     stop,
@@ -31,6 +33,7 @@ from fusewright.codegen.language.control import (
     when,
 )
 from fusewright.codegen.language.indices import (
+    THREADS,
     Ramp,
     all_of,
     below,
@@ -46,7 +49,16 @@ from fusewright.codegen.language.indices import (
     same,
     unflatten,
 )
-from fusewright.codegen.language.memory import Buffer, Variable, choose, lane_by_lane, local, scratch, table
+from fusewright.codegen.language.memory import (
+    Buffer,
+    BufferVariable,
+    Variable,
+    choose,
+    lane_by_lane,
+    local,
+    scratch,
+    table,
+)
 from fusewright.codegen.language.values import (
     Expression,
     across_lanes,

@@ -6,17 +6,18 @@ are made, so kernels may recompute freely and printers need no optimiser.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from fusewright.ir import DType
+from fusewright.ir import Dimension, DType
 from fusewright.ir.dimensions import Atom
+from fusewright.machine.variants import Variant
 
 BOOL: DType = np.dtype(np.bool_)
 BYTE: DType = np.dtype(np.uint8)
@@ -68,6 +69,10 @@ class Function:
     body: Block
     result: DType = VOID
     can_fail: bool = False
+    helpers: list[Function] = field(default_factory=list)
+    """Functions that only this one calls, to be printed with it."""
+    variants: dict[str, None] = field(default_factory=dict)
+    """The names of the variants in it, as an ordered set."""
 
 
 def walk(block: Block) -> Iterator[Instruction]:
@@ -77,11 +82,20 @@ def walk(block: Block) -> Iterator[Instruction]:
             yield from walk(inner)
 
 
-class Builder:
-    """The state of one trace."""
+class Instrumentation(Protocol):
+    """What checked mode adds to a trace."""
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def allocate(self, allocate: Callable[[], Any], count: Dimension, thread_stride: Dimension) -> Any: ...
+
+    def count(self, variant: Variant) -> None: ...
+
+
+class Builder:
+    """The state of one trace. `evaluate` emits the arithmetic of an index."""
+
+    def __init__(self, function: Function, evaluate: Callable[[Dimension], Any]) -> None:
+        self.function, self.evaluate = function, evaluate
+        self.instrumentation: Instrumentation | None = None
         self.blocks = [function.body]
         self.bound: dict[Atom, Any] = {}
         """The instruction that holds each symbol's value."""
@@ -121,9 +135,9 @@ builder = _current.get
 
 
 @contextmanager
-def building(function: Function) -> Iterator[Builder]:
-    token = _current.set(Builder(function))
+def building(state: Builder) -> Iterator[Builder]:
+    token = _current.set(state)
     try:
-        yield _current.get()
+        yield state
     finally:
         _current.reset(token)

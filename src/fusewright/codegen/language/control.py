@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
-from fusewright.codegen.language.code import INDEX, VOID, Block, Effect, Function, builder, building
-from fusewright.codegen.language.indices import below, first_lane, let, ramp
+from fusewright.codegen.language.code import INDEX, VOID, Block, Builder, Effect, Function, builder, building
+from fusewright.codegen.language.indices import below, first_lane, index, let, ramp
 from fusewright.codegen.language.values import Expression, emit, lift
 from fusewright.ir import Dimension, DType, Shape, Symbol
 from fusewright.ir.dimensions import at_most
+from fusewright.machine.variants import Variant
 
 THREAD = Symbol("thread", high=2**16)
 """Inside `parallel`, the number of the thread."""
@@ -28,7 +29,7 @@ class Worth(IntEnum):
 def define(name: str, parameters: Sequence[DType], body: Callable[..., Any], result: DType = VOID) -> Function:
     """Trace `body` on parameters of these dtypes."""
     function = Function(name, [Expression("parameter", dtype) for dtype in parameters], Block(0), result)
-    with building(function) as state:
+    with building(Builder(function, index)) as state:
         state.bound[THREAD] = lift(0)
         if (returned := body(*function.parameters)) is not None:
             leave(returned)
@@ -155,6 +156,14 @@ def either(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) 
         first()
     with otherwise():
         second()
+
+
+def mark(variant: Variant) -> None:
+    """Says that the code which follows is this variant. Checked mode counts how often it runs."""
+    state = builder()
+    state.function.variants[variant.name] = None
+    if state.instrumentation:
+        state.instrumentation.count(variant)
 
 
 def call(callee: Function | str | Expression, *arguments: Any, result: DType = VOID) -> Expression:

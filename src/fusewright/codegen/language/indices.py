@@ -10,9 +10,13 @@ from typing import Any
 import numpy as np
 
 from fusewright.codegen.language.code import INDEX, builder
-from fusewright.codegen.language.values import Expression, apply, at_least, constant, no_more_than, select, vector
+from fusewright.codegen.language.values import Expression, apply, at_least, constant, emit, no_more_than, select, vector
 from fusewright.ir import Dimension, Polynomial, Shape, Symbol
 from fusewright.ir.dimensions import Atom, Call, at_most, bounds, from_terms, minimum, substitute, symbols_of, terms_of
+
+_THREADS = Symbol("threads", 1, 2**16)
+THREADS = _THREADS.dimension
+"""The number of threads that this call may use. It is known only at run time."""
 
 
 class Ramp(Symbol):
@@ -136,6 +140,8 @@ def first_lane(size: Dimension) -> Expression:
 
 
 def _atom(atom: Atom) -> Expression:
+    if atom is _THREADS:
+        return emit("threads", INDEX)
     bound = builder().bound
     if isinstance(atom, Call) and not (atom in bound and bound[atom].block.open):
         bound[atom] = _call(atom)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,18 @@ from numpy.typing import DTypeLike
 
 from fusewright.codegen.language.code import POINTER, VOID, Effect, builder
 from fusewright.codegen.language.control import THREAD, loop, otherwise, when
-from fusewright.codegen.language.indices import Ramp, each_lane, first_lane, lane_stride, let, ramp_in, same, summands
+from fusewright.codegen.language.indices import (
+    THREADS,
+    Ramp,
+    below,
+    each_lane,
+    first_lane,
+    lane_stride,
+    let,
+    ramp_in,
+    same,
+    summands,
+)
 from fusewright.codegen.language.values import Expression, emit, lift, vector
 from fusewright.ir import Array, Dimension, DType, Symbol
 from fusewright.ir.dimensions import ceil_divide
@@ -32,9 +44,11 @@ class Buffer:
     dtype: DType
     offset: Dimension = 0
     fixed: bool = False
+    check: Callable[[Buffer, Expression, Dimension, Expression | None], Expression] | None = None
+    """In checked mode: takes an access's address, its count of elements and what it stores. Gives the address."""
 
     def __add__(self, offset: Dimension) -> Buffer:
-        return Buffer(self.pointer, self.dtype, self.offset + offset, self.fixed)
+        return Buffer(self.pointer, self.dtype, self.offset + offset, self.fixed, self.check)
 
     def address(self, offset: Dimension = 0) -> Expression:
         pointer = self.pointer
@@ -48,14 +62,21 @@ class Buffer:
 
     def load(self, offset: Dimension, lanes: int = 1, count: Dimension | None = None) -> Expression:
         """Consecutive elements. Lanes from `count` on touch no memory, and hold zero."""
-        operands = [self.address(offset), *([] if count in (None, lanes) else [first_lane(count)])]
+        operands = self._operands(offset, lanes, count, None)
         return emit("load", self.dtype, lanes, operands, effect=Effect.GUARDED if self.fixed else Effect.ORDERED)
 
     def store(self, offset: Dimension, value: Any, lanes: int = 1, count: Dimension | None = None) -> None:
         value = lift(value, self.dtype, lanes)
         assert value.dtype == self.dtype, (value.dtype, self.dtype)
-        operands = [self.address(offset), value, *([] if count in (None, value.lanes) else [first_lane(count)])]
-        emit("store", VOID, 1, operands, effect=Effect.ORDERED)
+        address, *mask = self._operands(offset, value.lanes, count, value)
+        emit("store", VOID, 1, [address, value, *mask], effect=Effect.ORDERED)
+
+    def _operands(
+        self, offset: Dimension, lanes: int, count: Dimension | None, stored: Expression | None
+    ) -> list[Expression]:
+        address, count = self.address(offset), lanes if count is None else count
+        address = self.check(self, address, count, stored) if self.check else address
+        return [address] if count == lanes else [address, first_lane(count)]
 
     def prefetch(self, offset: Dimension, write: bool = False) -> None:
         """Asks for an element to be cached. It need not exist."""
@@ -84,9 +105,9 @@ class Buffer:
         elif lane_stride(whole, lanes) == 1:
             self.store(offset, value, lanes.lanes, lanes.count)
         else:
-            # Unused lanes repeat the last offset, so going backwards leaves the right value there.
-            for lane, item in reversed(list(enumerate(each_lane(whole, lanes)))):
-                self.store(item - self.offset, lift(value, self.dtype).lane(lane))
+            for lane, item in enumerate(each_lane(whole, lanes)):
+                with when(lane == 0 or below(lane, lanes.count)):
+                    self.store(item - self.offset, lift(value, self.dtype).lane(lane))
 
 
 class Variable:
@@ -109,6 +130,30 @@ class Variable:
         emit("assign", VOID, 1, [self.slot, lift(new, self.slot.dtype, self.slot.lanes)], effect=Effect.ORDERED)
 
 
+class BufferVariable:
+    """A register that can be assigned one of several buffers of a dtype, through `value`."""
+
+    def __init__(self, initial: Buffer) -> None:
+        self._choices, self._pointer, self._choice = [initial], Variable(initial.address()), Variable(0)
+
+    @property
+    def value(self) -> Buffer:
+        first = self._choices[0]
+        return Buffer(self._pointer.value, first.dtype, check=first.check and partial(self._check, self._choice.value))
+
+    @value.setter
+    def value(self, new: Buffer) -> None:
+        self._pointer.value, self._choice.value = new.address(), len(self._choices)
+        self._choices.append(new)
+
+    def _check(self, choice: Expression, buffer: Buffer, address: Expression, *access: Any) -> Expression:
+        result = Variable(address)
+        for number, source in enumerate(self._choices):
+            with when(choice.equals(number)):
+                result.value = source.check(buffer, address, *access) if source.check else address
+        return result.value
+
+
 def choose(condition: Any, first: Callable[[], Any], second: Callable[[], Any], dtype: DType, lanes: int = 1) -> Any:
     """Like `select`, but runs only the side that it takes."""
     if isinstance(condition, bool):
@@ -129,24 +174,35 @@ def lane_by_lane(lanes: Ramp, dtype: DType, element: Callable[[dict[Symbol, Dime
     return parts.load(0, lanes.lanes, lanes.count)
 
 
+def _allocated(allocate: Callable[[], Buffer], count: Dimension, thread_stride: Dimension = 0) -> Buffer:
+    instrumentation = builder().instrumentation
+    return instrumentation.allocate(allocate, count, thread_stride) if instrumentation else allocate()
+
+
 def local(dtype: DTypeLike, count: int) -> Buffer:
     """A small array on the stack."""
-    dtype = np.dtype(dtype)
-    return Buffer(emit("local", POINTER, detail=count * dtype.itemsize, effect=Effect.ORDERED), dtype)
+    kind = np.dtype(dtype)
+    return _allocated(lambda: Buffer(emit("local", POINTER, 1, (), count * kind.itemsize, Effect.ORDERED), kind), count)
 
 
-def scratch(dtype: DTypeLike, count: Dimension, threads: int = 1) -> Buffer:
-    """Memory until the kernel ends. Ask outside `parallel`; given `threads`, each thread sees a part of its own."""
-    dtype, state = np.dtype(dtype), builder()
-    line = CACHE_LINE // dtype.itemsize
-    part = let((ceil_divide(count, line) + LINES_BETWEEN_THREADS) * line) if threads > 1 else count
-    operands = [first_lane(part * threads * dtype.itemsize)]
-    pointer = emit("scratch", POINTER, 1, operands, state.scratch_count, Effect.ORDERED)
-    state.scratch_count += 1
-    state.function.can_fail = True
-    return Buffer(pointer, dtype, THREAD.dimension * part if threads > 1 else 0)
+def scratch(dtype: DTypeLike, count: Dimension, per_thread: bool = False) -> Buffer:
+    """Memory until the kernel ends. Ask outside `parallel`. If it is `per_thread`, each thread sees its own."""
+    kind, state = np.dtype(dtype), builder()
+    line = CACHE_LINE // kind.itemsize
+    stride = let((ceil_divide(count, line) + LINES_BETWEEN_THREADS) * line) if per_thread else 0
+
+    def allocate() -> Buffer:
+        size = first_lane((count + stride * (THREADS - 1)) * kind.itemsize)
+        pointer = emit("scratch", POINTER, 1, [size], state.scratch_count, Effect.ORDERED)
+        state.scratch_count += 1
+        state.function.can_fail = True
+        return Buffer(pointer, kind, THREAD.dimension * stride)
+
+    return _allocated(allocate, count, stride)
 
 
 def table(array: Array) -> Buffer:
     """A small constant array."""
-    return Buffer(emit("table", POINTER, detail=array.tobytes()), array.dtype, fixed=True)
+    return _allocated(
+        lambda: Buffer(emit("table", POINTER, detail=array.tobytes()), array.dtype, fixed=True), array.size
+    )

@@ -86,9 +86,7 @@ def constant(value: Any, dtype: DTypeLike = INDEX, lanes: int = 1) -> Expression
 def lift(item: Any, dtype: DType = INDEX, lanes: int = 1) -> Expression:
     """An expression with at least `lanes` lanes. `dtype` is for numbers and sizes, which have none."""
     if isinstance(item, Polynomial):
-        from fusewright.codegen.language.indices import index
-
-        item = index(item).to(dtype)
+        item = builder().evaluate(item).to(dtype)
     if not isinstance(item, Expression):
         return constant(item, dtype, lanes)
     if item.lanes >= lanes:

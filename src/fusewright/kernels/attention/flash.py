@@ -101,7 +101,7 @@ class Panels:
             (KEY_BLOCK + tile.rows + 1) * tile.width,
         )
         self.state, self.keys, self.values, self.weights = (
-            scratch(np.float32, size, context.machine.threads) for size in sizes
+            scratch(np.float32, size, context.machine.threads > 1) for size in sizes
         )
 
     def parts(self, slot: Dimension) -> list[Buffer]:
@@ -237,7 +237,7 @@ def _one_by_one(context: KernelContext, *, scale: float, causal: Any, zero_maske
     """For too few queries to fill the lanes, as in decoding: keys and values stream by once, where they lie."""
     (query, key, value, mask), machine, (batch, queries, heads, width) = context.inputs, context.machine, context.shape
     (shared_heads, keys, depth), lanes = key.shape[1:], machine.lanes
-    weights, scaled = scratch(np.float32, keys, machine.threads), scratch(np.float32, depth, machine.threads)
+    weights, scaled = scratch(np.float32, keys, machine.threads > 1), scratch(np.float32, depth, machine.threads)
     for (image, _), (head, _), (asked, _) in share(
         machine, _flops(context.node) // lanes, each(batch), each(heads), each(queries)
     ):

@@ -114,7 +114,7 @@ class InputBand:
         self.room = None
         if (padded and placement.is_padded) or not x.is_dense(len(x.shape) - 1):
             most = placement.rows_under(most)
-            self.room = scratch(x.dtype, most * self.strides[0], machine.threads)
+            self.room = scratch(x.dtype, most * self.strides[0], machine.threads > 1)
             if x.feeder:
                 bands = KERNELS[x.feeder.node.op].bands
                 assert bands is not None

@@ -193,7 +193,7 @@ def convolve(context: KernelContext, *, shape: Shape, placement: Placement, fill
     x, depth, windows = context.inputs[0], ceil_divide(_window_size(context.node), runs.depth) * runs.depth, shape[:-1]
 
     def unfolding(most: Dimension) -> Rows:
-        room = scratch(x.dtype, most * depth, context.machine.threads)
+        room = scratch(x.dtype, most * depth, context.machine.threads > 1)
 
         def unfold(first: Dimension, count: Dimension) -> Buffer:
             for row in loop(count):
@@ -230,10 +230,10 @@ def _multiply(context: KernelContext, tile: Tile, runs: Runs, depth: Any, prepar
     else:
         row_parts = split(rows, 2, 1, most)
     panel_parts = split(panels.shape[0], 1, tasks_wanted(machine, cycles, row_parts.parts, 1))
-    norms = scratch(np.int32, ceil_divide(row_parts.largest, tile.rows) * run_count, machine.threads)
+    norms = scratch(np.int32, ceil_divide(row_parts.largest, tile.rows) * run_count, machine.threads > 1)
     rows_from = prepare(row_parts.largest)
     # LLVM would try to keep a local array in registers, which the 16-bit sums need.
-    results = scratch(np.int32, (tile.rows + 1) * tile.width, machine.threads)
+    results = scratch(np.int32, (tile.rows + 1) * tile.width, machine.threads > 1)
     for (first_panel, count), (first, height) in share(machine, cycles, panel_parts, row_parts, moved=rows * depth):
         own, tiles = rows_from(first, height), let(ceil_divide(height, tile.rows))
         _store_norms(tile, own, height, run_count, runs.depth, zero, norms)

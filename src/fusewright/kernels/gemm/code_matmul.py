@@ -105,7 +105,7 @@ def multiply(context: KernelContext, *, bits: int, columns: int, tile: Tile) -> 
     (x, words, *_), machine = context.inputs, context.machine
     rows, depth, panels = product(x.shape[:-1]), x.shape[-1], words.shape[0]
     cycles, few = product_cycles(tile, rows, depth, columns), below(rows, FEW_ROWS + 1)
-    room = scratch(np.float32, 0 if few is True else depth * tile.width, machine.threads)
+    room = scratch(np.float32, 0 if few is True else depth * tile.width, machine.threads > 1)
     panel_parts = split(panels, 1, tasks_wanted(machine, cycles))
     row_parts = split(rows, tile.rows, 1, max(machine.level2_bytes // 2 // (4 * depth), 16 * tile.rows))
     for (first, height), (first_panel, count) in share(machine, cycles, row_parts, panel_parts, moved=4 * rows * depth):

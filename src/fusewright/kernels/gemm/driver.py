@@ -71,7 +71,7 @@ def multiply_rows(
     panel_parts, row_parts = split_product(
         machine, tile, cycles, batch, rows, tile.rows, most, columns, by_rows, staged
     )
-    room = scratch(a.dtype, row_parts.largest * depth, machine.threads) if staged else None
+    room = scratch(a.dtype, row_parts.largest * depth, machine.threads > 1) if staged else None
 
     corrections = room_for_corrections(machine, tile, row_parts.largest)
 

@@ -263,7 +263,7 @@ def tile_height(tile: Tile, rows: Dimension, number: Dimension) -> Dimension:
 
 
 def room_for_corrections(machine: Machine, tile: Tile, rows: Dimension) -> Buffer | None:
-    return scratch(np.int32, rows, machine.threads) if tile.crosses else None
+    return scratch(np.int32, rows, machine.threads > 1) if tile.crosses else None
 
 
 def write_tile(

@@ -85,7 +85,7 @@ def merge_sort(context: KernelContext, *, axis: int, descending: bool) -> None:
     """Merges runs of doubling length, to and fro between the two halves of the scratch memory."""
     (x,) = context.inputs
     length = x.shape[axis]
-    keys, places = (scratch(dtype, 2 * length, context.machine.threads) for dtype in (x.dtype, INDEX))
+    keys, places = (scratch(dtype, 2 * length, context.machine.threads > 1) for dtype in (x.dtype, INDEX))
     for _, along in _lines(context, axis, 60):
         for position in loop(length):
             keys[position], places[position] = x[along(position)], lift(position)
@@ -113,7 +113,7 @@ def merge_sort(context: KernelContext, *, axis: int, descending: bool) -> None:
             context.write(flatten(along(position), x.shape), places[let(half.value) + position])
 
 
-@kernel(ops.scatter, read_once=(0, 1, 2), epilogue=False, flops=lambda node: node.inputs[2].size)
+@kernel(ops.scatter, read_once=(0, 1, 2), epilogue=False, updates_results=True, flops=lambda node: node.inputs[2].size)
 def scatter(context: KernelContext, *, reduction: Any) -> None:
     x, indices, updates = context.inputs
     (result,) = context.outputs

@@ -32,7 +32,7 @@ def over_rows(context: KernelContext, **attributes: Any) -> None:
     result, reductions, exponentials = row_definition(context)
     # What is dear to compute and needed again stays in a row of scratch memory.
     kept = [*[x.value] * (x.strides() is None), *exponentials * (context.node.op is ops.softmax)]
-    rooms = {value: scratch(x.dtype, product(inner), machine.threads) for value in kept}
+    rooms = {value: scratch(x.dtype, product(inner), machine.threads > 1) for value in kept}
 
     def from_room(value: Value) -> Reader:
         return lambda at: rooms[value][flatten(at[first:], inner)]

@@ -58,8 +58,8 @@ class Repair:
     def __init__(self, context: KernelContext, slots: Dimension, threads: int) -> None:
         self.context, self.lanes, self.signs = context, context.machine.lanes, context.inputs[3]
         self.outputs = tuple(item.outputs for item in context.node.attributes["transforms"])
-        self.spoilt = scratch(np.int32, slots, threads)
-        self.addends = scratch(np.float32, product(self.outputs) * self.lanes, context.machine.threads)
+        self.spoilt = scratch(np.int32, slots, threads > 1)
+        self.addends = scratch(np.float32, product(self.outputs) * self.lanes, context.machine.threads > 1)
 
     def attempts(self, slot: Dimension) -> Iterator[Expression]:
         """A loop around the transform of a patch, which says whether to `clean` it. The body must `inspect` it."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from fusewright.codegen.language import (
     Buffer,
+    BufferVariable,
     Expression,
     Variable,
     all_of,
@@ -90,13 +91,13 @@ class Patches:
             ceil_divide((most + lookahead(context.node)) * self.channels, 2 * line) * 2 * line + line
         )
         self.result_stride = let(ceil_divide(most, self.tile.rows) * self.tile.rows * self.tile.width + line)
-        self.data = scratch(dtype, self.places * self.data_stride, 1 if shared else threads)
-        self.results = scratch(context.node.output.dtype, self.places * self.result_stride, threads)
+        self.data = scratch(dtype, self.places * self.data_stride, not shared and threads > 1)
+        self.results = scratch(context.node.output.dtype, self.places * self.result_stride, threads > 1)
         self.most, self.corrections = most, context.inputs[2] and context.inputs[2].memory
         if self.corrections:
-            self.row_corrections = scratch(np.int32, self.places * most, 1 if shared else threads)
+            self.row_corrections = scratch(np.int32, self.places * most, not shared and threads > 1)
         self.repair = context.inputs[3] and Repair(context, most + lookahead(context.node), 1 if shared else threads)
-        self.patch = scratch(self.x.dtype, self.places * self.channels, threads)
+        self.patch = scratch(self.x.dtype, self.places * self.channels, threads > 1)
 
     def corner(self, number: Dimension) -> tuple[Dimension, list[Dimension]]:
         """A patch's image, and the position of its first result. Under a dilation, patches interleave."""
@@ -127,10 +128,10 @@ class Patches:
                 for start, span, gap, size in zip(corner, spans, self.gaps, space, strict=True)
             ),
         )
-        pointer, steps = Variable(self.patch.address()), [Variable(stride) for stride in row_major_strides(shape)[:-1]]
+        pointer, steps = BufferVariable(self.patch), [Variable(stride) for stride in row_major_strides(shape)[:-1]]
         with when(inside):
             if inside is not False:
-                pointer.value = x.locate((image, *corner, 0)).address()
+                pointer.value = x.locate((image, *corner, 0))
                 for step, stride, gap in zip(steps, x.strides()[1:], self.gaps, strict=False):
                     step.value = stride * gap
         with otherwise():
@@ -139,7 +140,7 @@ class Patches:
             if self.repair:
                 with when(cleaning, rarely=True):
                     self.repair.clean(self.patch, self.places * self.channels)
-        source, strides = Buffer(pointer.value, x.dtype), [let(step.value) for step in steps]
+        source, strides = pointer.value, [let(step.value) for step in steps]
         strides[-1] = self.channels if self.gaps[-1] == 1 else strides[-1]
         for channel in vectors(self.channels, lanes):
 
