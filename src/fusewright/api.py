@@ -19,14 +19,17 @@ TARGETS = ("cpu", "interpreter", "cuda")
 Shapes = Mapping[str, Sequence[int | str | None]]
 
 
-def load(source: Any, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None) -> Graph:
+def load(
+    source: Any, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None, signature: str | None = None
+) -> Graph:
     """Read a model from a path (.onnx, .tflite, .pb), an `onnx.ModelProto` or its bytes, or a `torch.export` program.
 
-    `shapes` fixes or names the sizes of inputs, and `outputs` picks the values to return, by name.
+    `shapes` fixes or names the sizes of inputs, and `outputs` picks the values to return, by name. `signature` picks
+    one of the functions of a TFLite file.
     """
     from fusewright.frontends import read
 
-    return read(source, shapes=shapes, outputs=outputs)
+    return read(source, shapes=shapes, outputs=outputs, signature=signature)
 
 
 def optimize(graph: Graph, *, rules: Any = (), skip: Iterable[str] = (), verify: Any = False, **options: Any) -> Graph:
@@ -53,6 +56,7 @@ def compile(
     target: str = "cpu",
     threads: int | None = None,
     shapes: Shapes | None = None,
+    signature: str | None = None,
     strict: bool = False,
     optimize: bool = True,
     rules: Any = (),
@@ -75,7 +79,7 @@ def compile(
     options = Options(threads and int(threads), strict, optimize, skipped, precision)
 
     def build() -> Model:
-        graph = load(source, shapes=shapes)
+        graph = load(source, shapes=shapes, signature=signature)
         graph = _optimize(graph, rules=rules, skip=skipped) if optimize else graph
         return importlib.import_module(f"fusewright.targets.{target}").build(graph, options)
 
@@ -86,7 +90,7 @@ def compile(
     from fusewright.targets.cpu.cache import cached
 
     count = thread_count(options.threads)
-    settings = host(count), count, shapes, strict, optimize, sorted(map(str, skipped)), precision
+    settings = host(count), count, shapes, signature, strict, optimize, sorted(map(str, skipped)), precision
     return cached(source, settings, build, count)
 
 
@@ -97,6 +101,7 @@ def emit_c(
     name: str = "model",
     cpu: str = "generic",
     shapes: Shapes | None = None,
+    signature: str | None = None,
     max_ram: int | None = None,
     float_io: bool = False,
     optimize: bool = True,
@@ -108,12 +113,13 @@ def emit_c(
     `cpu` is "generic" or "cortex-m4". An arena past `max_ram` bytes is an error. A quantised ONNX model takes and
     gives its integers, unless `float_io` keeps the conversions at its ends.
     """
-    from fusewright.targets.mcu import HUNGRY_RULES, emit
+    from fusewright.frontends.selection import with_stored_sizes
+    from fusewright.targets.mcu import RAM_HEAVY_RULES, emit
 
     if rules and not optimize:
         raise Error("rules cannot run with optimize=False")
-    graph = load(source, shapes=shapes)
-    skipped = {*([skip] if isinstance(skip, str) else skip), *HUNGRY_RULES}
+    graph = with_stored_sizes(load(source, shapes=shapes, signature=signature))
+    skipped = {*([skip] if isinstance(skip, str) else skip), *RAM_HEAVY_RULES}
     graph = _optimize(graph, rules=rules, skip=skipped) if optimize else graph
     emitted = emit(graph, name=name, cpu=cpu, max_ram=max_ram, float_io=float_io)
     if folder is not None:

@@ -22,12 +22,15 @@ ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512
 def print_module(functions: Iterable[Function], machine: Machine) -> str:
     declarations: dict[str, str] = {}
     texts = []
-    for function in functions:
+    functions = list(functions)
+    helpers = dict.fromkeys(helper for function in functions for helper in function.helpers)
+    for function in (*helpers, *functions):
         printer = FunctionPrinter(machine, declarations, function.name)
         printer.names = {parameter: f"%p{position}" for position, parameter in enumerate(function.parameters)}
         printer.workspace = next(iter(function.parameters), None)
         printer.block(function.body)
-        texts.append(printer.finish(type_name(function.result), map(printer.typed, function.parameters)))
+        result = "internal " * (function in helpers) + type_name(function.result)
+        texts.append(printer.finish(result, map(printer.typed, function.parameters)))
         declarations[function.name] = ""
     return "\n".join((*texts, *declarations.values()))
 
@@ -46,7 +49,7 @@ class FunctionPrinter(ValuePrinter):
 
     def finish(self, result: str, parameters: Iterable[str]) -> str:
         header = f"define {result} @{self.function_name}({', '.join(parameters)}) {ATTRIBUTES} {{"
-        ending = "ret void" if result == "void" else "unreachable"
+        ending = "ret void" if result.endswith("void") else "unreachable"
         return "\n".join((*self.outlined, header, "entry:", *self.stack, *self.lines, ending, "}"))
 
     def block(self, block: Block) -> None:
