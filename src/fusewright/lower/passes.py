@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from fusewright.errors import Error
 from fusewright.ir import Graph, Op, Value, rebuild
+from fusewright.machine.variants import overriding
 
 Lowering: TypeAlias = Callable[..., Sequence[Value] | Value | None]
 """Takes a node and its new inputs, and gives its new outputs, or None to keep it."""
@@ -14,6 +15,7 @@ Lowering: TypeAlias = Callable[..., Sequence[Value] | Value | None]
 PREFIX = "lower."
 OPTIONAL = ("lower.fusion", "lower.integers", "lower.layouts", "lower.winograd")
 """What `skip=` can turn off. The other passes are needed for every node to have a kernel."""
+WINOGRAD_VARIANTS = ("winograd", "integer_winograd")
 
 
 class Pass(NamedTuple):
@@ -25,9 +27,10 @@ def run_passes(graph: Graph, passes: Iterable[Pass], skip: Collection[str] = ())
     """The graph after each pass in turn, but for those that `skip` names as "lower.NAME"."""
     if unknown := [name for name in skip if name.startswith(PREFIX) and name not in OPTIONAL]:
         raise Error(f"there is no pass {unknown[0]!r} to skip; the passes are {', '.join(OPTIONAL)}")
-    for name, run in passes:
-        if PREFIX + name not in skip:
-            graph = run(graph)
+    with overriding(avoid=WINOGRAD_VARIANTS if "lower.winograd" in skip else ()):
+        for name, run in passes:
+            if PREFIX + name not in skip:
+                graph = run(graph)
     return graph
 
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 from fusewright import ops
-from fusewright.errors import Error
 from fusewright.evaluate import widen_half_floats
 from fusewright.ir import Dimension, Graph, Requirement, Symbol, Value, subgraphs
 from fusewright.ir.attributes import symbols_in
@@ -15,12 +14,13 @@ from fusewright.ir.dimensions import ceil_divide, substitute
 from fusewright.kernels.catalogue import KERNELS
 from fusewright.lower.grouping import Step, attach_feeders, group
 from fusewright.lower.memory import Slot, lifetimes, plan
+from fusewright.lower.passes import Pass, run_passes
 from fusewright.lower.qdq.conversion import integer_arithmetic
-from fusewright.lower.selection import select_kernels
+from fusewright.lower.selection import selection_passes
 from fusewright.machine import CACHE_LINE, Machine
 
-PASSES = ("lower.fusion", "lower.integers", "lower.layouts", "lower.winograd")
-"""What `skip=` can turn off."""
+PREPARATION = [Pass("integers", integer_arithmetic), Pass("widen_half_floats", widen_half_floats)]
+"""These come before the selection of kernels, and see to the bodies of branches and loops themselves."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def padded(size: Dimension) -> Dimension:
 
 
 def place_in_slot(size: Dimension, slot_size: Dimension) -> Dimension:
-    """Values lie in the middle. Two threads that each take half of them then always write the same memory."""
+    """Values are centred, so that two threads that each write half of one always write the same half of the slot."""
     return (slot_size - size) // (2 * CACHE_LINE) * CACHE_LINE
 
 
@@ -55,12 +55,13 @@ class Program:
     def arena(self, sizes: Mapping[Symbol, int]) -> list[Block]:
         blocks: list[Block] = []
         spans = lifetimes(self.steps)
-        offset: Any = 0
+        offset = 0
         for slot in self.slots:
-            own: dict[Value, Any] = {value: substitute(value.tensor.bytes, sizes) for value in slot.values}
-            room: Any = padded(max(own.values()))
+            own = {value: cast(int, substitute(value.tensor.bytes, sizes)) for value in slot.values}
+            room = cast(int, padded(max(own.values())))
             blocks += [
-                Block(value, offset + place_in_slot(size, room), size, *spans[value]) for value, size in own.items()
+                Block(value, offset + cast(int, place_in_slot(size, room)), size, *spans[value])
+                for value, size in own.items()
             ]
             offset += room
         return blocks
@@ -86,23 +87,17 @@ def with_own_outputs(graph: Graph) -> Graph:
 
 
 def lower(graph: Graph, machine: Machine, skip: frozenset[str] = frozenset()) -> Program:
-    if unknown := [name for name in skip if name.startswith("lower.") and name not in PASSES]:
-        raise Error(f"there is no pass {unknown[0]!r} to skip; the passes are {', '.join(PASSES)}")
-    return _lower(
-        widen_half_floats(graph if "lower.integers" in skip else integer_arithmetic(graph)),
-        machine,
-        skip,
-        outermost=True,
-    )
+    return _lower(run_passes(graph, PREPARATION, skip), machine, skip, outermost=True)
 
 
 def _lower(source: Graph, machine: Machine, skip: frozenset[str], outermost: bool) -> Program:
-    graph = with_own_outputs(select_kernels(source, machine, skip))
+    passes = [*selection_passes(machine, skip, defer_packing=True), Pass("own_outputs", with_own_outputs)]
+    graph = run_passes(source, passes, skip)
     steps = group(graph, KERNELS, fuse="lower.fusion" not in skip)
     if "lower.fusion" not in skip:
         steps = attach_feeders(graph, steps, KERNELS, machine)
     for step in steps:
-        bodies: dict[str, Any] = subgraphs(step.anchor) if step.anchor else {}
+        bodies = subgraphs(step.anchor) if step.anchor else {}
         step.bodies = {name: _lower(body, machine, skip, outermost=False) for name, body in bodies.items()}
     results = set(graph.outputs.values())
 

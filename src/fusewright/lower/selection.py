@@ -1,19 +1,18 @@
-"""Turns a portable graph into one in which every node is fusible or has a kernel."""
+"""The passes that turn a portable graph into one in which every node is fusible or has a kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Graph, Node, Op, rebuild
+from fusewright.ir import Graph, Node, Op
 from fusewright.kernels.conv.winograd.kernel import transform_filters
 from fusewright.kernels.reduce.softmax_and_norms import ROW_OPS
 from fusewright.lower import products, windows
 from fusewright.lower.layouts import sink_transposes
+from fusewright.lower.passes import Lowering, Pass, by_op, run_passes
 from fusewright.lower.quantised import lower_quantised
 from fusewright.lower.quantised.epilogues import shorten_epilogues
 from fusewright.lower.reductions import in_two_stages
@@ -22,13 +21,11 @@ from fusewright.lower.transposed_conv import conv_transpose_by_phases
 from fusewright.machine import Machine
 from fusewright.ops.reductions import COMBINERS
 
-RESTATEMENTS: dict[Op, Callable[..., Any]] = {
+RESTATEMENTS: dict[Op, Lowering] = {
     ops.conv_transpose: conv_transpose_by_phases,
     ops.conv: windows.conv_without_idle_axes,
 }
-
-
-PRODUCT_LOWERINGS: dict[Op, Callable[..., Any]] = {
+PRODUCT_LOWERINGS: dict[Op, Lowering] = {
     ops.matmul: products.lower_matmul,
     ops.integer_matmul: products.lower_integer_matmul,
     ops.attention: products.lower_attention,
@@ -36,7 +33,7 @@ PRODUCT_LOWERINGS: dict[Op, Callable[..., Any]] = {
 }
 
 
-def _stays_whole(node: Node) -> bool:
+def _has_own_lowering(node: Node) -> bool:
     op = node.op
     if op is ops.attention:
         return node.output.dtype == np.float32
@@ -47,27 +44,44 @@ def _stays_whole(node: Node) -> bool:
     return op.elementwise or op in ROW_OPS
 
 
-def _has_row_kernel(node: Node) -> bool:
+def _has_kernel(node: Node) -> bool:
+    """Of the composites that are left at the end. Softmax and the norms have one along the last axes only."""
+    if node.op not in ROW_OPS:
+        return node.op.elementwise
     axes, rank = node.attributes.get("axes", (node.attributes.get("axis"),)), node.output.rank
     return bool(axes) and axes == tuple(range(rank - len(axes), rank)) and node.inputs[0].shape == node.output.shape
 
 
-def _apply(graph: Graph, table: Mapping[Op, Callable[..., Any]], *context: Any) -> Graph:
-    return rebuild(graph, lambda node, inputs: table[node.op](*context, node, *inputs) if node.op in table else None)
-
-
-def select_kernels(graph: Graph, machine: Machine, skip: frozenset[str]) -> Graph:
-    window_lowerings: dict[Op, Callable[..., Any]] = {
+def selection_passes(machine: Machine, skip: frozenset[str], defer_packing: bool = False) -> list[Pass]:
+    """With `defer_packing`, a large packed weight is a `Deferred`, which the target computes when it writes it."""
+    window_lowerings: dict[Op, Lowering] = {
         ops.conv: partial(windows.lower_conv, winograd="lower.winograd" not in skip),
         ops.integer_conv: windows.lower_integer_conv,
         ops.max_pool: windows.lower_pool,
         ops.sum_pool: windows.lower_pool,
     }
-    graph = lower_quantised(_apply(graph, {ops.integer_conv: windows.conv_without_idle_axes}), machine)
-    graph = fold_constants(_apply(expand_composites(graph, _stays_whole), RESTATEMENTS), always=(ops.pad,))
-    # Windows go first, since a dense layer can absorb the change of layout after them.
-    for table in (window_lowerings, PRODUCT_LOWERINGS):
-        graph = fold_constants(_apply(graph, table, machine), always=(ops.pad, transform_filters))
-        graph = graph if "lower.layouts" in skip else sink_transposes(graph, group_norms=True)
-    graph = expand_composites(graph, lambda node: node.op.elementwise or (node.op in ROW_OPS and _has_row_kernel(node)))
-    return fold_constants(_apply(shorten_epilogues(graph), dict.fromkeys(COMBINERS, in_two_stages), machine))
+    fold = partial(fold_constants, defer=defer_packing)
+    pack_weights = Pass("pack_weights", partial(fold, always=(ops.pad, transform_filters)))
+    layouts = Pass("layouts", partial(sink_transposes, group_norms=True))
+    return [
+        Pass("drop_idle_axes", by_op({ops.integer_conv: windows.conv_without_idle_axes})),
+        Pass("quantised_layers", partial(lower_quantised, machine=machine)),
+        Pass("expand_composites", partial(expand_composites, keep=_has_own_lowering)),
+        Pass("restate_convolutions", by_op(RESTATEMENTS)),
+        pack_weights,
+        # Before the products, since a dense layer can absorb the change of layout after a convolution.
+        Pass("convolutions_and_pools", by_op(window_lowerings, machine)),
+        pack_weights,
+        layouts,
+        Pass("products", by_op(PRODUCT_LOWERINGS, machine)),
+        pack_weights,
+        layouts,
+        Pass("expand_the_rest", partial(expand_composites, keep=_has_kernel)),
+        Pass("shorten_epilogues", shorten_epilogues),
+        Pass("split_reductions", by_op(dict.fromkeys(COMBINERS, in_two_stages), machine)),
+        Pass("fold_constants", fold),
+    ]
+
+
+def select_kernels(graph: Graph, machine: Machine, skip: frozenset[str]) -> Graph:
+    return run_passes(graph, selection_passes(machine, skip), skip)

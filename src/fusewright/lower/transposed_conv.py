@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TypeVar
+
+from numpy.typing import DTypeLike
 
 from fusewright import ops
 from fusewright.ir import Dimension, Node, Value
 from fusewright.ir.dimensions import ceil_divide, maximum, product
 from fusewright.ops.movement import pad_axis, replaced
+
+Size = TypeVar("Size", bound=Dimension)
 
 
 def conv_transpose_by_phases(
@@ -17,7 +21,7 @@ def conv_transpose_by_phases(
     weights: Value,
     bias: Value | None,
     convolve: Callable[..., Value] = ops.conv,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Value:
     """`convolve` may be another convolution than `ops.conv`, whose results have another `dtype` than `x`."""
     strides, dilations, groups = (node.attributes[name] for name in ("strides", "dilations", "groups"))
@@ -92,5 +96,5 @@ def _spread(x: Value, axis: int, stride: int) -> Value:
     )
 
 
-def _interleave(first: Iterable[Any], second: Iterable[Any]) -> list[Any]:
+def _interleave(first: Iterable[Size], second: Iterable[Size]) -> list[Size]:
     return [item for pair in zip(first, second, strict=True) for item in pair]

@@ -6,11 +6,26 @@ from functools import reduce
 
 import numpy as np
 
-from fusewright.codegen.language import INDEX, Expression, constant, emit, join, let, select, shuffle, table, vector
+from fusewright.codegen.language import (
+    INDEX,
+    Expression,
+    constant,
+    emit,
+    join,
+    let,
+    mark,
+    select,
+    shuffle,
+    table,
+    vector,
+)
 from fusewright.ir import TensorType, Value, primitive
 from fusewright.kernels.context import LONG_OPS
 from fusewright.kernels.scalar.table import spells
+from fusewright.machine.variants import variant
 
+BY_SHUFFLES = variant("table_by_shuffles", "A table of 256 bytes is read by 16 byte shuffles, and not lane by lane.")
+SHORTEST_SHUFFLE = 32
 LINE = 16
 """The entries that one shuffle can pick from."""
 
@@ -28,11 +43,12 @@ LONG_OPS.add(tabulated)
 @spells(tabulated)
 def _look_up(x: Expression, *, entries: bytes, shuffled: int) -> Expression:
     array = np.frombuffer(entries, np.uint8)
-    if shuffled and x.lanes >= shuffled:
-        return join(
-            [_by_shuffles(shuffle(x, range(start, start + shuffled)), array) for start in range(0, x.lanes, shuffled)]
-        )
-    size = min(x.lanes, 8)  # For fewer lanes, scalar loads beat both gathers and shuffles.
+    if shuffled and BY_SHUFFLES.wanted(x.lanes >= SHORTEST_SHUFFLE):
+        mark(BY_SHUFFLES)
+        width = min(shuffled, max(x.lanes, SHORTEST_SHUFFLE))
+        parts = (shuffle(x, [(start + lane) % x.lanes for lane in range(width)]) for start in range(0, x.lanes, width))
+        return shuffle(join([_by_shuffles(part, array) for part in parts]), range(x.lanes))
+    size = min(x.lanes, 8)  # For few lanes, scalar loads beat both gathers and shuffles.
     words, found = x.bits_as(f"u{size}"), table(array)
     indices = (words.lane(lane // size) >> 8 * (lane % size) & 255 for lane in range(x.lanes))
     return vector([found[let(index.to(INDEX), 256)] for index in indices])

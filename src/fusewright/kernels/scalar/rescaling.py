@@ -6,13 +6,11 @@ again in integers.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fusewright import ops
 from fusewright.codegen.language import BOOL, Expression, choose, clamp, emit, lift, multiply_add, select
-from fusewright.ir import DType, TensorType, Value, primitive
+from fusewright.ir import Array, DType, TensorType, Value, primitive
 from fusewright.kernels.fusion.composition import evaluate
 from fusewright.kernels.scalar.table import spells
 
@@ -44,7 +42,7 @@ def rescaled(
 rescaled.elementwise = True
 
 
-def approximation(multiplier: Any, shift: Any, rounding: str, zero: int, low: int) -> list[Any]:
+def approximation(multiplier: Array, shift: Array, rounding: str, zero: int, low: int) -> list[Array]:
     """The factor, the offset, and the offset for negative sums if it differs."""
     offset = ORIGIN + zero + 0.5 + DOUBT * 2.0**-FRACTION_BITS
     # Rounding twice moves each threshold towards zero.
@@ -60,7 +58,7 @@ def _rescale(
     shift: Expression,
     factor: Expression,
     offset: Expression,
-    negative_offset: Any,
+    negative_offset: Expression | None,
     *,
     rounding: str,
     zero: int,

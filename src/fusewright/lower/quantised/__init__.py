@@ -30,7 +30,7 @@ def lower_quantised(graph: Graph, machine: Machine) -> Graph:
 
     def lower(node: Node, inputs: list[Any]) -> Any:
         if node.op is ops.cast:
-            return elements.lower_narrowing(machine, ranges, node, *inputs)
+            return elements.lower_requantize(machine, ranges, node, *inputs)
         if node.op is ops.max_pool:
             return elements.pool_before_rescaling(graph, node, *inputs)
         return LOWERINGS[node.op](machine, node, *inputs) if node.op in LOWERINGS else None

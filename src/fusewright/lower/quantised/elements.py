@@ -17,15 +17,21 @@ from fusewright.lower.qdq.scaled_integers import EXACT_IN_FLOAT32
 from fusewright.lower.quantised.operands import BYTES
 from fusewright.lower.quantised.ranges import Range, range_of
 from fusewright.machine import Machine
+from fusewright.machine.variants import variant
+
+TABLE_IN_EPILOGUE = variant("table_in_epilogue", "A table of 256 bytes is read by the kernel that makes its indices.")
+BY_FMA = variant("requantize_by_fma", "Sums become bytes by one fused multiply-add, where float32 holds them exactly.")
+BY_ESTIMATE = variant("requantize_by_estimate", "Sums become bytes in float32, and in integers only near a tie.")
+POOL_FIRST = variant("pool_before_requantize", "A max pool takes the 32-bit sums, so that fewer are requantised.")
 
 
 def lower_look_up(machine: Machine, node: Node, table: Value, indices: Value) -> Value | None:
     """A gather of bytes by bytes, from a table that has an entry for each."""
     if table.constant is None or table.shape != (256,) or table.dtype not in BYTES or indices.dtype != np.uint8:
         return None
-    if indices.constant is not None:
+    if indices.constant is not None or not TABLE_IN_EPILOGUE.chosen():
         return None
-    shuffled = machine.vector_bytes if machine.has({32: "avx2", 64: "avx512bw"}.get(machine.vector_bytes, "")) else 0
+    shuffled = 64 if machine.vector_bytes == 64 and machine.has("avx512bw") else 32 if machine.has("avx2") else 0
     return ops.as_dtype(tabulated(indices, entries=table.constant.tobytes(), shuffled=shuffled), table.dtype)
 
 
@@ -33,8 +39,8 @@ def _number(value: Value | None) -> int | None:
     return None if value is None or value.constant is None or value.rank else int(value.constant)
 
 
-def lower_narrowing(machine: Machine, ranges: Mapping[Value, Range], node: Node, x: Value) -> Value | None:
-    """The cast that ends `ops.fixed_point.narrowed` of a `requantize`. `ranges` are for the graph of `node`."""
+def lower_requantize(machine: Machine, ranges: Mapping[Value, Range], node: Node, x: Value) -> Value | None:
+    """The cast that ends `Quantisation.requantize`. `ranges` are for the graph of `node`."""
     if node.output.dtype not in BYTES or x.dtype != np.int32 or not x.node or x.op is not ops.clip:
         return None
     zero: int | None
@@ -55,17 +61,19 @@ def lower_narrowing(machine: Machine, ranges: Mapping[Value, Range], node: Node,
         or np.any(multiplier.constant >> shift.constant > 2**31 - 256)
     ):
         return None  # The cast or the zero point could wrap.
-    if fuses(machine) and (factor := _float_factor(node, steps.node, ranges)) is not None:
+    if fuses(machine) and (factor := _float_factor(node, steps.node, ranges)) is not None and BY_FMA.chosen():
         return float_rescaled(sums, factor, zero=zero, low=low, high=high, dtype=node.output.dtype)
-    settings = {"rounding": steps.node.attributes["rounding"], "zero": zero, "low": low}
-    others = approximation(multiplier.constant, shift.constant, **settings)
-    return rescaled(sums, multiplier, shift, *others, high=high, dtype=node.output.dtype, **settings)
+    if not BY_ESTIMATE.chosen():
+        return None
+    rounding = steps.node.attributes["rounding"]
+    operands = sums, multiplier, shift, *approximation(multiplier.constant, shift.constant, rounding, zero, low)
+    return rescaled(*operands, rounding=rounding, zero=zero, low=low, high=high, dtype=node.output.dtype)
 
 
-def _float_factor(narrowing: Node, rescaling: Node, ranges: Mapping[Value, Range]) -> Array | None:
+def _float_factor(cast: Node, rescaling: Node, ranges: Mapping[Value, Range]) -> Array | None:
     """The factor in float32, if that gives the same bytes: sums too large for it must saturate or vanish."""
     multiplier, shift = (value.constant for value in rescaling.inputs[1:])
-    source = narrowing
+    source = cast
     while source.op is not ops.requantize:
         source = source.inputs[0].node
     least, greatest = range_of(source.inputs[0], ranges)
@@ -93,6 +101,6 @@ def pool_before_rescaling(graph: Graph, node: Node, x: Value) -> Value | None:
     by_channel = all(size == 1 for item in constants if item for size in item.shape[2 - x.rank :])
     margins = zip(placed["low"], placed["high"], placed["window"], placed["dilations"], strict=True)
     never_empty = all(at_most(maximum(low, high) + 1, window) and gap == 1 for low, high, window, gap in margins)
-    return (
-        x.node.with_inputs([node.with_inputs([sums]).output, *constants]).output if by_channel and never_empty else None
-    )
+    if not (by_channel and never_empty and POOL_FIRST.chosen()):
+        return None
+    return x.node.with_inputs([node.with_inputs([sums]).output, *constants]).output

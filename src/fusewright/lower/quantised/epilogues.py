@@ -21,7 +21,10 @@ from fusewright.lower.qdq.scaled_integers import EXACT_IN_FLOAT32
 from fusewright.lower.quantised.hard_swish import HardSwish, fit_hard_swish
 from fusewright.lower.quantised.operands import BYTES
 from fusewright.lower.simplify import fold_constants
+from fusewright.machine.variants import variant
 from fusewright.ops.quantisation import compact
+
+HARD_SWISH = variant("hard_swish_by_arithmetic", "A table that holds a hard swish is computed and not read.")
 
 
 def _float(number: ArrayLike) -> Value:
@@ -98,7 +101,7 @@ def _as_hard_swish(x: Rounded, entries: bytes) -> Rounded | None:
             # The fit only proposes. The proof runs the very nodes that the kernel is made of.
             trial = Rounded(*_factors(replace(x, x=_float(steps), factor=_float(1)), curve), zero, low, high)
             (results,) = run_graph(Graph([], [trial.unlimited().shifted(zero).as_dtype(np.int32)]), [])
-            if np.array_equal(results.clip(low, high), wanted):
+            if np.array_equal(results.clip(low, high), wanted) and HARD_SWISH.chosen():
                 return Rounded(*_factors(x, curve), zero, low, high, results.min() < low, results.max() > high)
     return None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,16 +13,17 @@ from fusewright.ir import Array, Graph, Node, Value
 from fusewright.ir.dimensions import product
 from fusewright.ops.fixed_point import requantize
 
-Range = tuple[Any, Any]
+Range: TypeAlias = tuple[Array, Array]
 """The least and greatest values, as int64 arrays that broadcast to the tensor."""
+ABSENT: Range = np.array(0), np.array(0)
 
 
 def range_of(value: Value, known: Mapping[Value, Range]) -> Range:
     if value.constant is not None:
         return (value.constant.astype(np.int64),) * 2
     if value.dtype == np.bool_:
-        return 0, 1
-    return known.get(value) or (np.int64(np.iinfo(value.dtype).min), np.int64(np.iinfo(value.dtype).max))
+        return np.array(0), np.array(1)
+    return known.get(value) or (np.array(np.iinfo(value.dtype).min), np.array(np.iinfo(value.dtype).max))
 
 
 def requantized(node: Node, x: Array) -> Array:
@@ -42,7 +43,7 @@ def is_fixed_rescaling(node: Node) -> bool:
 def _layer_range(node: Node, known: Mapping[Value, Range]) -> Range | None:
     if (weights := node.inputs[1].constant) is None or weights.dtype.itemsize > 1:
         return None
-    x, x_zero, zero = (range_of(value, known) if value else (0, 0) for value in (node.inputs[0], *node.inputs[2:]))
+    x, x_zero, zero = (range_of(value, known) if value else ABSENT for value in (node.inputs[0], *node.inputs[2:]))
     largest = np.max(np.maximum(x[1] - x_zero[0], x_zero[1] - x[0]))
     reach = np.abs(weights, dtype=np.int16) + int(np.max(np.abs(zero)))
     if node.op is ops.integer_conv:
@@ -57,7 +58,7 @@ def _result_range(node: Node, known: Mapping[Value, Range]) -> Range | None:
     op = node.op
     if op in (ops.integer_conv, ops.integer_matmul):
         return _layer_range(node, known)
-    ranges: list[Range] = [range_of(value, known) if value else (0, 0) for value in node.inputs]
+    ranges: list[Range] = [range_of(value, known) if value else ABSENT for value in node.inputs]
     if op is ops.cast:
         return ranges[0]
     if op in (ops.transpose, ops.reshape, ops.slice, ops.broadcast_to):
@@ -93,8 +94,8 @@ def find_ranges(graph: Graph) -> dict[Value, Range]:
     """The ranges of the int32 values that cannot wrap around."""
     known: dict[Value, Range] = {}
     for node in graph.nodes:
-        narrow = all(value.dtype.kind in "iub" and value.dtype.itemsize <= 4 and value.size for value in node.operands)
-        if narrow and node.operands and node.output.dtype == np.int32 and node.output.size:
+        fits = all(value.dtype.kind in "iub" and value.dtype.itemsize <= 4 and value.size for value in node.operands)
+        if fits and node.operands and node.output.dtype == np.int32 and node.output.size:
             found = _result_range(node, known)
             if found and np.min(found[0]) >= -(2**31) and np.max(found[1]) < 2**31:
                 known[node.output] = found
