@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Literal, TypeAlias
 
 from fusewright.errors import Error
 from fusewright.ir import Graph
-from fusewright.ir.state import can_feed, state_pairs, with_state
-
-StateOption: TypeAlias = Mapping[str, str] | Literal["auto", False] | None
+from fusewright.ir.state import StateOption, can_feed, state_pairs, with_state
 
 STATE_WORD = re.compile("states?|cache[sd]?|kv|past|hidden|cell|[hc]x?|mem(s|ory)?|buffer|carry|history|processed")
 """A name must have one of these, or `audio_in` and `audio_out` would be a pair."""

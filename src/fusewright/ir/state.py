@@ -7,6 +7,7 @@ input's default, if it has one, is the initial value.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from fusewright.errors import GraphError
 from fusewright.ir.graph import Graph, topological_order
 from fusewright.ir.node import Value
 from fusewright.ir.types import STRING, Array, TensorType, Type
+
+StateOption: TypeAlias = Mapping[str, str] | Literal["auto", False] | None
 
 
 def state_pairs(graph: Graph) -> dict[str, str]:
