@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from fusewright.errors import Error
 from fusewright.ir import Graph
+from fusewright.ir.state import StateOption
 from fusewright.targets.model import Model, Options
+from fusewright.targets.state.model import with_sessions
 
 if TYPE_CHECKING:
     from fusewright.targets.mcu import EmittedModel
@@ -20,16 +22,25 @@ Shapes = Mapping[str, Sequence[int | str | None]]
 
 
 def load(
-    source: Any, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None, signature: str | None = None
+    source: Any,
+    *,
+    shapes: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+    signature: str | None = None,
+    state: StateOption = None,
 ) -> Graph:
     """Read a model from a path (.onnx, .tflite, .pb), an `onnx.ModelProto` or its bytes, or a `torch.export` program.
 
     `shapes` fixes or names the sizes of inputs, and `outputs` picks the values to return, by name. `signature` picks
-    one of the functions of a TFLite file.
+    one of the functions of a TFLite file. `state` maps each input that is state to the output that feeds it; "auto"
+    pairs them by name, and False ignores a file's own pairs.
     """
     from fusewright.frontends import read
+    from fusewright.frontends.state_option import apply_state_option
 
-    return read(source, shapes=shapes, outputs=outputs, signature=signature)
+    if state is None:
+        return read(source, shapes=shapes, outputs=outputs, signature=signature)
+    return read(apply_state_option(read(source, shapes=shapes, signature=signature), state), outputs=outputs)
 
 
 def optimize(graph: Graph, *, rules: Any = (), skip: Iterable[str] = (), verify: Any = False, **options: Any) -> Graph:
@@ -57,6 +68,7 @@ def compile(
     threads: int | None = None,
     shapes: Shapes | None = None,
     signature: str | None = None,
+    state: StateOption = None,
     strict: bool = False,
     optimize: bool = True,
     rules: Any = (),
@@ -79,19 +91,22 @@ def compile(
     options = Options(threads and int(threads), strict, optimize, skipped, precision)
 
     def build() -> Model:
-        graph = load(source, shapes=shapes, signature=signature)
+        from fusewright.targets.state.planning import plan_state
+
+        graph = load(source, shapes=shapes, signature=signature, state=state)
         graph = _optimize(graph, rules=rules, skip=skipped) if optimize else graph
+        graph = plan_state(graph, in_place=target == "cpu")
         return importlib.import_module(f"fusewright.targets.{target}").build(graph, options)
 
     # A user's rule can depend on anything, so no key could tell when its result is stale.
     if target != "cpu" or rules:
-        return build()
+        return with_sessions(build())
     from fusewright.machine import host, thread_count
     from fusewright.targets.cpu.cache import cached
 
     count = thread_count(options.threads)
-    settings = host(count), count, shapes, signature, strict, optimize, sorted(map(str, skipped)), precision
-    return cached(source, settings, build, count)
+    settings = host(count), count, shapes, signature, state, strict, optimize, sorted(map(str, skipped)), precision
+    return with_sessions(cached(source, settings, build, count))
 
 
 def emit_c(
@@ -102,6 +117,7 @@ def emit_c(
     cpu: str = "generic",
     shapes: Shapes | None = None,
     signature: str | None = None,
+    state: StateOption = None,
     max_ram: int | None = None,
     float_io: bool = False,
     optimize: bool = True,
@@ -118,7 +134,7 @@ def emit_c(
 
     if rules and not optimize:
         raise Error("rules cannot run with optimize=False")
-    graph = with_stored_sizes(load(source, shapes=shapes, signature=signature))
+    graph = with_stored_sizes(load(source, shapes=shapes, signature=signature, state=state))
     skipped = {*([skip] if isinstance(skip, str) else skip), *RAM_HEAVY_RULES}
     graph = _optimize(graph, rules=rules, skip=skipped) if optimize else graph
     emitted = emit(graph, name=name, cpu=cpu, max_ram=max_ram, float_io=float_io)

@@ -8,6 +8,8 @@ from typing import Any
 
 from fusewright.errors import InputError
 from fusewright.ir import Array, Graph, Requirement, Type, Value
+from fusewright.targets.state.plan import StatePlan
+from fusewright.targets.state.session import Session
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,13 @@ class Model:
         """Run on inputs in order. The result is one array, or a tuple if the model has several outputs."""
         results = tuple(self.run(self.signature.name(arrays)).values())
         return results[0] if len(results) == 1 else results
+
+    def session(self) -> Session:
+        """A new history of calls, with a state of its own. It shares the model's code and weights."""
+        return Session(self, StatePlan(self.inputs, self.outputs, self.defaults))
+
+    def reset(self) -> None:
+        """Takes the state that `run` keeps, if the model has any, back to its start."""
 
     def __repr__(self) -> str:
         return f"<Model {self.inputs} -> {self.outputs}>"
