@@ -1,20 +1,23 @@
-"""PyTorch programs, by way of PyTorch's own ONNX exporter."""
+"""PyTorch. Exported programs come through its ONNX exporter, and `aten` reads the graphs of `torch.compile`."""
 
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 from fusewright.errors import UnsupportedError
 
+if TYPE_CHECKING:
+    import onnx
+    from torch.export import ExportedProgram
 
-def is_exported_program(source: Any) -> bool:
+
+def is_exported_program(source: object) -> TypeGuard[ExportedProgram]:
     """There can be none unless the caller has imported PyTorch, which takes seconds."""
     return "torch.export" in sys.modules and isinstance(source, sys.modules["torch.export"].ExportedProgram)
 
 
-def as_onnx(program: Any) -> Any:
-    """The `onnx.ModelProto` of a `torch.export.ExportedProgram`."""
+def as_onnx(program: ExportedProgram) -> onnx.ModelProto:
     import torch
 
     for node in program.graph.nodes:
