@@ -15,7 +15,7 @@ from fusewright.errors import GraphError
 from fusewright.ir.dimensions import Polynomial, as_symbol
 from fusewright.ir.graph import topological_order
 from fusewright.ir.node import Node, Operand, Placeholder, Value, current_origins, describe, originating_from, serials
-from fusewright.ir.requirements import collecting
+from fusewright.ir.requirements import Requirement, collecting
 from fusewright.ir.types import TensorType, Type, is_float
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -123,7 +123,7 @@ class Op:
                         outputs = self._define(inputs, attributes)
                     types = [output.type for output in outputs]
                     for inner in topological_order(outputs, lambda value: value.serial < start):
-                        pending.extend(inner.requirements)
+                        pending.extend(item for item in inner.requirements if not _decided_after(start, item))
         except GraphError as problem:
             raise GraphError(f"{describe(self.name, origins)}: {problem}") from None
         needs = tuple(replace(item, subject=f"{describe(self.name, origins)}: {item.subject}") for item in pending)
@@ -163,6 +163,11 @@ class Op:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def _decided_after(serial: int, requirement: Requirement) -> bool:
+    """A size that a definition takes from data means nothing outside that copy of the definition."""
+    return any(isinstance(symbol.source, Value) and symbol.source.serial > serial for symbol in requirement.symbols)
 
 
 UNCLAIMED = object()

@@ -87,14 +87,17 @@ from fusewright.ops.movement import (
     assume_shape,
     broadcast_to,
     concatenate,
+    flattened,
     flip,
     full,
     move_axis,
     pad,
     reshape,
+    reshaped,
     slice,
     slice_axis,
     squeeze,
+    stack,
     transpose,
     unsqueeze,
 )
@@ -114,6 +117,6 @@ from fusewright.ops.reductions import (
 )
 from fusewright.ops.resize import resize
 from fusewright.ops.sampling import grid_sample, sample
-from fusewright.ops.selection import flattened, non_max_suppression, stack, top_k, unique
+from fusewright.ops.selection import non_max_suppression, top_k, unique
 from fusewright.ops.sources import as_size, as_value, constant, constant_op, dimensions, input, iota
 from fusewright.ops.windows import average_pool, conv, conv_transpose, max_pool, sum_pool

@@ -236,3 +236,17 @@ def along_axis(vector: Value, axis: int, rank: int) -> Value:
     """A vector, reshaped to broadcast along `axis` of a tensor of this rank."""
     trailing = rank - 1 - normal_axis(axis, rank)
     return reshape(vector, shape=(vector.size, *(1,) * trailing)) if trailing or vector.rank != 1 else vector
+
+
+def reshaped(x: Value, shape: Sequence[Dimension]) -> Value:
+    """Like `reshape`, but it adds no node if `x` has the shape already."""
+    return x if x.shape == tuple(shape) else reshape(x, shape=shape)
+
+
+def flattened(x: Value) -> Value:
+    return reshaped(x, [x.size])
+
+
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    """The parts, joined along a new axis."""
+    return concatenate(*(unsqueeze(part, axis) for part in parts), axis=axis)

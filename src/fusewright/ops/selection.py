@@ -12,7 +12,7 @@ from fusewright.ops.control import while_loop
 from fusewright.ops.elementwise import as_dtype, equal, is_nan, maximum, minimum, remainder, where
 from fusewright.ops.indexing import argsort, gather, gather_elements, scatter, true_positions
 from fusewright.ops.movement import (
-    concatenate,
+    flattened,
     full,
     move_axis,
     normal_axis,
@@ -20,6 +20,7 @@ from fusewright.ops.movement import (
     reshape,
     respell_axis,
     slice_axis,
+    stack,
     unsqueeze,
 )
 from fusewright.ops.reductions import argmax, argmin, cumulative, identity_element, reduce_max, reduce_min, reduce_sum
@@ -27,15 +28,6 @@ from fusewright.ops.sources import as_size, as_value, iota
 
 CHUNK = 16
 """How many neighbours `top_k` judges by the best of them."""
-
-
-def flattened(x: Value) -> Value:
-    return reshape(x, shape=(x.size,))
-
-
-def stack(parts: Sequence[Value], axis: int) -> Value:
-    """The parts, joined along a new axis."""
-    return concatenate(*(unsqueeze(part, axis) for part in parts), axis=axis)
 
 
 def unravel(positions: Value, shape: Shape) -> list[Value]:

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper
 from onnx_text import op_names, parse
@@ -288,3 +289,14 @@ def test_a_graph_and_a_model_outlive_their_external_data(tmp_path, target):
     (tmp_path / "data").write_bytes(b"")
     for compiled in (model, fw.compile(graph, target=target)):
         np.testing.assert_array_equal(compiled.run({"x": np.float32([[1, 0]])})["y"], weights[:1])
+
+
+def test_files_that_onnx_runtime_has_made_its_own_are_named(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "model.ort"), 3
+    onnxruntime.InferenceSession(parse("(float[2] x) => (y) { y = Relu(x) }").SerializeToString(), options)
+    with pytest.raises(fw.Error, match=r"\.ort format; use the \.onnx file"):
+        fw.load(tmp_path / "model.ort")
+    text = "(float[1, 8, 2, 2] x) => (float[1, 8, 2, 2] y) { y = com.microsoft.nchwc.ReorderInput(x) }"
+    with pytest.raises(fw.Error, match="for one processor, with ops of com.microsoft.nchwc; use the original model"):
+        fw.load(parse(text, domains=["com.microsoft.nchwc"]))

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from fusewright.frontends.onnx_export.foreign import USER_DOMAIN
+from fusewright.frontends.onnx_export.custom_ops import USER_DOMAIN
 from fusewright.frontends.onnx_export.steps import Body, Step, Wire, live
 from fusewright.frontends.onnx_import.structure import bodies, every_node
 from fusewright.frontends.onnx_import.tensors import type_proto

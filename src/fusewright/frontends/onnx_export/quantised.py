@@ -12,13 +12,7 @@ from fusewright.frontends.onnx_export.windows import window_attributes
 from fusewright.frontends.onnx_export.writer import Writer, expect, spells
 from fusewright.ir import Node, Shape, Value
 from fusewright.ops.packed import dynamic_quantize
-
-
-def _uniform(value: Value) -> Value:
-    """A scalar in place of a constant whose elements are all the same."""
-    array = value.constant
-    same = array is not None and array.size and (array == array.flat[0]).all()
-    return ops.constant(np.asarray(array.flat[0])) if array is not None and same else value
+from fusewright.ops.quantisation import compact
 
 
 def _shaped(value: Value, aligned: Shape, shape: Shape) -> Value:
@@ -104,6 +98,12 @@ def _(writer: Writer, node: Node) -> Any:
     return writer.emit("DequantizeLinear", x, *parameters, **attributes)
 
 
+@spells(ops.dequantize_blocks)
+def _(writer: Writer, node: Node) -> Any:
+    same_shapes = len({value.shape for value in node.operands[1:]}) == 1
+    return writer.emit("DequantizeLinear", *node.inputs, **node.attributes) if same_shapes else None
+
+
 @spells(dynamic_quantize)
 def _(writer: Writer, node: Node) -> Any:
     return writer.emit_several("DynamicQuantizeLinear", 3, node.inputs[0])
@@ -113,7 +113,7 @@ def _zero_point(value: Value | None, vector_of: Any = None) -> Value | None:
     """A zero point as a scalar, or as a vector if that length is allowed."""
     if value is None:
         return None
-    value = _uniform(value)
+    value = value if value.constant is None or compact(value.constant).ndim else ops.constant(compact(value.constant))
     expect(
         value.size == 1 or value.shape[-1:] == (value.size,) == (vector_of,), "integer product with such zero points"
     )

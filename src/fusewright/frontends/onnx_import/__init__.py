@@ -1,1 +1,1 @@
-"""ONNX in. `model.read_model` is the way in, and each op's converter is a function marked with `converts`."""
+"""Reading ONNX. `model.read_model` is the way in. The converters in ops/, contrib/ and ml/ import this reader."""

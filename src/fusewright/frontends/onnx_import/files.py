@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from fusewright.errors import Error
 from fusewright.frontends.onnx_import.tensors import Tensors
@@ -30,7 +30,7 @@ LOOKALIKES = {
 }
 
 
-def parse(source: Any) -> tuple[onnx.ModelProto, Tensors]:
+def parse(source: object) -> tuple[onnx.ModelProto, Tensors]:
     """The model in a file, in bytes or in a proto, and the decoder of its tensors."""
     if isinstance(source, onnx.ModelProto):
         if not source.HasField("graph"):
@@ -64,6 +64,8 @@ def _diagnosis(head: bytes, problem: object) -> str:
         return "empty"
     if head[4:8] == b"TFL3":
         return "a TFLite model, whose name must end in .tflite"
+    if head[4:8] == b"ORTM":
+        return "in ONNX Runtime's own .ort format; use the .onnx file that it was converted from"
     if head[8:10] == b'{"':
         return "a safetensors file, which holds weights but no graph"
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
@@ -87,7 +89,7 @@ def _read_into(model: onnx.ModelProto, file: BinaryIO) -> dict[str, Array]:
     return set_aside
 
 
-def _large_fields(message: Any, file: BinaryIO, start: int, end: int, number: int) -> Iterator[tuple[int, int]]:
+def _large_fields(message: Message, file: BinaryIO, start: int, end: int, number: int) -> Iterator[tuple[int, int]]:
     """Merge a stretch of the file into `message`, but yield the bounds of each large field of this number."""
 
     def merge(stop: int) -> None:

@@ -10,21 +10,21 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto
 
 from fusewright.errors import GraphError, UnsupportedError
-from fusewright.frontends.onnx_import.node import OnnxNode, domain_of
+from fusewright.frontends.onnx_import.node import FunctionCall, OnnxNode
 from fusewright.frontends.onnx_import.schemas import schema_of
-from fusewright.frontends.onnx_import.structure import captured_names, every_node, function_key
+from fusewright.frontends.onnx_import.structure import captured_names, domain_of, every_node, function_key
 from fusewright.frontends.onnx_import.tensors import type_proto
 from fusewright.ir import Value
 
 
-def call_local_function(node: OnnxNode, *inputs: Value | None) -> list[Value | None]:
+def call_local_function(node: OnnxNode, *inputs: Value | None) -> FunctionCall:
     function = node.scope.functions[function_key(node.proto)]
     return _call(node, function, function.attribute_proto, prefix=f"{node.scope.label(node.proto)}/")
 
 
-def expand_schema_function(node: OnnxNode, *inputs: Value | None) -> list[Value | None]:
+def expand_schema_function(node: OnnxNode, *inputs: Value | None) -> FunctionCall:
     """The node's outputs by the standard's definition of its op."""
-    schema: Any = schema_of(node.domain, node.op_type, node.opset)
+    schema: Any = schema_of(node.domain, node.op_type, node.opset)  # ONNX's type stubs lack these methods.
     if schema.has_context_dependent_function:
         version = _nearest(schema.context_dependent_function_opset_versions, node.opset)
         types = [(type_proto(value.type) if value else onnx.TypeProto()).SerializeToString() for value in node.inputs]
@@ -41,11 +41,12 @@ def _nearest(versions: list[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
-def _call(node: OnnxNode, function: FunctionProto, defaults: Iterable[AttributeProto], **naming: str) -> list[Any]:
+def _call(node: OnnxNode, function: FunctionProto, defaults: Iterable[AttributeProto], **naming: str) -> FunctionCall:
     if any(node.inputs[len(function.input) :]):
         raise GraphError(f"it has {len(node.inputs)} inputs, but its function takes {len(function.input)}")
     given = {name: value for name, value in zip(function.input, node.inputs, strict=False) if value}
     attributes = {attribute.name: attribute for attribute in defaults} | node.attributes
+    node.ignore(*node.attributes)  # The body says what each means.
     inner = node.scope.child(
         opsets={**node.scope.opsets, **{domain_of(item): item.version for item in function.opset_import}},
         values=ChainMap(given, {name: node.scope.values[name] for name in captured_names(node.proto)}),
@@ -55,8 +56,7 @@ def _call(node: OnnxNode, function: FunctionProto, defaults: Iterable[AttributeP
     )
     nodes = _bound(function, attributes, set(function.input) - set(given))
     wanted = {position: name for position, name in enumerate(function.output) if node.wants(position)}
-    results = dict(zip(wanted, inner.results(nodes, list(wanted.values())), strict=True))
-    return [results.get(position) for position in range(len(function.output))]
+    return FunctionCall(inner, nodes, wanted)
 
 
 def _bound(function: FunctionProto, attributes: Mapping[str, AttributeProto], absent: set[str]) -> list[NodeProto]:

@@ -5,18 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
 
 from fusewright import ops
 from fusewright.errors import GraphError, InputError
-from fusewright.frontends.onnx_import.node import OnnxNode, domain_of
+from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.schemas import schema_of
-from fusewright.frontends.onnx_import.structure import bodies, captured_names, every_node
-from fusewright.frontends.onnx_import.tensors import type_of, type_proto
+from fusewright.frontends.onnx_import.structure import bodies, captured_names, domain_of, every_node
+from fusewright.frontends.onnx_import.tensors import SizeReader, type_of, type_proto
 from fusewright.ir import STRING, Dimension, OpaqueType, Polynomial, TensorType, Type, Value
+
+if TYPE_CHECKING:
+    from onnx.reference import ReferenceEvaluator
+
+HostFunction = Callable[..., Sequence[object]]
+"""Maps a node's inputs to its outputs. Each is an array, a list, a dict or None."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +46,7 @@ class Reference:
     opsets: dict[str, int]
     functions: tuple[onnx.FunctionProto, ...]
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def __call__(self, *inputs: object) -> list[object]:
         proto = self.source.proto
         feed = dict(zip((*proto.input, *self.source.captured), inputs, strict=True))
         try:
@@ -50,7 +56,7 @@ class Reference:
         return [_with_python_strings(next(results)) if name else False for name in proto.output]
 
     @cached_property
-    def _evaluator(self) -> Any:
+    def _evaluator(self) -> ReferenceEvaluator:
         from onnx.reference import ReferenceEvaluator
 
         proto = self.source.proto
@@ -62,33 +68,39 @@ class Reference:
         imports = [onnx.helper.make_opsetid(*item) for item in self.opsets.items()]
         return ReferenceEvaluator(onnx.helper.make_model(graph, opset_imports=imports, functions=self.functions))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Reference, (self.source, self.opsets, self.functions)
 
     def __repr__(self) -> str:
         return "onnx.reference"
 
 
-def _with_python_strings(result: Any) -> Any:
+def _with_python_strings(result: object) -> object:
     return result.astype(STRING) if isinstance(result, np.ndarray) and result.dtype.kind == "U" else result
 
 
 def run_on_host(
-    node: OnnxNode, *inputs: Value | None, types: Sequence[Type] | None = None, run: Callable[..., Any] | None = None
+    node: OnnxNode, *inputs: Value | None, types: Sequence[Type] | None = None, run: HostFunction | None = None
 ) -> tuple[Value, ...]:
     """The node as an opaque one. By default ONNX's inference gives the `types`, and its reference does the `run`."""
     source = _source(node)
-    functions = tuple(node.scope.functions.values()) if any(bodies(node.proto)) else ()
-    run = run or Reference(source, dict(node.scope.opsets), functions)
-    return _opaque(node, source, types or _result_types(node, _inferred(node)), run)
+    if run is None:
+        node.ignore(*node.attributes)  # The reference gets them all.
+        functions = tuple(node.scope.functions.values()) if any(bodies(node.proto)) else ()
+        run = Reference(source, dict(node.scope.opsets), functions)
+    # Only the rank that the file declares is believed: LightGBM's files declare one label whatever the batch.
+    return _opaque(node, source, types or _result_types(node, _inferred(node), lambda size: ops.decided_size()), run)
 
 
 def keep_opaque(node: OnnxNode, *inputs: Value | None) -> tuple[Value, ...]:
     """An op that we do not know, which can be shown and saved but not run."""
-    return _opaque(node, _source(node), _result_types(node, {}), None)
+    node.ignore(*node.attributes)
+    return _opaque(node, _source(node), _result_types(node, {}, _stated_size), None)
 
 
-def host_node(op_type: str, opset: int, inputs: Sequence[Value], type: Type, run: Any, **attributes: Any) -> Value:
+def host_node(
+    op_type: str, opset: int, inputs: Sequence[Value], type: Type, run: HostFunction, **attributes: int
+) -> Value:
     """An opaque node of one result that stands for no node of the file."""
     names = [f"input_{position}" for position in range(len(inputs))]
     source = Source(onnx.helper.make_node(op_type, names, ["output"], **attributes), opset)
@@ -107,7 +119,7 @@ def _source(node: OnnxNode) -> Source:
     return Source(proto, node.opset, tuple(captured_names(proto)))
 
 
-def _opaque(node: OnnxNode, source: Source, types: Sequence[Type], run: Any) -> tuple[Value, ...]:
+def _opaque(node: OnnxNode, source: Source, types: Sequence[Type], run: HostFunction | None) -> tuple[Value, ...]:
     captured = [node.scope.values[name] for name in source.captured]
     return ops.opaque(*node.inputs, *captured, kind=kind_of(node.proto), types=types, run=run, source=source)
 
@@ -130,16 +142,17 @@ def _inferred(node: OnnxNode) -> dict[str, onnx.TypeProto]:
         raise GraphError(str(problem)) from None
 
 
-def _result_types(node: OnnxNode, inferred: dict[str, onnx.TypeProto]) -> list[Type]:
+def _stated_size(size: onnx.TensorShapeProto.Dimension) -> Dimension:
+    return size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else ops.decided_size()
+
+
+def _result_types(node: OnnxNode, inferred: dict[str, onnx.TypeProto], declared_size: SizeReader) -> list[Type]:
     """What inference says, or else the file. A tensor of unknown rank is opaque, and its readers stay on the host."""
     tensors = [value for value in node.inputs if value and isinstance(value.type, TensorType)]
     named = {str(size): size for value in tensors for size in value.shape if isinstance(size, Polynomial)}
 
-    def declared_size(size: Any) -> Dimension:
-        return size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else ops.decided_size()
-
-    def inferred_size(size: Any) -> Dimension:
-        return named.get(size.dim_param) or declared_size(size)
+    def inferred_size(size: onnx.TensorShapeProto.Dimension) -> Dimension:
+        return named.get(size.dim_param) or _stated_size(size)
 
     def result_type(name: str) -> Type:
         if not name:

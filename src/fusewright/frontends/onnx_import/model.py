@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import onnx
 
 from fusewright.errors import Error, GraphError, UnsupportedError
+from fusewright.frontends.onnx_import.conversion import convert_nodes
 from fusewright.frontends.onnx_import.files import parse
-from fusewright.frontends.onnx_import.node import domain_of
 from fusewright.frontends.onnx_import.scope import Scope
-from fusewright.frontends.onnx_import.structure import check_limits, needed_nodes
+from fusewright.frontends.onnx_import.structure import check_limits, domain_of, needed_nodes
 from fusewright.frontends.onnx_import.support import check_supported
 from fusewright.frontends.onnx_import.tensors import dtype_of, type_of
 from fusewright.frontends.selection import Shapes, check_outputs, sizes_fixed_by, without_unused_inputs
@@ -23,7 +22,7 @@ MEANINGLESS_NAMES = ("", "?", "-1", "*", "None")
 
 
 def read_model(
-    source: Any,
+    source: object,
     *,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
@@ -49,7 +48,7 @@ def read_model(
     nodes = needed_nodes(graph.node, wanted, scope.values)
     if not keep_unknown:
         check_supported(graph, nodes, opsets, functions)
-    scope.convert_all(nodes, wanted)
+    convert_nodes(scope, nodes, wanted)
     results = {name: scope.values[name] for name in wanted}
     metadata = {**_metadata(model), "opsets": opsets, "external_files": tuple(tensors.external_files)}
     built = Graph(
@@ -69,9 +68,8 @@ def _inputs(
     """The required inputs, then those that an initializer gives a default, and these defaults."""
     # Before IR version 4, every initializer had to be listed as an input.
     ports = [port for port in model.graph.input if model.ir_version >= 4 or port.name not in scope.values]
-    defaults: dict[str, Any] = {
-        port.name: scope.values[port.name].constant for port in ports if port.name in scope.values
-    }
+    stored = {port.name: scope.values[port.name].constant for port in ports if port.name in scope.values}
+    defaults = {name: array for name, array in stored.items() if array is not None}
     ports.sort(key=lambda port: port.name in defaults)
     types = {port.name: _input_type(port, defaults.get(port.name), shapes, name_sizes) for port in ports}
     if len(types) < len(ports):
@@ -81,7 +79,7 @@ def _inputs(
 
 
 def _input_type(port: onnx.ValueInfoProto, default: Array | None, shapes: Shapes, name_sizes: bool) -> Type:
-    def size_of(size: Any) -> Dimension:
+    def size_of(size: onnx.TensorShapeProto.Dimension) -> Dimension:
         declared = _declared(size)
         return declared if isinstance(declared, int) else symbol(declared) if declared and name_sizes else unknown()
 
@@ -111,13 +109,13 @@ def _covers(declared: Type, stored: TensorType) -> bool:
     return all(a == b or not isinstance(a, int) for a, b in zip(declared.shape, stored.shape, strict=True))
 
 
-def _declared(size: Any) -> int | str | None:
+def _declared(size: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if size.HasField("dim_value"):
         return size.dim_value if size.dim_value >= 0 else None
     return None if size.dim_param in MEANINGLESS_NAMES else str(size.dim_param)
 
 
-def _metadata(model: onnx.ModelProto) -> dict[str, Any]:
+def _metadata(model: onnx.ModelProto) -> dict[str, object]:
     return {
         **{field: getattr(model, field) for field in COPIED_FIELDS},
         "graph_name": model.graph.name,

@@ -1,93 +1,134 @@
-"""What a converter is given: one node of the file, with its attributes decoded."""
+"""What a converter is given, which is one node of the file, and what it may answer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TypeAlias
 
+import numpy as np
 import onnx
-from onnx import AttributeProto
+from numpy.typing import DTypeLike
+from onnx import AttributeProto, NodeProto
 
 from fusewright.errors import GraphError, UnsupportedError
+from fusewright.frontends.onnx_import.scope import Scope
+from fusewright.frontends.onnx_import.structure import domain_of
 from fusewright.frontends.onnx_import.tensors import dtype_of
 from fusewright.ir import Array, Dimension, DType, Value
 
-if TYPE_CHECKING:
-    from fusewright.frontends.onnx_import.scope import Scope
-
-REQUIRED: Any = object()
-
-
-def domain_of(proto: Any) -> str:
-    """The default domain has two spellings."""
-    return "" if proto.domain == "ai.onnx" else proto.domain
-
-
-def label_of(proto: onnx.NodeProto) -> str:
-    """A node's name, or else that of its first result."""
-    name: str | bytes = proto.name or next(filter(None, proto.output), proto.op_type)
-    return name.decode(errors="replace") if isinstance(name, bytes) else name  # Some exporters write no UTF-8.
-
 
 @dataclass(frozen=True)
-class Fork:
+class Branch:
     """A converter's answer when a boolean decides at run time which of two other converters applies."""
 
     condition: Value
-    then: Callable[..., Any]
-    otherwise: Callable[..., Any]
+    then: Converter
+    otherwise: Converter
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    """A converter's answer when other nodes stand for this one. `outputs` names their results, by position."""
+
+    scope: Scope
+    nodes: Sequence[NodeProto]
+    outputs: Mapping[int, str]
+
+
+Converted: TypeAlias = Value | Sequence[Value | None] | Branch | FunctionCall
+Converter: TypeAlias = Callable[..., Converted]
 
 
 class OnnxNode:
-    """`opset` is the version of the node's own domain that the model imports."""
+    """One node. `opset` is the version of its own domain that the model imports.
 
-    def __init__(self, proto: onnx.NodeProto, inputs: Sequence[Value | None], scope: Scope) -> None:
+    Attributes are reached through the methods that name their type, and one without a default is required. The node
+    notes which were asked for, and the reader refuses it if another is set. So none can be overlooked.
+    """
+
+    def __init__(self, proto: NodeProto, inputs: Sequence[Value | None], scope: Scope) -> None:
         self.proto, self.inputs, self.scope = proto, list(inputs), scope
         self.op_type, self.domain, self.output_count = proto.op_type, domain_of(proto), len(proto.output)
         self.opset = scope.opsets.get(self.domain, 1)
         self.attributes = {attribute.name: attribute for attribute in proto.attribute}
+        self.unread = set(self.attributes)
 
     def wants(self, position: int) -> bool:
         """Whether the node asks for this output."""
         return position < self.output_count and bool(self.proto.output[position])
 
-    def attribute(self, name: str, default: Any = REQUIRED) -> Any:
-        """A number, a string, an array, a `GraphProto`, or a tuple of these. Without a default it is required."""
-        if name not in self.attributes:
-            if default is REQUIRED:
-                raise GraphError(f"the attribute {name!r} is missing")
-            return default
-        value = onnx.helper.get_attribute_value(self.attributes[name])
-        return tuple(map(self._decoded, value)) if isinstance(value, list) else self._decoded(value)
+    def has(self, name: str) -> bool:
+        return name in self.attributes
 
-    def _decoded(self, item: Any) -> Any:
-        if isinstance(item, (onnx.TensorProto, onnx.SparseTensorProto)):
-            return self.scope.tensors.array(item)
-        return item.decode() if isinstance(item, bytes) else item
+    def ignore(self, *names: str) -> None:
+        """State that these attributes make no difference to this node's results."""
+        self.unread.difference_update(names)
+
+    def refuse(self, **options: object) -> None:
+        """Fail if any of these inputs is present, or any of these attributes' values is true."""
+        for name, option in options.items():
+            if option:
+                raise UnsupportedError(f"{name} is not supported")
+
+    def _attribute(self, name: str, *types: int) -> AttributeProto:
+        if name not in self.attributes:
+            raise GraphError(f"the attribute {name!r} is missing")
+        if (attribute := self.attributes[name]).type not in types:
+            expected, found = map(AttributeProto.AttributeType.Name, (types[0], attribute.type))
+            raise GraphError(f"the attribute {name!r} must be {expected}, not {found}")
+        self.unread.discard(name)
+        return attribute
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        return self._attribute(name, AttributeProto.INT).i if default is None or self.has(name) else default
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.integer(name, default))
+
+    def number(self, name: str, default: float | None = None) -> float:
+        if default is not None and not self.has(name):
+            return default
+        return onnx.helper.get_attribute_value(self._attribute(name, AttributeProto.FLOAT, AttributeProto.INT))
+
+    def text(self, name: str, default: str | None = None) -> str:
+        return self._attribute(name, AttributeProto.STRING).s.decode() if default is None or self.has(name) else default
+
+    def integers(self, name: str, default: Sequence[int] | None = None) -> tuple[int, ...]:
+        return tuple(self._attribute(name, AttributeProto.INTS).ints if default is None or self.has(name) else default)
+
+    def numbers(self, name: str, default: Sequence[float] | None = None) -> tuple[float, ...]:
+        if default is not None and not self.has(name):
+            return tuple(default)
+        return tuple(self._attribute(name, AttributeProto.FLOATS).floats)
+
+    def texts(self, name: str, default: Sequence[str] | None = None) -> tuple[str, ...]:
+        if default is not None and not self.has(name):
+            return tuple(default)
+        return tuple(item.decode() for item in self._attribute(name, AttributeProto.STRINGS).strings)
+
+    def array(self, name: str) -> Array:
+        attribute = self._attribute(name, AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
+        return self.scope.tensors.array(onnx.helper.get_attribute_value(attribute))
+
+    def graph(self, name: str) -> onnx.GraphProto:
+        return self._attribute(name, AttributeProto.GRAPH).g
 
     def choice(self, name: str, *allowed: str) -> str:
         """A string attribute that must be one of `allowed`, of which the first is the default."""
-        if (given := self.attribute(name, allowed[0])) not in allowed:
+        if (given := self.text(name, allowed[0])) not in allowed:
             raise GraphError(f"the attribute {name!r} is {given!r}, but must be one of {list(allowed)}")
         return given
 
-    def dtype(self, name: str, default: Any = REQUIRED) -> DType:
+    def dtype(self, name: str, default: DTypeLike | None = None) -> DType:
         """An attribute that names an element type."""
-        if name in self.attributes and self.attributes[name].type == AttributeProto.STRING:
-            return dtype_of(onnx.TensorProto.DataType.Value(self.attribute(name)))
-        code = self.attribute(name, REQUIRED if default is REQUIRED else 0)
-        return dtype_of(code) if code or default is REQUIRED else default
+        if self.has(name) and self.attributes[name].type == AttributeProto.STRING:
+            return dtype_of(onnx.TensorProto.DataType.Value(self.text(name)))
+        return dtype_of(self.integer(name)) if default is None or self.integer(name, 0) else np.dtype(default)
 
     def known(self, value: Value | None) -> Array | None:
-        """The content of a constant, or of a small tensor that follows from constants. Otherwise None."""
+        """The array of a constant, or of a small tensor that follows from constants. Otherwise None."""
         return None if value is None else self.scope.shapes.constant(value)
-
-    def constant(self, value: Value, role: str) -> Array:
-        """Like `known`, for an input that cannot be left until run time."""
-        if (array := self.known(value)) is None:
-            raise UnsupportedError(f"{role} must be known before the model runs")
-        return array
 
     def sizes(self, value: Value, *, signed: bool = False) -> list[Dimension]:
         """The elements of an integer tensor as sizes. Those that depend on data go through `ops.as_size`."""

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
-from onnx import FunctionProto, GraphProto, NodeProto
+from onnx import FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
 from fusewright.errors import Error, GraphError
-from fusewright.frontends.onnx_import.node import domain_of, label_of
 
 MOST_NODES = 1_000_000
 DEEPEST_NESTING = 24
 
 Functions = Mapping[tuple[str, str, str], FunctionProto]
 """A model's own functions by domain, name and overload."""
+
+
+def domain_of(proto: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
+    """The default domain has two spellings."""
+    return "" if proto.domain == "ai.onnx" else proto.domain
+
+
+def label_of(proto: NodeProto) -> str:
+    """A node's name, or else that of its first result."""
+    name: str | bytes = proto.name or next(filter(None, proto.output), proto.op_type)
+    return name.decode(errors="replace") if isinstance(name, bytes) else name  # Some exporters write no UTF-8.
 
 
 def function_key(proto: NodeProto) -> tuple[str, str, str]:
@@ -54,7 +63,7 @@ def needed_nodes(nodes: Sequence[NodeProto], wanted: Iterable[str], given: Conta
                 raise GraphError(f"the value {name!r} is given by more than one node")
     finished: dict[int, bool] = {}
     order: list[NodeProto] = []
-    stack: list[tuple[Any, Iterator[str]]] = [(None, iter(wanted))]
+    stack: list[tuple[int | None, Iterator[str]]] = [(None, iter(wanted))]
     while stack:
         reader, names = stack[-1]
         for name in names:

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -22,6 +21,8 @@ PACKED = {dtype for dtype in ONNX_TYPES if re.fullmatch(r"u?int[24]|float[46]_.*
 """The dtypes that a file stores in less than a byte."""
 LARGEST_SPARSE_BYTES = 2**31
 
+SizeReader = Callable[[onnx.TensorShapeProto.Dimension], Dimension]
+
 
 def dtype_of(code: int) -> DType:
     if code not in NUMPY_TYPES:
@@ -29,7 +30,7 @@ def dtype_of(code: int) -> DType:
     return NUMPY_TYPES[code]
 
 
-def type_of(proto: onnx.TypeProto, size_of: Callable[[Any], Dimension]) -> Type | None:
+def type_of(proto: onnx.TypeProto, size_of: SizeReader) -> Type | None:
     """The type, or None if it lacks a dtype or a rank. `size_of` decides what each dimension of the file means."""
     match proto.WhichOneof("value"):
         case None:

@@ -1,0 +1,3 @@
+"""Converters for the contrib ops of ONNX Runtime."""
+
+DOMAIN = "com.microsoft"

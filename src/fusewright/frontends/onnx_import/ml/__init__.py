@@ -1,0 +1,3 @@
+"""Converters for the ops of classical machine learning."""
+
+DOMAIN = "ai.onnx.ml"

@@ -1,0 +1,1 @@
+"""Converters for the standard ops of ONNX."""
