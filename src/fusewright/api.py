@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fusewright.errors import Error
 from fusewright.ir import Graph
 from fusewright.ir.state import StateOption
-from fusewright.targets.model import Model, Options
+from fusewright.runtime.forking import delaying_forks
+from fusewright.targets.model import Model, Options, checked_threads
 from fusewright.targets.state.model import with_sessions
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ TARGETS = ("cpu", "interpreter", "cuda")
 Shapes = Mapping[str, Sequence[int | str | None]]
 
 
+@delaying_forks()
 def load(
     source: Any,
     *,
@@ -43,6 +44,7 @@ def load(
     return read(apply_state_option(read(source, shapes=shapes, signature=signature), state), outputs=outputs)
 
 
+@delaying_forks()
 def optimize(graph: Graph, *, rules: Any = (), skip: Iterable[str] = (), verify: Any = False, **options: Any) -> Graph:
     """The graph after the portable rules and the given `rules`, but for those named in `skip`.
 
@@ -61,6 +63,7 @@ def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None
     save(graph, path, opset=opset)
 
 
+@delaying_forks()
 def compile(
     source: Any,
     *,
@@ -74,41 +77,47 @@ def compile(
     rules: Any = (),
     skip: Iterable[str] = (),
     precision: str = "float32",
+    cache: bool = True,
 ) -> Model:
     """Optimise and compile a graph, or whatever `load` takes.
 
     One compile serves all the shapes that the model allows; `shapes` specialises it. `threads` defaults to the
     cores that the process may use. `strict` refuses a model of which any node would run outside generated code.
-    `precision` concerns only the cuda target.
+    `precision` concerns only the cuda target. `cache=False` neither reads nor writes the disk cache.
     """
     if target not in TARGETS:
         raise Error(f"there is no target {target!r}; choose from {', '.join(TARGETS)}")
-    if threads is not None and (not isinstance(threads, Integral) or threads < 1):
-        raise Error(f"threads must be a positive integer, not {threads!r}")
-    if rules and not optimize:
-        raise Error("rules cannot run with optimize=False")
-    skipped = frozenset([skip] if isinstance(skip, str) else skip)
-    options = Options(threads and int(threads), strict, optimize, skipped, precision)
+    options = Options(checked_threads(threads), strict, optimize, _names(skip), precision, cache)
+    reading = {"shapes": shapes, "signature": signature, "state": state}
+    optimised = _graph_maker(source, options, rules, **reading)
 
-    def build() -> Model:
+    def make_graph() -> Graph:
         from fusewright.targets.state.planning import plan_state
 
-        graph = load(source, shapes=shapes, signature=signature, state=state)
-        graph = _optimize(graph, rules=rules, skip=skipped) if optimize else graph
-        graph = plan_state(graph, in_place=target == "cpu")
-        return importlib.import_module(f"fusewright.targets.{target}").build(graph, options)
+        return plan_state(optimised(), in_place=target == "cpu")
 
-    # A user's rule can depend on anything, so no key could tell when its result is stale.
-    if target != "cpu" or rules:
-        return with_sessions(build())
-    from fusewright.machine import host, thread_count
-    from fusewright.targets.cpu.cache import cached
+    if target != "cpu":
+        return with_sessions(importlib.import_module(f"fusewright.targets.{target}").build(make_graph(), options))
+    from fusewright.targets.cpu.compiling import compile_source
 
-    count = thread_count(options.threads)
-    settings = host(count), count, shapes, signature, state, strict, optimize, sorted(map(str, skipped)), precision
-    return with_sessions(cached(source, settings, build, count))
+    # A user's rule can depend on anything, so only the graph that it produces can be the key.
+    return with_sessions(compile_source(None if rules else source, reading, make_graph, options))
 
 
+def _names(skip: Iterable[str]) -> frozenset[str]:
+    return frozenset([skip] if isinstance(skip, str) else skip)
+
+
+def _graph_maker(source: Any, options: Options, rules: Any, **reading: Any) -> Callable[[], Graph]:
+    """A function that loads the source with the options `reading`, and optimises it."""
+    if rules and not options.optimize:
+        raise Error("rules cannot run with optimize=False")
+    if options.optimize:
+        return lambda: optimize(load(source, **reading), rules=rules, skip=options.skip)
+    return lambda: load(source, **reading)
+
+
+@delaying_forks()
 def emit_c(
     source: Any,
     folder: str | os.PathLike[str] | None = None,
@@ -135,7 +144,7 @@ def emit_c(
     if rules and not optimize:
         raise Error("rules cannot run with optimize=False")
     graph = with_stored_sizes(load(source, shapes=shapes, signature=signature, state=state))
-    skipped = {*([skip] if isinstance(skip, str) else skip), *RAM_HEAVY_RULES}
+    skipped = {*_names(skip), *RAM_HEAVY_RULES}
     graph = _optimize(graph, rules=rules, skip=skipped) if optimize else graph
     emitted = emit(graph, name=name, cpu=cpu, max_ram=max_ram, float_io=float_io)
     if folder is not None:

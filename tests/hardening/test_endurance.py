@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -49,7 +48,7 @@ def test_eight_threads_get_right_answers_in_flat_memory():
         before = resident_bytes()
         errors += executor.map(worst_error, range(8, 16), [CALLS // 8] * 8)
         growth = resident_bytes() - before
-    assert max(errors) < 1e-5 * np.abs(want).max() and growth < 6 << 20 and len(model.workspaces) <= 8
+    assert max(errors) < 1e-5 * np.abs(want).max() and growth < 6 << 20 and model.workspace_count <= 8
 
 
 def test_dropped_models_leak_nothing():
@@ -64,19 +63,22 @@ def test_dropped_models_leak_nothing():
 
 
 def test_idle_threads_sleep():
-    fw.compile(dense())(X)
-    helpers = [thread for thread in threading.enumerate() if thread.name.startswith("fusewright")]
-    if not helpers:
+    model = fw.compile(dense())
+    model(X), time.sleep(0.1)
+    helpers = [task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "fusewright\n"]
+    if model.threads == 1:
         pytest.skip("one core needs no other threads")
 
-    def processor_seconds():
-        return [time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in helpers]
+    def states():
+        return [
+            ((task / "stat").read_text().split(") ")[1][0], (task / "status").read_text()[-80:]) for task in helpers
+        ]
 
     def rests():
-        before = processor_seconds()
+        """A thread that woke in between would have another count of context switches, which ends its status."""
+        before = states()
         time.sleep(0.1)
-        states = [Path(f"/proc/self/task/{thread.native_id}/stat").read_text().split(") ")[1][0] for thread in helpers]
-        return processor_seconds() == before and set(states) == {"S"}
+        return states() == before and {state for state, _ in before} == {"S"}
 
     assert any(rests() for _ in range(100))
 
@@ -85,7 +87,7 @@ def test_the_thread_count_follows_affinity():
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     try:
-        assert [fw.compile(dense(), threads=threads).executable.machine.threads for threads in (None, 64)] == [1, 1]
+        assert [fw.compile(dense(), threads=threads).threads for threads in (None, 64)] == [1, 1]
     finally:
         os.sched_setaffinity(0, cores)
 
@@ -101,7 +103,7 @@ def test_ctrl_c_stops_a_compile(delay):
     try:
         with pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_VIRTUAL, delay)
-            fw.compile(fw.Graph([x], y))
+            fw.compile(fw.Graph([x], y), cache=False)
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)

@@ -4,9 +4,7 @@
 it is found, and keeps the files in the current folder.
 """
 
-import ctypes
 import faulthandler
-import hashlib
 import mmap
 import multiprocessing
 import os
@@ -19,15 +17,14 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import pytest
+from guard_pages import GUARDED_AT_END, GUARDED_AT_START, guarded
 from hardening import mutations
 
 import fusewright as fw
-from fusewright.codegen.llvm.functions import print_module
 from fusewright.evaluate.samples import sample_inputs, sample_sizes
 from fusewright.ir.dimensions import substitute
-from fusewright.targets.cpu import executable, memory
+from fusewright.targets.cpu.generation import runtime_library
 
 PROCESSOR_SECONDS = 20
 SPARE_MEMORY = 3 << 30
@@ -41,16 +38,6 @@ def test_damaged_models_do_no_harm(tmp_path):
     report = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert report.returncode == 0, report.stdout + report.stderr
     assert "'ran'" in report.stdout and "'refused by load'" in report.stdout
-
-
-def guarded(size, alignment=64, at_start=False):
-    """Bytes between two pages that may not be touched, against one of them."""
-    page = mmap.PAGESIZE
-    pages = -(-size // page) * page
-    whole = np.frombuffer(mmap.mmap(-1, pages + 2 * page, access=mmap.ACCESS_COPY), np.uint8)
-    for offset in (0, page + pages):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + offset), page, 0) == 0
-    return whole[page + (0 if at_start else (pages - size) // alignment * alignment) :][:size]
 
 
 def guarded_copy(array, at_start):
@@ -67,7 +54,7 @@ def attempt(seed, families):
     suffix, original, feed = chance.choice(chance.choice(families))
     (path := Path(f"{seed}{suffix}")).write_bytes(mutations.mutant(original, chance))
     at_start = chance.random() < 0.3
-    memory.allocate = lambda size: guarded(size, at_start=at_start)
+    runtime_library().allocator = GUARDED_AT_START if at_start else GUARDED_AT_END
     try:
         outcome = "refused by load"
         graph = fw.load(path)
@@ -94,24 +81,11 @@ def attempt(seed, families):
     return outcome
 
 
-def share_machine_code():
-    """Mutants of one model have most functions in common, and LLVM takes most of the time."""
-    compile_module, objects = executable.compile_module, {}
-
-    def shared(functions, machine, *effort):
-        if (key := hashlib.sha256(print_module(functions, machine).encode()).digest()) not in objects:
-            objects[key] = compile_module(functions, machine, *effort)
-        return objects[key]
-
-    executable.compile_module = shared
-
-
 def work(seeds, families, pipe):
     import resource
 
     used = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
     resource.setrlimit(resource.RLIMIT_AS, (used + SPARE_MEMORY,) * 2)
-    share_machine_code()
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGPROF, all_threads=False, chain=True)
     for seed in seeds:

@@ -94,7 +94,7 @@ def test_options_and_providers(tmp_path):
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
         session = ours.InferenceSession(path, options, [("CUDAExecutionProvider", {}), "CPUExecutionProvider"])
-    assert session.model.executable.machine.threads == 1
+    assert session.model.threads == 1
     for each in (session, real.InferenceSession(options.optimized_model_filepath)):
         assert_close(each.run(None, {"x": normal(9)})[0], np.maximum(normal(9), 0))
 

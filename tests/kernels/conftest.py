@@ -1,10 +1,8 @@
-import ctypes
-import mmap
 
-import numpy as np
 import pytest
+from guard_pages import GUARDED_AT_END
 
-from fusewright.targets.cpu import memory
+from fusewright.targets.cpu.generation import runtime_library
 
 
 @pytest.fixture(params=["avx2", "avx512", "neon"])
@@ -20,12 +18,4 @@ def symbolic(request):
 @pytest.fixture(autouse=True)
 def guarded_regions(monkeypatch):
     """Ends each region of working memory at a page that may not be touched, and fills it with NaN."""
-
-    def allocate(size):
-        pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-        whole = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE, access=mmap.ACCESS_COPY), np.uint8)
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + pages), mmap.PAGESIZE, 0) == 0
-        whole[:pages] = 0xFF
-        return whole[(pages - size) // 64 * 64 :][:size]
-
-    monkeypatch.setattr(memory, "allocate", allocate)
+    monkeypatch.setattr(runtime_library(), "allocator", GUARDED_AT_END)

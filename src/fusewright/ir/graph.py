@@ -44,6 +44,9 @@ class Graph:
     graph supplies it. `requirements` are conditions on sizes; they outlive the nodes that stated them.
     """
 
+    FIELDS = ("inputs", "outputs", "name", "defaults", "metadata", "sizes", "requirements")
+    """The constructor's arguments, each of which is also an attribute."""
+
     def __init__(
         self,
         inputs: Sequence[Value],
@@ -120,8 +123,7 @@ class Graph:
 
     def replace(self, **changes: Any) -> Graph:
         """A graph like this one, but for the given arguments of the constructor."""
-        fields = ("inputs", "outputs", "name", "defaults", "metadata", "sizes", "requirements")
-        return Graph(**{**{field: getattr(self, field) for field in fields}, **changes})
+        return Graph(**{**{field: getattr(self, field) for field in self.FIELDS}, **changes})
 
     def __getstate__(self) -> dict[str, Any]:
         """With the nodes first and in order, none leads pickle to one that it has not seen, so it never goes deep."""

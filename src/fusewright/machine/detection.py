@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from fusewright.machine.description import Machine
@@ -32,6 +33,17 @@ def host(threads: int | None = None) -> Machine:
 def thread_count(wanted: int | None = None) -> int:
     cores = available_cores()
     return min(wanted or cores, cores)
+
+
+def missing_features(machine: Machine) -> list[str]:
+    """The features of a machine that this processor lacks."""
+    here = host()
+    return [name[1:] for name in machine.features.split(",") if name.startswith("+") and not here.has(name[1:])]
+
+
+def baseline(machine: Machine) -> Machine:
+    """The plainest processor of the machine's architecture."""
+    return replace(machine, processor="", features="")
 
 
 def available_cores() -> int:

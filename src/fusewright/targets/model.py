@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
-from fusewright.errors import InputError
+from fusewright.errors import Error, InputError
 from fusewright.ir import Array, Graph, Requirement, Type, Value
 from fusewright.targets.state.plan import StatePlan
 from fusewright.targets.state.session import Session
@@ -21,6 +22,15 @@ class Options:
     optimize: bool = True
     skip: frozenset[str] = frozenset()
     precision: str = "float32"
+    cache: bool = True
+
+
+def checked_threads(threads: object) -> int | None:
+    if threads is None:
+        return None
+    if not isinstance(threads, Integral) or int(threads) < 1:
+        raise Error(f"threads must be a positive integer, not {threads!r}")
+    return int(threads)
 
 
 @dataclass(frozen=True)

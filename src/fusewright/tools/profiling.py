@@ -77,8 +77,9 @@ def profile(
     skip = frozenset(options.get("skip", ()))
     times = cpu.profile(optimised(graph, **options), feed, threads=threads, skip=skip, repeats=repeats)
     peak_operations, peak_bytes = cpu.peaks(threads)
+    inner = [step for row in times for body in row[0].bodies.values() for step in body.steps]
     kernels = []
-    for index, (step, start, seconds) in enumerate(times):
+    for index, (step, start, seconds, _) in enumerate(row for row in times if row[0] not in inner):
         operations, moved = evaluated(step.flops, sizes), evaluated(step.bytes, sizes)
         outputs, limit = (
             [type_text(value, sizes) for value in step.outputs],

@@ -94,7 +94,7 @@ def test_a_thousand_shapes_from_several_threads_need_no_compile_and_bounded_memo
             lambda rows: np.abs(model(x[:rows], y[:rows])[0] - whole[:rows]).max(initial=0), range(1000)
         )
         assert max(errors) < 1e-4
-    assert len(model.workspaces) <= 4
+    assert model.workspace_count <= 4
 
 
 def test_dropped_models_leave_nothing_behind():

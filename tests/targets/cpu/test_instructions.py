@@ -15,7 +15,11 @@ from fusewright.machine import Machine
 
 X86 = "x86_64-unknown-linux-gnu"
 PROCESSORS = [
-    (Machine(32, 16, triple=X86, processor="haswell", features="+avx2"), r"vfmadd\d+ps\s.*%ymm", r"vpmaddwd\s.*%ymm"),
+    (
+        Machine(32, 16, triple=X86, processor="haswell", features="+avx2,+fma"),
+        r"vfmadd\d+ps\s.*%ymm",
+        r"vpmaddwd\s.*%ymm",
+    ),
     (
         Machine(64, 32, triple=X86, processor="cascadelake", features="+avx512bw"),
         r"vfmadd\d+ps\s.*%zmm",

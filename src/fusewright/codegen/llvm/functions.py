@@ -1,7 +1,7 @@
 """LLVM's spelling of memory access, control flow and whole functions.
 
 Functions that share work, take scratch memory or can fail have the workspace as their first parameter,
-and reach `runtime.py` through it.
+and reach the runtime through it.
 """
 
 from __future__ import annotations
@@ -19,20 +19,44 @@ from fusewright.machine import CACHE_LINE, Machine
 ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "no-builtins"'
 
 
-def print_module(functions: Iterable[Function], machine: Machine) -> str:
-    declarations: dict[str, str] = {}
-    texts = []
-    functions = list(functions)
-    helpers = dict.fromkeys(helper for function in functions for helper in function.helpers)
-    for function in (*helpers, *functions):
-        printer = FunctionPrinter(machine, declarations, function.name)
+def attributes_for(machine: Machine) -> str:
+    """Code uses the features that the machine lists and no others. The processor's name only guides scheduling."""
+    # Without fast-dpwssd, LLVM would split half of VNNI's multiply-adds into two instructions.
+    features = machine.features + ",+fast-dpwssd" * (machine.has("avx512vnni") or machine.has("avxvnni"))
+    tuning = f' "tune-cpu"="{machine.processor}"' * bool(machine.processor)
+    # kernel32 exports this stack probe, so objects link with MinGW and with Microsoft's tools alike.
+    probe = ' "probe-stack"="__chkstk"' * ("windows" in machine.triple)
+    return f'{ATTRIBUTES} "target-features"="{features}"{tuning}{probe}'
+
+
+class Module:
+    """The text of functions that are compiled together. Each may be for another machine of one architecture."""
+
+    def __init__(self) -> None:
+        self.definitions: list[str] = []
+        self.declarations: dict[str, str] = {}
+
+    def add(self, function: Function, machine: Machine, exported: bool = True, optimised: bool = True) -> None:
+        for helper in function.helpers:
+            if helper.name not in self.declarations:
+                self.add(helper, machine, exported=False)
+        printer = FunctionPrinter(machine, self.declarations, function.name)
         printer.names = {parameter: f"%p{position}" for position, parameter in enumerate(function.parameters)}
         printer.workspace = next(iter(function.parameters), None)
         printer.block(function.body)
-        result = "internal " * (function in helpers) + type_name(function.result)
-        texts.append(printer.finish(result, map(printer.typed, function.parameters)))
-        declarations[function.name] = ""
-    return "\n".join((*texts, *declarations.values()))
+        result, parameters = type_name(function.result), map(printer.typed, function.parameters)
+        self.definitions.append(printer.finish(result, parameters, exported, optimised))
+        self.declarations[function.name] = ""
+
+    def __str__(self) -> str:
+        return "\n".join((*self.definitions, *self.declarations.values()))
+
+
+def print_module(functions: Iterable[Function], machine: Machine) -> str:
+    module = Module()
+    for function in functions:
+        module.add(function, machine)
+    return str(module)
 
 
 class FunctionPrinter(ValuePrinter):
@@ -47,9 +71,11 @@ class FunctionPrinter(ValuePrinter):
         self.labels = (f"b{number}" for number in itertools.count())
         self.current = "entry"
 
-    def finish(self, result: str, parameters: Iterable[str]) -> str:
-        header = f"define {result} @{self.function_name}({', '.join(parameters)}) {ATTRIBUTES} {{"
-        ending = "ret void" if result.endswith("void") else "unreachable"
+    def finish(self, result: str, parameters: Iterable[str], exported: bool = False, optimised: bool = True) -> str:
+        attributes = attributes_for(self.machine) + " optnone noinline" * (not optimised)
+        linkage = "" if exported else "internal "
+        header = f"define {linkage}{result} @{self.function_name}({', '.join(parameters)}) {attributes} {{"
+        ending = "ret void" if result == "void" else "unreachable"
         return "\n".join((*self.outlined, header, "entry:", *self.stack, *self.lines, ending, "}"))
 
     def block(self, block: Block) -> None:
@@ -159,6 +185,9 @@ class FunctionPrinter(ValuePrinter):
             return self.invoke(type_name(item.dtype), self.name(operands[0]), map(self.typed, operands[1:]))
         return self.call(type_name(item.dtype), item.detail, *map(self.typed, operands))
 
+    def print_function_address(self, item: Instruction) -> str:
+        return f"@{item.detail}"
+
     def print_return(self, item: Instruction, result: Instruction | None = None) -> None:
         self.jump("ret void" if result is None else f"ret {self.typed(result)}", next(self.labels))
 
@@ -230,7 +259,7 @@ class FunctionPrinter(ValuePrinter):
         return self.assign(f"load i64, {self.typed(self.workspace)}")
 
     def print_scratch(self, item: Instruction, size: Instruction) -> str:
-        pointer = self.runtime("ptr", "reserve", f"i64 {item.detail}", self.typed(size))
+        pointer = self.runtime("ptr", "reserve_scratch", f"i64 {item.detail}", self.typed(size))
         self.leave_unless("i1 " + self.assign(f"icmp ne ptr {pointer}, null"))
         return pointer
 

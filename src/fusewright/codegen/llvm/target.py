@@ -1,18 +1,18 @@
-"""LLVM's code generator for a machine."""
+"""LLVM's code generator for an architecture and an operating system."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from llvmlite import binding
 
-from fusewright.machine import Machine
 
-
-def target_machine(machine: Machine, effort: int = 2) -> Any:
+def target_machine(triple: str, effort: int = 2) -> binding.TargetMachine:
+    """For the architecture's plainest processor. Each function states the features that it may use."""
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    target = binding.Target.from_triple(machine.triple)
-    # Otherwise LLVM would split half of VNNI's multiply-adds into two instructions.
-    features = machine.features + ",+fast-dpwssd" * (machine.has("avx512vnni") or machine.has("avxvnni"))
-    return target.create_target_machine(machine.processor, features, effort, "pic", "small", jit=True)
+    processor = "x86-64" if triple.startswith("x86") else "generic"
+    return binding.Target.from_triple(triple).create_target_machine(processor, "", effort, "pic", "small")
+
+
+def in_process_triple(triple: str) -> str:
+    """The triple of objects that this process links. On Windows those are ELF, which LLVM's linker handles best."""
+    return triple + "-elf" * ("windows" in triple)

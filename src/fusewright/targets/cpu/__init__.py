@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-_HOMES = {"build": "building", "compile_for": "building", "peaks": "measuring", "profile": "measuring"}
+_HOMES = {"compile_for": "building", "peaks": "measuring", "profile": "profiling"}
 
 
 def __getattr__(name: str) -> Any:

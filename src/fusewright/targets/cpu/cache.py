@@ -1,119 +1,183 @@
-"""The disk cache of compiled models. It is disposable: whatever cannot be read or written is compiled again.
+"""The disk cache of compiled models and of single kernels. Whatever cannot be read or written is compiled again.
 
-An entry is one file: a checksum, the length of a pickle, the pickle and the weights. A model with host nodes
-is all in the pickle. Files appear by renaming, so concurrent and killed writers harm nobody.
+Files appear by renaming and carry checksums, so concurrent and killed writers harm nobody.
 """
 
 from __future__ import annotations
 
 import hashlib
 import os
-import pickle
-import struct
 import time
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
+from fusewright.ir import Graph
+from fusewright.machine import Machine
 from fusewright.targets.cpu import fingerprints
-from fusewright.targets.cpu.interface import Executable
-from fusewright.targets.cpu.memory import allocate
-from fusewright.targets.cpu.native import NativeModel
+from fusewright.targets.cpu.cache_entry import read_model, write_model
 from fusewright.targets.model import Model
 
 LARGEST_CACHE_BYTES = 4 << 30
+LARGEST_KERNELS_BYTES = 256 << 20
 ABANDONED_SECONDS = 3600
-HEADER = struct.Struct("<QQ")
+SUFFIXES = {"models": ".model", "kernels": ".kernel"}
 
 
-def cached(source: Any, settings: Any, build: Callable[[], Model], threads: int) -> Model:
-    """The model of this source for these `settings`, whose `repr` must say all that the code depends on."""
-    started = time.time()
-    try:
-        before = _last_change(source)
-        key = hashlib.sha256(repr((fingerprints.of_model(source), settings, fingerprints.of_compiler())).encode())
-        entry = _private_folder() / f"{key.hexdigest()}.model"
-    except (OSError, ValueError):
-        entry = None
-    if entry is None:
-        return build()
-    with suppress(OSError, ValueError, struct.error):
-        return _read(entry, threads)
-    model = build()
-    with suppress(OSError, pickle.PicklingError):
-        external = [Path(name) for name in model.metadata.get("onnx", {}).get("external_files", ())]
-        digests = {name: fingerprints.of_file(name) for name in external}
-        # A file that changed during the build must not get this code.
-        if _last_change(source) == before and all(name.stat().st_ctime < started for name in external):
-            _write(entry, model, digests)
-            _evict(entry.parent)
-    return model
+def cache_folder() -> Path:
+    if chosen := os.environ.get("FUSEWRIGHT_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("fusewright")
 
 
-def _last_change(source: Any) -> int | None:
-    return os.stat(source).st_ctime_ns if isinstance(source, (str, os.PathLike)) else None
+def _insist_on_trust(status: os.stat_result) -> None:
+    """Entries hold code, so nobody but this user or root may be able to write to them."""
+    if hasattr(os, "getuid") and (status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022):
+        raise PermissionError("others can write to it")
 
 
-def _private_folder() -> Path:
-    """Entries hold code, so a folder that others can write to is not used."""
-    if not (chosen := os.environ.get("FUSEWRIGHT_CACHE_DIR")):
-        import platformdirs
-
-        chosen = platformdirs.user_cache_dir("fusewright")
-    folder = Path(chosen, "models")
+def _trusted_folder(kind: str) -> Path:
+    folder = cache_folder() / kind
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if hasattr(os, "getuid") and (folder.stat().st_uid != os.getuid() or folder.stat().st_mode & 0o022):
-        raise PermissionError(folder)
+    _insist_on_trust(folder.stat())
     return folder
 
 
-def _checksums(weights: Any) -> list[int]:
-    return fingerprints.in_chunks(zlib.crc32, weights)
+@contextmanager
+def _reading(path: Path) -> Iterator[BinaryIO]:
+    with path.open("rb") as file:
+        _insist_on_trust(os.fstat(file.fileno()))
+        yield file
+    with suppress(OSError):  # The cache may be read-only.
+        os.utime(path)
 
 
-def _read(entry: Path, threads: int) -> Model:
-    with entry.open("rb") as file:
-        checksum, length = HEADER.unpack(file.read(HEADER.size))
-        if length > os.fstat(file.fileno()).st_size or zlib.crc32(description := file.read(length)) != checksum:
-            raise ValueError("the entry is damaged")
-        content, size, checksums, external = pickle.loads(description)
-        weights = allocate(size)
-        if file.readinto(weights.data) != size or _checksums(weights) != checksums:
-            raise ValueError("the weights are damaged")
-    if any(fingerprints.of_file(name) != digest for name, digest in external.items()):
-        raise ValueError("the external data has changed")
-    with suppress(OSError):
-        entry.touch()
-    return NativeModel(replace(content, weights=weights), threads) if isinstance(content, Executable) else content
-
-
-def _write(entry: Path, model: Model, external: dict[Path, bytes]) -> None:
+@contextmanager
+def _writing(path: Path) -> Iterator[BinaryIO]:
     import tempfile
 
-    content: Any = model
-    weights = allocate(0)
-    if isinstance(model, NativeModel):
-        content, weights = replace(model.executable, weights=weights), model.executable.weights
-    description = pickle.dumps((content, len(weights), _checksums(weights), external), pickle.HIGHEST_PROTOCOL)
-    if len(description) + len(weights) > LARGEST_CACHE_BYTES:
-        return
-    handle, name = tempfile.mkstemp(".partial", dir=entry.parent)
+    handle, name = tempfile.mkstemp(".partial", dir=path.parent)
     try:
         with open(handle, "wb") as file:
-            file.writelines((HEADER.pack(zlib.crc32(description), len(description)), description, weights.data))
-        os.replace(name, entry)
+            yield file
+        os.replace(name, path)
     finally:
         Path(name).unlink(missing_ok=True)
 
 
-def _evict(folder: Path) -> None:
-    """Removes the entries that were used longest ago, and what killed writers left."""
+def files_of(kind: str) -> list[tuple[Path, os.stat_result]]:
+    """The cache's "models" or "kernels", and any unfinished ones, the most recently used first."""
+    found = []
+    for suffix in (SUFFIXES[kind], ".partial"):
+        for path in (cache_folder() / kind).glob(f"*{suffix}"):
+            with suppress(FileNotFoundError):
+                found.append((path, path.stat()))
+    return sorted(found, key=lambda pair: -pair[1].st_mtime)
+
+
+def evict(kind: str, most_bytes: int) -> None:
+    """Removes the files that were used longest ago, and what killed writers left."""
     total = 0
-    for file in sorted(os.scandir(folder), key=lambda file: -file.stat().st_mtime):
-        total += file.stat().st_size * file.name.endswith(".model")
-        abandoned = file.name.endswith(".partial") and time.time() - file.stat().st_mtime > ABANDONED_SECONDS
-        if abandoned or (file.name.endswith(".model") and total > LARGEST_CACHE_BYTES):
-            Path(file).unlink(missing_ok=True)
+    for path, status in files_of(kind):
+        unfinished = path.suffix == ".partial"
+        total += 0 if unfinished else status.st_size + 1
+        if time.time() - status.st_mtime > ABANDONED_SECONDS if unfinished else total > most_bytes:
+            with suppress(OSError):  # Windows keeps a file that is in use.
+                path.unlink()
+
+
+def _digest(key: object) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()
+
+
+@dataclass
+class Entry:
+    """The place of one source's model. `file` is the source's path if it has one, and `changed` its last change."""
+
+    folder: Path
+    key: str
+    machine: Machine
+    file: Path | None
+    changed: int
+    started: int
+    may_have_external_files: bool
+
+    def path(self, is_external: bool) -> Path:
+        """External data lies beside the model, so equal files in two folders may then be different models."""
+        place = (self.file.absolute().parent if self.file else Path.cwd()) if is_external else None
+        return self.folder / f"{_digest((self.key, self.machine, place))}.model"
+
+    def read(self, threads: int | None) -> Model | None:
+        for is_external in (False, True):
+            with suppress(OSError, ValueError), _reading(self.path(is_external)) as file:
+                return read_model(file, threads, lambda digests: digests == _digests_of(digests))
+        return None
+
+    def write(self, model: Model) -> Path | None:
+        external = model.metadata.get("onnx", {}).get("external_files", ()) if self.may_have_external_files else ()
+        with suppress(OSError, ValueError):
+            digests = _digests_of(external)
+            # A file that changed during the compile must not get this code.
+            if _last_change(self.file) == self.changed and all(
+                _last_change(Path(name)) < self.started for name in external
+            ):
+                with _writing(path := self.path(bool(external))) as file:
+                    write_model(file, model, digests, LARGEST_CACHE_BYTES)
+                evict("models", LARGEST_CACHE_BYTES)
+                return path
+        return None
+
+
+def _digests_of(names: Iterable[str]) -> dict[str, bytes]:
+    return {str(name): fingerprints.of_file(Path(name)) for name in names}
+
+
+def _last_change(file: Path | None) -> int:
+    """In nanoseconds. On Windows, `st_ctime` is when the file was made."""
+    return max((status := file.stat()).st_ctime_ns, status.st_mtime_ns) if file else 0
+
+
+def entry_for(source: object, settings: object, machine: Machine) -> Entry | None:
+    """None if the source has no fingerprint or there is no usable cache. The `repr` of `settings` is in the key."""
+    file, started = Path(source) if isinstance(source, (str, os.PathLike)) else None, time.time_ns()
+    try:
+        changed = _last_change(file)
+        key = _digest((fingerprints.of_model(source), settings, fingerprints.of_compiler()))
+        return Entry(_trusted_folder("models"), key, machine, file, changed, started, not isinstance(source, Graph))
+    except (OSError, ValueError):
+        return None
+
+
+@dataclass
+class ObjectStore:
+    """Object files by the text that they were compiled from, so that models share the kernels they have in common."""
+
+    folder: Path
+
+    def path_of(self, text: str) -> Path:
+        digest = hashlib.sha256(fingerprints.of_code_generator() + text.encode())
+        return self.folder / f"{digest.hexdigest()}.kernel"
+
+    def get(self, path: Path) -> bytes | None:
+        with suppress(OSError), _reading(path) as file:
+            checksum, code = file.read(4), file.read()
+            return code if checksum == zlib.crc32(code).to_bytes(4) else None
+        return None
+
+    def put(self, path: Path, code: bytes) -> None:
+        with suppress(OSError):
+            with _writing(path) as file:
+                file.writelines((zlib.crc32(code).to_bytes(4), code))
+            if path.name.startswith("00"):  # Listing thousands of files is slow, so only one write in 256 does.
+                evict("kernels", LARGEST_KERNELS_BYTES)
+
+
+def object_store() -> ObjectStore | None:
+    with suppress(OSError):
+        return ObjectStore(_trusted_folder("kernels"))
+    return None

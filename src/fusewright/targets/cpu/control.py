@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 from fusewright import ops
 from fusewright.codegen.language import (
@@ -14,9 +14,7 @@ from fusewright.codegen.language import (
     Expression,
     Variable,
     builder,
-    call,
     forever,
-    leave,
     let,
     lift,
     local,
@@ -30,12 +28,22 @@ from fusewright.ir.dimensions import as_symbol
 from fusewright.kernels.fusion.composition import Fusion
 from fusewright.lower import Program, Step
 from fusewright.lower.generation import buffer_of
+from fusewright.runtime.failures import insist
+from fusewright.runtime.layout import Layout
+from fusewright.runtime.words import copy_bytes
+from fusewright.runtime.workspace import poll, reserve
 from fusewright.targets.cpu.guards import is_known
-from fusewright.targets.cpu.interface import Word
-from fusewright.targets.cpu.runtime import reserve, words
 
-if TYPE_CHECKING:
-    from fusewright.targets.cpu.driver import Driver
+Pointers = dict[Value, Expression]
+
+
+class Driver(Protocol):
+    """What control flow needs of the driver."""
+
+    workspace: Expression
+    layout: Layout
+
+    def run(self, program: Program, given: Pointers) -> Pointers: ...
 
 
 class Held:
@@ -43,7 +51,7 @@ class Held:
 
     def __init__(self, driver: Driver, type: TensorType, pointer: Expression | None = None) -> None:
         self.driver, self.type = driver, type
-        self.region = driver.new_region() if pointer is None else None
+        self.region = driver.layout.new_region() if pointer is None else None
         self.pointer = Variable(lift(0, POINTER) if pointer is None else pointer)
         self.sizes = {axis: Variable(0) for axis, size in enumerate(type.shape) if not is_known(symbols_in(size))}
 
@@ -53,26 +61,29 @@ class Held:
         for axis, variable in self.sizes.items():
             new = lift(value.shape[axis]) if row is None else lift(value.shape[axis - 1]) if axis else row + 1
             if row is not None and axis:
-                self.driver.insist(
-                    row.equals(0) | variable.value.equals(new), "a collected value changes its shape between iterations"
+                insist(
+                    self.driver.workspace,
+                    row.equals(0) | variable.value.equals(new),
+                    "a collected value changes its shape between iterations",
                 )
             variable.value = new
         if self.region is not None:
-            self.pointer.value = reserve(self.driver.workspace, self.region, (before + 1) * size)
-        call("memcpy", Buffer(self.pointer.value, BYTE).address(let(before * size)), source, size, result=POINTER)
+            self.pointer.value = reserve(self.driver.workspace, self.region, (before + 1) * size, before * size)
+        copy_bytes(Buffer(self.pointer.value, BYTE).address(let(before * size)), source, size)
 
     def reveal(self) -> Expression:
         """Binds the symbols of its shape, and returns its address."""
-        symbols: list[Any] = [as_symbol(self.type.shape[axis]) for axis in self.sizes]
-        builder().bound.update(zip(symbols, (variable.value for variable in self.sizes.values()), strict=True))
+        for axis, variable in self.sizes.items():
+            if symbol := as_symbol(self.type.shape[axis]):
+                builder().bound[symbol] = variable.value
         return self.pointer.value
 
 
-def _operands(step: Step, pointers: dict[Value, Expression]) -> list[Expression]:
+def _operands(step: Step, pointers: Pointers) -> list[Expression]:
     assert step.anchor is not None
     fusion = Fusion({value: buffer_of(value, pointers[value]) for value in step.inputs})
-    places: list[Any] = [fusion.locate(value, (0,) * value.rank) for value in step.anchor.inputs]
-    return [place.address() for place in places]
+    places = [fusion.locate(value, (0,) * value.rank) for value in step.anchor.inputs]
+    return [place.address() for place in places if place is not None]
 
 
 def _run_body(driver: Driver, body: Program, arguments: Sequence[Expression]) -> list[tuple[Expression, Value]]:
@@ -84,7 +95,7 @@ def _flag(pointer: Expression) -> Expression:
     return Buffer(pointer, BYTE)[0].differs(0)
 
 
-def _branch(driver: Driver, step: Step, pointers: dict[Value, Expression]) -> None:
+def _branch(driver: Driver, step: Step, pointers: Pointers) -> None:
     condition, *captured = _operands(step, pointers)
     results = [Held(driver, value.tensor, pointers.get(value)) for value in step.outputs]
     for name, side in (("then", when(_flag(condition))), ("otherwise", otherwise())):
@@ -94,7 +105,7 @@ def _branch(driver: Driver, step: Step, pointers: dict[Value, Expression]) -> No
     pointers.update({value: held.reveal() for value, held in zip(step.outputs, results, strict=True)})
 
 
-def _loop(driver: Driver, step: Step, pointers: dict[Value, Expression]) -> None:
+def _loop(driver: Driver, step: Step, pointers: Pointers) -> None:
     assert step.anchor is not None
     body, carried = step.bodies["body"], step.anchor.attributes["carried"]
     limit, condition, *operands = _operands(step, pointers)
@@ -114,17 +125,15 @@ def _loop(driver: Driver, step: Step, pointers: dict[Value, Expression]) -> None
         for stack, output in zip(results[carried:], outputs[carried:], strict=True):
             stack.take(*output, iteration[0])
         again.value, iteration[0] = _flag(flag[0]), iteration[0] + 1
-        call("poll_signals", driver.workspace)
-        with when(words(driver.workspace)[Word.STATUS].differs(0)):
-            leave()
+        poll(driver.workspace)
     for held, state, value in zip(results, states, body.graph.inputs[1:], strict=False):
         held.take(state.reveal(), value)
     pointers.update({value: held.reveal() for value, held in zip(step.outputs, results, strict=True)})
 
 
-def _fail(driver: Driver, step: Step, pointers: dict[Value, Expression]) -> None:
+def _fail(driver: Driver, step: Step, pointers: Pointers) -> None:
     assert step.anchor is not None
-    driver.insist(False, f"{step.anchor.label}: {step.anchor.attributes['message']}")
+    insist(driver.workspace, False, f"{step.anchor.label}: {step.anchor.attributes['message']}")
     pointers.update({value: Held(driver, value.tensor).reveal() for value in step.outputs})
 
 

@@ -3,25 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
-from fusewright.codegen.language import all_of, apply, at_least, builder, lift
-from fusewright.ir import Dimension, Polynomial, Requirement, TensorType
+from fusewright.codegen.language import Expression, all_of, apply, at_least, builder, lift
+from fusewright.ir import Dimension, Polynomial, Requirement, Symbol, TensorType
+from fusewright.ir.attributes import symbols_in
 from fusewright.ir.dimensions import Call, bounds
 from fusewright.ir.types import LARGEST_TENSOR_BYTES
 from fusewright.lower import Program
+from fusewright.runtime.failures import insist
 
 SAFE_MAGNITUDE = 2**62
+PAST_THE_LIMIT = f"past the limit of {LARGEST_TENSOR_BYTES >> 30} GiB"
+Guarded = Requirement | TensorType
 
 
-def is_known(symbols: Any) -> bool:
+def is_known(symbols: Iterable[Symbol]) -> bool:
     bound = builder().bound
     return all(symbol in bound and bound[symbol].block.open for symbol in symbols)
 
 
-def holds(requirement: Requirement) -> Any:
+def can_be_checked(item: Guarded) -> bool:
+    return is_known(item.symbols if isinstance(item, Requirement) else symbols_in(item))
+
+
+def check_known(workspace: Expression, items: Iterable[Guarded]) -> list[Guarded]:
+    """Checks the requirements and types whose sizes are known by now, and returns the others."""
+    later = []
+    for item in items:
+        if not can_be_checked(item):
+            later.append(item)
+        elif isinstance(item, Requirement):
+            insist(workspace, _holds(item), f"{item.subject}: \1 must {item.relation} \2", item.left, item.right)
+        else:
+            insist(workspace, within_limits([item]), f"a tensor of {item} is {PAST_THE_LIMIT}")
+    return later
+
+
+def _holds(requirement: Requirement) -> Expression:
     left, right = lift(requirement.left), lift(requirement.right)
     if requirement.relation == "be at most":
         return left <= right
@@ -33,7 +53,7 @@ def symbolic_types(program: Program) -> list[TensorType]:
     return [type for type in dict.fromkeys(types) if not all(isinstance(size, int) for size in type.shape)]
 
 
-def within_limits(types: Iterable[TensorType]) -> Any:
+def within_limits(types: Iterable[TensorType]) -> Expression | bool:
     """Whether no size is negative, overflows or makes too large a tensor. Floats cannot overflow on the way."""
     tests = []
     for type in types:
@@ -62,7 +82,7 @@ def _polynomials(size: Dimension) -> Iterator[Polynomial]:
                 yield item
 
 
-def _cannot_overflow(size: Polynomial) -> Any:
+def _cannot_overflow(size: Polynomial) -> Expression:
     total = lift(0, np.dtype(np.float64))
     for monomial, coefficient in size.terms.items():
         term = lift(float(abs(coefficient)), total.dtype)

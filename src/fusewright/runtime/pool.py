@@ -8,18 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from fusewright.codegen.language import (
     BOOL,
     INDEX,
-    INT,
     POINTER,
-    VOID,
     Buffer,
-    Effect,
     Expression,
     Function,
     Variable,
@@ -28,12 +24,9 @@ from fusewright.codegen.language import (
     call,
     choose,
     define,
-    emit,
     forever,
-    leave,
     let,
     lift,
-    local,
     loop,
     no_more_than,
     select,
@@ -41,8 +34,9 @@ from fusewright.codegen.language import (
     when,
 )
 from fusewright.ir import Dimension
-from fusewright.machine import Machine
-from fusewright.targets.cpu.interface import WORDS, Mail
+from fusewright.runtime.layout import MAILBOX_WORDS, Mail, Word
+from fusewright.runtime.system import System
+from fusewright.runtime.words import Number, address_of, atomic, leave_if, null, pause, words
 
 SPINS = 20_000
 """How often an idle thread looks at its mailbox before it sleeps: a few hundred microseconds."""
@@ -51,22 +45,12 @@ PROBES, JOBS_BETWEEN_PROBES, JOBS_WHILE_WAKING = 3, 2048, 16
 NEAR_NANOSECONDS, UNANSWERED = 280, 2500
 """An empty job takes about 120 ns between cores that share a cache, and 400 ns or more between others."""
 
-CORE_SET_WORDS = 16
-IDLE, POSTED, RUNNING = range(3)
+IDLE, POSTED, RUNNING, STOPPED = range(4)
 JOB = range(Mail.FUNCTION, Mail.NEXT)
 
 
-def _atomic(operation: str, words: Buffer, offset: Dimension, *values: Any) -> Expression:
-    """Gives the word's earlier value. "replace" stores its second value only over its first."""
-    return emit("atomic", INDEX, 1, [words.address(offset), *map(lift, values)], operation, Effect.ORDERED)
-
-
-def _pause() -> None:
-    emit("pause", VOID, effect=Effect.ORDERED)
-
-
 def _take_part(
-    pool: Buffer, thread: Any, function: Expression, record: Expression, count: Expression, threads: Expression
+    pool: Buffer, thread: Dimension, function: Expression, record: Expression, count: Expression, threads: Expression
 ) -> None:
     """Runs the thread's own part, whose data its cache may hold, and then what is left of the others."""
     chunk, single = at_least(count / (threads * 8), 1), count.equals(threads)
@@ -75,71 +59,73 @@ def _take_part(
     for turn in loop(let(select(single, 0, threads))):
         owner = lift(turn + thread)
         owner = select(owner < threads, owner, owner - threads)
-        first, end, taken = count * owner / threads, count * (owner + 1) / threads, let(owner) * WORDS + Mail.NEXT
+        first, end, taken = (
+            count * owner / threads,
+            count * (owner + 1) / threads,
+            let(owner) * MAILBOX_WORDS + Mail.NEXT,
+        )
         with forever():
-            stop(first + _atomic("load", pool, taken) >= end)
-            start = first + _atomic("add", pool, taken, chunk)
+            stop(first + atomic("load", pool, taken) >= end)
+            start = first + atomic("add", pool, taken, chunk)
             stop(start >= end)
             call(function, record, start, no_more_than(start + chunk, end), thread)
 
 
-def _post(mailbox: Buffer, *job: Any) -> None:
+def _post(mailbox: Buffer, *job: Number) -> None:
     for word, value in zip(JOB, job, strict=True):
         mailbox[word] = lift(value).to(INDEX)
-    _atomic("store", mailbox, Mail.STATE, POSTED)
+    atomic("store", mailbox, Mail.STATE, POSTED)
 
 
 def _collect(mailbox: Buffer) -> Expression:
     """Waits for a posted job to end, or withdraws it if it has not begun. Says whether it was withdrawn."""
     withdrawn = Variable(False, BOOL)
-    with when(_atomic("load", mailbox, Mail.STATE).equals(POSTED)):
-        withdrawn.value = _atomic("replace", mailbox, Mail.STATE, POSTED, IDLE).equals(POSTED)
+    with when(atomic("load", mailbox, Mail.STATE).equals(POSTED)):
+        withdrawn.value = atomic("replace", mailbox, Mail.STATE, POSTED, IDLE).equals(POSTED)
     with forever():
-        stop(_atomic("load", mailbox, Mail.STATE).differs(RUNNING))
-        _pause()
+        stop(atomic("load", mailbox, Mail.STATE).differs(RUNNING))
+        pause()
     return withdrawn.value
 
 
 def _is_asleep(mailbox: Buffer) -> Expression:
-    return _atomic("load", mailbox, Mail.ASLEEP).differs(0)
+    return atomic("load", mailbox, Mail.ASLEEP).differs(0)
 
 
-def _wake(machine: Machine, mailbox: Buffer) -> None:
+def _wake(system: System, mailbox: Buffer) -> None:
     """A thread that falls asleep just now misses this job, and the next one wakes it."""
     with when(_is_asleep(mailbox)):
-        _atomic("store", mailbox, Mail.ASLEEP, 0)
-        mailbox[Mail.WAKER] = call("sched_getcpu", result=INT).to(INDEX) if _is_linux(machine) else 0
-        call("PyThread_release_lock", mailbox[Mail.LOCK].to(POINTER))
+        atomic("store", mailbox, Mail.ASLEEP, 0)
+        mailbox[Mail.WAKER] = system.current_core()
+        system.post(mailbox + Mail.SEMAPHORE)
 
 
 def _helpers(pool: Buffer, threads: Expression) -> Iterator[tuple[Dimension, Buffer]]:
     for helper in loop(let(threads - 1)):
-        yield helper + 1, pool + (helper + 1) * WORDS
+        yield helper + 1, pool + (helper + 1) * MAILBOX_WORDS
 
 
 def _nanoseconds() -> Expression:
-    time = local(INDEX, 2)
-    call("timespec_get", time.address(), lift(1, INT), result=INT)
-    return time[0] * 10**9 + time[1]
+    return call("read_clock", result=INDEX)
 
 
-def _are_near(machine: Machine, pool: Buffer, threads: Expression) -> Expression:
+def _are_near(system: System, pool: Buffer, threads: Expression) -> Expression:
     """Whether the other threads are awake and answer quickly, so that light work is worth sharing.
 
     Cores that share no cache take several times longer, and a virtual machine's cores move. So now and then this
     times a few empty jobs.
     """
-    mailbox = pool + let(threads - 1) * WORDS
+    mailbox = pool + let(threads - 1) * MAILBOX_WORDS
     pool[Mail.UNTIL_PROBE] -= 1
     with when(pool[Mail.UNTIL_PROBE] < 0):
         for _, other in _helpers(pool, threads):
-            _wake(machine, other)
+            _wake(system, other)
         quickest = Variable(UNANSWERED)
         for _ in loop(PROBES):
             start = _nanoseconds()
             _post(mailbox, 0, 0, 0, 0)
             with forever():
-                stop(_atomic("load", mailbox, Mail.STATE).equals(IDLE))
+                stop(atomic("load", mailbox, Mail.STATE).equals(IDLE))
                 stop((_nanoseconds() - start).to(np.uint64) > UNANSWERED)
             quickest.value = no_more_than(quickest.value, _nanoseconds() - start)
             _collect(mailbox)
@@ -148,78 +134,91 @@ def _are_near(machine: Machine, pool: Buffer, threads: Expression) -> Expression
     return pool[Mail.NEAR].differs(0) & ~_is_asleep(mailbox)
 
 
-def share(
-    machine: Machine,
-    pool: Buffer,
-    most: Expression,
+def _start_threads(system: System, pool: Buffer, wanted: Expression) -> Expression:
+    """Threads start when a loop first needs them. Gives how many there are, with the caller, up to `wanted`."""
+    with forever():
+        number = pool[Mail.STARTED] + 1
+        stop(number >= wanted)
+        mailbox = pool + let(number) * MAILBOX_WORDS
+        mailbox[Mail.NUMBER] = number
+        system.create_semaphore(mailbox + Mail.SEMAPHORE)
+        with when(~system.start_thread(mailbox + Mail.HANDLE, address_of("serve"), mailbox.address())):
+            system.destroy_semaphore(mailbox + Mail.SEMAPHORE)
+            stop()
+        pool[Mail.STARTED] = number
+    return no_more_than(wanted, pool[Mail.STARTED] + 1)
+
+
+def _share(
+    system: System,
+    workspace: Expression,
     function: Expression,
     record: Expression,
     count: Expression,
     worth: Expression,
 ) -> None:
     """Runs `function(record, start, end, thread)` over `count` iterations. If the pool is taken, it runs alone."""
-    threads = no_more_than(count, most)
+    pool, wanted = words(words(workspace)[Word.POOL]), no_more_than(count, words(workspace)[Word.THREADS])
     with (
-        when((threads > 1) & (worth > int(Worth.NEVER))),
-        when(_atomic("replace", pool, Mail.STATE, IDLE, RUNNING).equals(IDLE)),
+        when((wanted > 1) & (worth > int(Worth.NEVER))),
+        when(atomic("replace", pool, Mail.STATE, IDLE, RUNNING).equals(IDLE)),
     ):
-        shared = choose(worth.equals(int(Worth.ALWAYS)), lambda: True, partial(_are_near, machine, pool, threads), BOOL)
+        threads = _start_threads(system, pool, wanted)
+        decided = worth.equals(int(Worth.ALWAYS)) | threads.equals(1)
+        shared = choose(decided, lambda: threads > 1, partial(_are_near, system, pool, threads), BOOL)
         with when(shared):
             for thread in loop(let(threads)):
-                pool[thread * WORDS + Mail.NEXT] = 0
+                pool[thread * MAILBOX_WORDS + Mail.NEXT] = 0
             for _, mailbox in _helpers(pool, threads):
                 _post(mailbox, function, record, count, threads)
-                _wake(machine, mailbox)
+                _wake(system, mailbox)
             _take_part(pool, 0, function, record, count, threads)
             for helper, mailbox in _helpers(pool, threads):
                 with when(_collect(mailbox) & count.equals(threads)):
                     call(function, record, helper, helper + 1, 0)
-        _atomic("store", pool, Mail.STATE, IDLE)
-        with when(shared):
-            leave()
+        atomic("store", pool, Mail.STATE, IDLE)
+        leave_if(shared)
     with when(count > 0):
         call(function, record, 0, count, 0)
 
 
-def _is_linux(machine: Machine) -> bool:
-    return "linux" in machine.triple
-
-
-def _avoid_core(core: Expression) -> None:
-    """Linux may wake a thread on its waker's core, and leave the two to take turns there. This moves it, unpinned."""
-    allowed = local(INDEX, CORE_SET_WORDS)
-    arguments = lift(0, INT), 8 * CORE_SET_WORDS, allowed.address()
-    with (
-        when(call("sched_getcpu", result=INT).to(INDEX).equals(core) & (core >= 0) & (core < 64 * CORE_SET_WORDS)),
-        when(call("sched_getaffinity", *arguments, result=INT).equals(0)),
-    ):
-        for _ in range(2):
-            allowed[let(core >> 6)] ^= 1 << (core & 63)
-            call("sched_setaffinity", *arguments, result=INT)
-
-
-def _serve(machine: Machine, address: Expression, number: Expression) -> None:
-    pool, thread, spins = Buffer(address, INDEX), let(number), Variable(0)
-    mailbox = pool + thread * WORDS
+def _serve(system: System, address: Expression) -> Expression:
+    mailbox, spins = words(address), Variable(0)
+    thread = let(mailbox[Mail.NUMBER])
+    pool = words(mailbox.address(-thread * MAILBOX_WORDS))
+    system.name_thread("fusewright")
     with forever():
         spins.value += 1
-        with when(_atomic("load", mailbox, Mail.STATE).equals(POSTED)):
+        state = atomic("load", mailbox, Mail.STATE)
+        stop(state.equals(STOPPED))
+        with when(state.equals(POSTED)):
             for word in (0, 8):
-                Buffer(mailbox[Mail.RECORD].to(POINTER), INDEX).prefetch(word)
-            with when(_atomic("replace", mailbox, Mail.STATE, POSTED, RUNNING).equals(POSTED)):
+                words(mailbox[Mail.RECORD]).prefetch(word)
+            with when(atomic("replace", mailbox, Mail.STATE, POSTED, RUNNING).equals(POSTED)):
                 function, record, count, threads = (mailbox[word] for word in JOB)
                 with when(count > 0):
                     _take_part(pool, thread, function.to(POINTER), record.to(POINTER), count, threads)
-                _atomic("store", mailbox, Mail.STATE, IDLE)
+                atomic("store", mailbox, Mail.STATE, IDLE)
             spins.value = 0
         with when(spins.value > SPINS):
-            _atomic("store", mailbox, Mail.ASLEEP, 1)
-            call("PyThread_acquire_lock", mailbox[Mail.LOCK].to(POINTER), lift(1, INT), result=INT)
-            if _is_linux(machine):
-                _avoid_core(mailbox[Mail.WAKER])
+            atomic("store", mailbox, Mail.ASLEEP, 1)
+            system.wait(mailbox + Mail.SEMAPHORE)
+            system.avoid_core(mailbox[Mail.WAKER])
             spins.value = 0
-        _pause()
+        pause()
+    return null()
 
 
-def serving_function(machine: Machine) -> Function:
-    return define("serve", [POINTER, INDEX], partial(_serve, machine))
+def stop_threads(system: System, pool: Buffer) -> None:
+    for _, mailbox in _helpers(pool, pool[Mail.STARTED] + 1):
+        atomic("store", mailbox, Mail.STATE, STOPPED)
+        system.post(mailbox + Mail.SEMAPHORE)
+        system.join_thread(mailbox + Mail.HANDLE)
+        system.destroy_semaphore(mailbox + Mail.SEMAPHORE)
+
+
+def functions(system: System) -> list[Function]:
+    return [
+        define("serve", [POINTER], partial(_serve, system), POINTER),
+        define("share", [POINTER, POINTER, POINTER, INDEX, INDEX], partial(_share, system)),
+    ]

@@ -1,4 +1,4 @@
-"""Page-aligned memory for weights and workspaces."""
+"""Page-aligned memory for weights and for the thread pool."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from fusewright.ir import Array
 HUGE_PAGE = 2 << 20
 
 
-def allocate(size: int) -> Array:
+def allocate(size: int, huge_pages: bool = True) -> Array:
     """Zeroed bytes, which take no memory until they are touched. Large ones ask for huge pages."""
-    huge = size >= HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
-    region = mmap.mmap(-1, size + 2 * HUGE_PAGE * huge + 1, access=mmap.ACCESS_COPY)
+    huge = huge_pages and size >= HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
+    region = mmap.mmap(-1, size + 2 * HUGE_PAGE * huge + mmap.PAGESIZE, access=mmap.ACCESS_COPY)
     array = np.frombuffer(region, np.uint8)
     if huge:
         with suppress(OSError):  # The kernel may be built without them.
