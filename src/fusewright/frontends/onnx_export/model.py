@@ -15,6 +15,7 @@ from fusewright.frontends.onnx_export.schemas import NEWEST_OPSET, OLDEST_OPSET,
 from fusewright.frontends.onnx_export.steps import Unspellable
 from fusewright.frontends.onnx_export.writer import Writer
 from fusewright.frontends.onnx_import.structure import every_node, function_key
+from fusewright.frontends.onnx_state import with_state_listed
 from fusewright.ir import Array, Graph, TensorType, Type
 from fusewright.ir.dimensions import symbols_of
 
@@ -101,7 +102,7 @@ def _describe(proto: onnx.ModelProto, graph: Graph, source: Mapping[str, Any]) -
             setattr(proto, field, item)
     if source.get("graph_doc_string"):
         proto.graph.doc_string = source["graph_doc_string"]
-    onnx.helper.set_model_props(proto, source.get("metadata_props", {}))
+    onnx.helper.set_model_props(proto, with_state_listed(source.get("metadata_props", {}), graph))
     types = {value.name: value.type for value in graph.inputs}
     for port in proto.graph.input:
         _name_dimensions(port, types[port.name], ())

@@ -13,9 +13,11 @@ from fusewright.frontends.onnx_import.scope import Scope
 from fusewright.frontends.onnx_import.structure import check_limits, domain_of, needed_nodes
 from fusewright.frontends.onnx_import.support import check_supported
 from fusewright.frontends.onnx_import.tensors import dtype_of, type_of
-from fusewright.frontends.selection import Shapes, check_outputs, sizes_fixed_by, without_unused_inputs
+from fusewright.frontends.onnx_state import listed_state
+from fusewright.frontends.selection import Shapes, check_outputs, select, sizes_fixed_by, without_unused_inputs
 from fusewright.ir import Array, Dimension, Graph, TensorType, Type, Value, symbol, unknown
 from fusewright.ir.attributes import substitute_in
+from fusewright.ir.state import state_pairs, with_state
 
 COPIED_FIELDS = ("ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string")
 MEANINGLESS_NAMES = ("", "?", "-1", "*", "None")
@@ -45,6 +47,9 @@ def read_model(
         check_outputs(outputs, {*scope.values, *(name for node in graph.node for name in node.output)} - {""})
     if not (wanted := list(outputs or (item.name for item in graph.output))):
         raise GraphError("the model has no outputs")
+    listed = listed_state({entry.key: entry.value for entry in model.metadata_props})
+    pairs = listed.get("state", {})
+    wanted += [item.name for item in graph.output if item.name in pairs.values() and item.name not in wanted]
     nodes = needed_nodes(graph.node, wanted, scope.values)
     if not keep_unknown:
         check_supported(graph, nodes, opsets, functions)
@@ -56,9 +61,11 @@ def read_model(
         results,
         name=graph.name or "graph",
         defaults=defaults,
-        metadata={"onnx": metadata},
+        metadata={"onnx": metadata, **listed},
         requirements=scope.requirements,
     )
+    if pairs:
+        return select(with_state(built, state_pairs(built)), None, outputs)
     return built if outputs is None else without_unused_inputs(built)
 
 

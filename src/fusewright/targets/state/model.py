@@ -23,6 +23,15 @@ class StatefulModel(Model):
         )
         super().__init__(seen, self._own.run, compiled.host_nodes)
 
+    @property
+    def threads(self) -> int:
+        """That of the compiled model, on the targets that have one. All sessions share it."""
+        return int(getattr(self.compiled, "threads"))  # noqa: B009
+
+    @threads.setter
+    def threads(self, wanted: int | None) -> None:
+        setattr(self.compiled, "threads", wanted)  # noqa: B010
+
     def session(self) -> Session:
         return Session(self.compiled, self._plan)
 

@@ -28,6 +28,7 @@ from fusewright.frontends.onnx_import.registry import converts
 from fusewright.frontends.shape_arithmetic import is_equal
 from fusewright.ir import Dimension, Value
 from fusewright.ir.dimensions import maximum
+from fusewright.ops.kv_cache import write_cache
 from fusewright.ops.movement import pad_axis, replaced
 
 
@@ -225,6 +226,8 @@ def _(
     visible = (keys < ends) & (keys <= places) if node.flag("causal", True) else keys < ends
     if (window := node.integer("local_window_size", -1)) >= 0:
         visible = visible & (keys > ops.minimum(places, ends - 1) - window)
+    # The mask says this too, but a size lets the kernel skip the keys that no query of a block sees.
+    skips = node.flag("causal", True) and query_lengths is None and not node.wants(3)
     if node.integer("smooth_softmax", -1) == 1 and sinks is None:
         sinks = ops.full([heads[0]], 0, dtype)
     result, scores = attend(
@@ -233,6 +236,7 @@ def _(
         ops.slice_axis(value, 2, 0, total),
         masked(bias and ops.slice_axis(bias, 3, 0, total), visible, dtype),
         scale=node.number("scale", 0.0),
+        causal=total - queries if skips else None,
         zero_masked_rows=window == 0,
         softcap=max(node.number("softcap", 0.0), 0.0),
         sinks=sinks,
@@ -261,9 +265,5 @@ def _turned(x: Value, cosines: Value | None, sines: Value | None, positions: Val
 
 
 def _written(past: Value | None, new: Value, cached: Value, capacity: Dimension) -> Value:
-    """A cache of this capacity: the `cached` rows of `past`, then those of `new`, then zeros."""
-    count, shape = new.shape[2], replaced(new.shape, 2, capacity)
-    rows = ops.unsqueeze(ops.iota(size=capacity), 1) - cached
-    fresh = ops.gather_elements(new, ops.broadcast_to(ops.clip(rows, 0, count - 1), shape=shape), axis=2)
-    old = 0 if past is None else ops.pad(past, low=(0, 0, 0, 0), high=(0, 0, capacity - past.shape[2], 0))
-    return ops.where(rows < 0, old, ops.where(rows < count, fresh, 0))
+    past = past or ops.full(replaced(new.shape, 2, 0), 0, new.dtype)
+    return write_cache(past, new, ops.flattened(cached), length=capacity)
