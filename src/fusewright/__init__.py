@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fusewright.transforms.gradients import weights, weights_as_inputs
     from fusewright.transforms.gradients.grad import grad
     from fusewright.transforms.quantize import quantize
+    from fusewright.transforms.streaming import streaming
 
 __version__ = "0.1.0"
 
@@ -27,6 +28,7 @@ _HOMES = {
     "explain": "rules",
     "extract": "transforms.extract",
     "quantize": "transforms.quantize",
+    "streaming": "transforms.streaming",
 }
 _MODULES = ("onnxruntime", "ops", "rewrite", "tools")
 
