@@ -12,7 +12,7 @@ import numpy as np
 
 import fusewright as fw
 from fusewright.machine import available_cores
-from fusewright.tools.engines import ENGINES
+from fusewright.tools.engines import ENGINES, Job
 
 SHAPES, ROUNDS = 100, 3
 
@@ -37,7 +37,9 @@ def sentences():
 
 
 def varying_shapes(path):
-    ours, theirs = (ENGINES[name](path, None, available_cores()) for name in ("fusewright", "onnxruntime"))
+    ours, theirs = (
+        ENGINES[name].load(Job(path=path, threads=available_cores())).run for name in ("fusewright", "onnxruntime")
+    )
     feeds, times = list(sentences()), {ours: [], theirs: []}
     for feed in feeds:
         np.testing.assert_allclose(next(iter(ours(feed).values())), theirs(feed)[0], atol=1e-4)

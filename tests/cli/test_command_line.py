@@ -105,6 +105,10 @@ def test_symbols_unknowns_and_scalars_in_shapes():
         ("compare cnn.onnx --tolerance nan", "tolerance"),
         ("bench cnn.onnx --engines abacus", "abacus"),
         ("show cnn.onnx --profile", "report.html"),
+        ("show cnn.onnx --state image", "--state takes"),
+        ("show cnn.onnx --signature serve", "only to a TFLite file"),
+        ("bench cnn.onnx --engines litert", "does not read .onnx"),
+        (f"{RUN} cnn.onnx -i image=~nobody-has-this-name/x.npy", "cannot read"),
         ("ops Mystery", "Mystery"),
     ],
 )

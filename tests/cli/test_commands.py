@@ -1,13 +1,14 @@
 """Each command's own work."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from support import assert_close, normal, run_onnxruntime
-from tool_models import cnn, parsed, saved, with_unknown_op
+from tool_models import cnn, decoder, parsed, saved, with_unknown_op
 
 FEED = {"image": normal(2, 3, 8, 8)}
 RULES = """
@@ -85,6 +86,40 @@ def test_compare(fusewright):
     assert json.loads(fusewright("compare cnn.onnx other.onnx --json").out)["finding"]["nodes"] == ["Conv_c2"]
 
 
+def test_compare_says_what_it_forgave_and_why(fusewright):
+    for name, tiny in {"a": 2e-9, "b": 5e-9}.items():
+        model = parsed(f"g (float[9] x) => (float[9] y) {{ y = Mul(x, {name}) }}", **{name: np.float32(tiny)})
+        saved(model, f"{name}.onnx")
+    status, out, _ = fusewright("compare a.onnx b.onnx")
+    assert status == 0 and "Forgiven: 'y' is off by" in out and "rounding steps of its inputs" in out
+
+
+@pytest.mark.parametrize("command", ["run", "compare", "profile --repeats 1", "optimize --verify"])
+def test_a_report_on_random_inputs_says_so_with_their_shapes(fusewright, command):
+    assert "random inputs: image float32[1, 3, 8, 8]" in fusewright(f"{command} cnn.onnx --seed 1").out
+    np.savez("in.npz", **FEED)
+    report = json.loads(fusewright(f"{command} cnn.onnx -i in.npz --json").out)
+    assert report["inputs"] == {"random": False, "types": {"image": "float32[2, 3, 8, 8]"}}
+
+
+@pytest.mark.parametrize("output", ["", "-o out.onnx"])
+def test_optimize_counts_nodes_as_the_files_have_them(fusewright, output):
+    fusewright("optimize cnn.onnx -o out.onnx")
+    report = json.loads(fusewright(f"optimize cnn.onnx {output} --json").out)
+    for stage, file in {"before": "cnn.onnx", "after": "out.onnx"}.items():
+        assert report[stage]["ops"] == Counter(node.op_type for node in onnx.load(file).graph.node)
+
+
+@pytest.mark.parametrize("state", ["auto", "past_0_key=present_0_key,past_0_value=present_0_value"])
+def test_state(fusewright, state):
+    line = f"{saved(decoder(1), 'm.onnx')} --state {state}"
+    assert list(json.loads(fusewright(f"run {line} --target interpreter --json").out)["outputs"]) == ["x1"]
+    assert fusewright(f"compare {line} --target interpreter --against onnxruntime").status == 0
+    assert fusewright(f"optimize {line} -o kept.onnx").status == 0
+    assert "past_0_key ← present_0_key" in fusewright("show kept.onnx").out
+    assert "←" not in fusewright("show kept.onnx --state none").out
+
+
 def test_extract(fusewright):
     assert fusewright(["extract", "cnn.onnx", "--from", "c2", "--to", "t2, flat", "-o", "part.onnx"]).status == 0
     c2 = normal(2, 6, 6, 6)
@@ -99,7 +134,7 @@ def test_profile_covers_the_source_nodes_and_writes_a_trace(fusewright):
     assert "Conv_c1" in first["nodes"] and first["operations"] >= 2 * 27 * 256
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
     assert [event["name"] for event in events] == [kernel["kind"] for kernel in report["kernels"]]
-    assert len(fusewright("profile cnn.onnx --repeats 1 --top 2").out.splitlines()) == 5
+    assert len(fusewright("profile cnn.onnx --repeats 1 --top 2").out.splitlines()) == 7
 
 
 @pytest.mark.parametrize(("batch", "shape", "count"), [("batch", (6,), 1), (1, (6,), 6), (2, (3, 2), 3)])

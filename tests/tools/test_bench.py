@@ -7,7 +7,8 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from support import normal, run_onnxruntime
-from tool_models import cnn, saved
+from tflite_models import Builder
+from tool_models import cnn, decoder, saved
 
 from fusewright.tools import bench
 from fusewright.tools.benchmark import Race, Timing
@@ -22,7 +23,25 @@ def test_each_engine_is_timed_and_checked(fusewright):
     report = json.loads(out)
     ours, theirs = report["engines"].values()
     assert status == 0 and max(ours["error"], theirs["error"]) < 1e-5
+    assert report["inputs"] == {"random": True, "types": {"image": "float32[1, 3, 8, 8]"}}
     assert report["speedup"] == theirs["seconds"] / ours["seconds"]
+
+
+def test_steps_of_a_stateful_model_are_timed_and_checked(fusewright):
+    line = f"bench {saved(decoder(1), 'm.onnx')} --state auto --steps 5 --engines fusewright,onnxruntime {BRIEFLY}"
+    status, out, _ = fusewright(f"{line} --target interpreter")
+    assert status == 0 and "as fast as" in out and "mean of 5 steps" in out
+    assert "random inputs: x0 float32[1, 1, 8], attention_mask float32[1, 1]" in out
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+def test_a_tflite_file_beside_litert(tmp_path, dtype):
+    pytest.importorskip("ai_edge_litert")
+    model = Builder(dtype)
+    x, weights = model.input(2, 16), model.weights(8, 16)
+    model.add("FULLY_CONNECTED", [x, weights, model.bias(8, x, weights)], model.tensor([2, 8]), "FullyConnected")
+    race = bench(model.save(tmp_path), engines=["litert"], rounds=1, seconds=0, threads=1)
+    assert race.engines["litert"].seconds and race.engines["litert"].error < 0.02
 
 
 def test_wrong_answers_get_no_time(fusewright):

@@ -23,7 +23,7 @@ def wrong_dense(x, weights, bias):
 @pytest.mark.parametrize("against", ["interpreter", "cpu", "onnxruntime"])
 def test_a_right_model_agrees(target, against):
     result = compare(cnn(), target=target, against=against)
-    assert result.agrees and result.output_errors["scores"] < 1e-5
+    assert result.agrees and result.output_errors["scores"] < 1e-5 and not result.forgiven
 
 
 @pytest.mark.parametrize(("weight", "node"), [("w1", "Conv_c1"), ("w2", "Conv_c2"), ("b3", "Add_logits")])
@@ -47,7 +47,9 @@ def test_an_optimised_copy_agrees(tmp_path):
 def test_names_that_two_models_use_for_different_things_raise_no_alarm():
     first = parsed("g (float[9] x) => (float[9] y) { a = Neg(x) \n y = Abs(a) }")
     second = parsed("g (float[9] x) => (float[9] y) { a = Mul(x, x) \n y = Sqrt(a) }")
-    assert compare(first, second).agrees
+    result = compare(first, second)
+    (forgiven,) = result.forgiven
+    assert result.agrees and forgiven.value == "a" and "different things" in forgiven.evidence
 
 
 def test_an_output_may_be_another_name_for_a_value_in_either_model():
@@ -85,6 +87,8 @@ def test_rounding_that_the_model_magnifies_neither_alarms_nor_hides():
 
     result = compare(chaotic(1.5), against="onnxruntime", target="interpreter")
     assert result.agrees and result.output_errors["output"] > 1e-2
+    (forgiven,) = [item for item in result.forgiven if not item.nodes]
+    assert forgiven.error == result.output_errors["output"] and "the reference itself moves by" in forgiven.evidence
     assert compare(chaotic(1.5), chaotic(1.501), against="onnxruntime").finding.ops == ["multiply"]
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 from support import normal
-from tool_models import cnn, embedder, parsed, with_unknown_op
+from tool_models import cnn, embedder, parsed, with_branch, with_unknown_op
 
 import fusewright as fw
 from fusewright import ops
@@ -48,6 +48,27 @@ def test_a_branch_lists_both_bodies_and_costs_the_dearer():
 
 def test_unsupported_ops_are_marked():
     assert [row.runs for row in summarise(with_unknown_op()).nodes] == ["compiled", "unsupported", "unknown"]
+
+
+def test_nodes_are_counted_and_named_as_the_file_has_them():
+    text = """g (float[2, 3] x) => (float[6] y) {
+        size = Constant <value = int64[1] {6}> ()
+        product = Gemm(x, w, b)
+        y = Reshape(product, size)
+    }"""
+    summary = summarise(parsed(text, w=normal(3, 3), b=normal(3)))
+    assert summary.op_counts == {"Constant": 1, "Gemm": 1, "Reshape": 1}
+    assert [row.ops for row in summary.nodes] == [["Gemm"], ["Reshape"]]
+    assert summarise(with_branch()).op_counts == {"If": 1, "MatMul": 2, "Tanh": 1, "Neg": 1}
+
+
+def test_long_formulas_and_unnamed_sizes_get_short_names():
+    text = """g (float[?, 1, s1] x) => (float[?, 1, ?] y) {
+        y = MaxPool <kernel_shape = [3], strides = [2], pads = [1, 1]> (x)
+    }"""
+    summary = summarise(parsed(text))
+    assert (summary.inputs, summary.outputs) == ({"x": "float32[s2, 1, s1]"}, {"y": "float32[s2, 1, s3]"})
+    assert summary.size_names == {"s2": "axis 0 of x", "s3": "((s1 + 1) // 2)"}
 
 
 def test_units():

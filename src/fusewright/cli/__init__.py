@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import importlib
+import inspect
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -28,6 +31,24 @@ def _overview(
     """Compile, run and inspect neural networks. The exit status is 0, 1 for a difference found, or 2 for an error."""
 
 
+def _with_groups_spread(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as Typer needs it: a parameter that is a dataclass of options becomes one for each field."""
+    own = inspect.signature(command, eval_str=True).parameters
+    types: dict[str, type] = {name: item.annotation for name, item in own.items()}
+    groups = {name: types[name] for name in own if dataclasses.is_dataclass(types[name])}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    parameters = [item for name in own for item in (fields[name].values() if name in groups else [own[name]])]
+
+    @functools.wraps(command)
+    def spread(**arguments: object) -> None:
+        built = {name: group(**{key: arguments.pop(key) for key in fields[name]}) for name, group in groups.items()}
+        command(**arguments, **built)
+
+    spread.__signature__ = inspect.Signature([item.replace(kind=item.KEYWORD_ONLY) for item in parameters])  # type: ignore[attr-defined]
+    spread.__annotations__ = {item.name: item.annotation for item in parameters}
+    return spread
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     modules = {module.name.replace("_", "-"): module.name for module in pkgutil.iter_modules(commands.__path__)}
@@ -41,7 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     # Importing only the command that was asked for keeps the start quick.
     for name in [name for name in arguments[:1] if name in modules] or modules:
-        app.command(name)(getattr(importlib.import_module(f"{commands.__name__}.{modules[name]}"), modules[name]))
+        module = importlib.import_module(f"{commands.__name__}.{modules[name]}")
+        app.command(name)(_with_groups_spread(getattr(module, modules[name])))
     try:
         app(arguments, prog_name="fusewright")
     except (Error, OSError, MemoryError) as problem:

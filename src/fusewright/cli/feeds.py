@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from fusewright.api import Shapes, load
+from fusewright.cli.options import Loading
 from fusewright.errors import InputError
-from fusewright.evaluate.samples import sample_inputs
 from fusewright.ir import Array, Graph, TensorType, Type
+from fusewright.ir.state import state_pairs
 from fusewright.tools.files import read_arrays
 
 
@@ -22,17 +21,16 @@ def input_files(texts: Iterable[str] | None) -> list[Path]:
 
 def _split(text: str) -> tuple[str | None, Path]:
     name, equals, path = text.partition("=")
-    return (name, Path(path).expanduser()) if equals and not os.path.exists(text) else (None, Path(text))
+    return (name, Path(os.path.expanduser(path))) if equals and not os.path.exists(text) else (None, Path(text))
 
 
-def feed_for(
-    model: Path | Graph, texts: Iterable[str] | None, seed: int, shapes: Shapes | None = None
-) -> dict[str, Any]:
-    """The arrays in the files, or random ones if there are no files."""
-    graph = load(model, shapes=shapes)
+def given_feed(model: Loading | Graph, texts: Iterable[str] | None) -> dict[str, Array] | None:
+    """The arrays in the files, if there are any files."""
     if not texts:
-        return sample_inputs(graph, seed)
-    return read_feed(texts, {value.name: value.type for value in graph.inputs}, graph.defaults)
+        return None
+    graph = model if isinstance(model, Graph) else model.load(keep_unknown=True)
+    optional = {*graph.defaults, *state_pairs(graph)}
+    return read_feed(texts, {value.name: value.type for value in graph.inputs}, optional)
 
 
 def read_feed(texts: Iterable[str], types: Mapping[str, Type], defaults: Iterable[str]) -> dict[str, Array]:

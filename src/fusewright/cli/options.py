@@ -1,16 +1,20 @@
-"""The arguments that commands share, and the reading of what users type for them."""
+"""The arguments that commands share, and the reading of what users type for them.
 
-from __future__ import annotations
+A command's parameter whose type is one of the dataclasses here stands for all the fields of that class.
+"""
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from fusewright.errors import Error
-from fusewright.tools.stages import read_rules
+from fusewright.frontends.state_option import StateOption
+from fusewright.ir import Graph
+from fusewright.tools.stages import Options, loaded, read_rules
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .tflite or .pb file.")]
 Inputs = Annotated[
@@ -27,6 +31,14 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Shape = Annotated[
     list[str] | None, Option(metavar="NAME=SIZES", help="Fix an input's shape, as in image=1,3,224,224. Repeatable.")
 ]
+Signature = Annotated[str | None, Option(metavar="NAME", help="The signature to take from a TFLite file.")]
+State = Annotated[
+    list[str] | None,
+    Option(
+        metavar="auto|none|IN=OUT",
+        help="Feed the input IN with the last call's output OUT, or find such pairs by name. Repeatable.",
+    ),
+]
 Target = Annotated[str, Option(help="cpu, interpreter or cuda.")]
 Precision = Annotated[str, Option(help="The arithmetic of matrix products on the cuda target.")]
 Threads = Annotated[int | None, Option(min=1, help="The number of threads. By default, one for each core.")]
@@ -34,6 +46,52 @@ Strict = Annotated[bool, Option("--strict", help="Refuse a model of which any no
 NoOptimize = Annotated[bool, Option("--no-optimize", help="Apply no rules.")]
 Rules = Annotated[list[Path] | None, Option(metavar="FILE", help="A Python file of further rules. Repeatable.")]
 Skip = Annotated[list[str] | None, Option(metavar="RULE", help="A rule to leave out. Repeatable, or with commas.")]
+
+
+@dataclass
+class Loading:
+    """A model file, and how to read it."""
+
+    model: ModelFile
+    shape: Shape = None
+    signature: Signature = None
+    state: State = None
+
+    def options(self) -> Options:
+        """These as keyword arguments of `compile` and of the tools."""
+        return {"shapes": parse_shapes(self.shape), "signature": self.signature, "state": parse_state(self.state)}
+
+    def load(self, keep_unknown: bool = False) -> Graph:
+        return loaded(self.model, Loading.options(self), keep_unknown)
+
+
+@dataclass
+class Optimising(Loading):
+    no_optimize: NoOptimize = False
+    rules: Rules = None
+    skip: Skip = None
+
+    def options(self) -> Options:
+        rules, skip = read_rules(self.rules or ()), split_names(self.skip)
+        return {**super().options(), "optimize": not self.no_optimize, "rules": rules, "skip": skip}
+
+
+@dataclass
+class ForCpu(Optimising):
+    threads: Threads = None
+
+    def options(self) -> Options:
+        return {**super().options(), "threads": self.threads}
+
+
+@dataclass
+class Compiling(ForCpu):
+    target: Target = "cpu"
+    strict: Strict = False
+    precision: Precision = "float32"
+
+    def options(self) -> Options:
+        return {**super().options(), "target": self.target, "strict": self.strict, "precision": self.precision}
 
 
 def split_names(texts: Iterable[str] | None) -> list[str]:
@@ -57,6 +115,15 @@ def parse_shapes(texts: Iterable[str] | None) -> dict[str, list[int | str | None
     return shapes or None
 
 
-def rule_options(no_optimize: bool, rules: Iterable[Path] | None, skip: Iterable[str] | None) -> dict[str, Any]:
-    """Compile's `optimize`, `rules` and `skip`."""
-    return {"optimize": not no_optimize, "rules": read_rules(rules or ()), "skip": split_names(skip)}
+def parse_state(texts: list[str] | None) -> StateOption:
+    words = split_names(texts)
+    if [word.lower() for word in words] in (["auto"], ["none"]):
+        return "auto" if words[0].lower() == "auto" else False
+    pairs: dict[str, str] = {}
+    for word in words:
+        name, _, output = (part.strip() for part in word.partition("="))
+        if not name or not output:
+            raise Error(f"--state takes auto, none, or an input and the output that feeds it, as in h=hn, not {word!r}")
+        if pairs.setdefault(name, output) != output:
+            raise Error(f"--state is given twice for {name!r}")
+    return pairs or None

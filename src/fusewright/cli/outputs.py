@@ -5,6 +5,7 @@ A command only declares what it writes. Every other path among its arguments cou
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import glob
 import os
@@ -84,6 +85,8 @@ def _replaced_by(path: Path) -> list[Path]:
 
 def _files_read(arguments: Arguments) -> Iterator[Path]:
     for name, given in arguments.items():
+        if dataclasses.is_dataclass(given):
+            yield from _files_read(vars(given))
         for item in given if isinstance(given, list) else [given]:
             if name == "inputs" and isinstance(item, str):
                 yield from input_files([item])

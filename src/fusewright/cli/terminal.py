@@ -7,7 +7,6 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from rich import box
@@ -54,17 +53,27 @@ def print_rows(columns: Sequence[str], rows: Iterable[Sequence[str]], figures: S
 def print_table(table: tables.Table) -> None:
     if table.heading:
         say(table.heading, "bold")
-    print_rows(table.columns, (line.cells for line in table.rows), table.figures)
+    rows = []
+    for line, depth in tables.walk(table.lines):
+        rows.append(texts := table.texts(line))
+        texts[table.tree] = "│" * depth + texts[table.tree]
+    figures = [column.name for column in table.columns if column.format]
+    print_rows([column.name for column in table.columns], rows, figures)
 
 
-def print_json(result: Any) -> None:
+def print_json(result: object) -> None:
     print(json.dumps(plain(result), indent=2))
 
 
-def plain(item: Any) -> Any:
+def fields_of(record: object) -> dict[str, object]:
+    assert dataclasses.is_dataclass(record)
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record) if field.repr}
+
+
+def plain(item: object) -> object:
     """The item in JSON's types. JSON has no infinity or NaN, so these become strings."""
     if dataclasses.is_dataclass(item):
-        item = {field.name: getattr(item, field.name) for field in dataclasses.fields(item) if field.repr}
+        item = fields_of(item)
     if isinstance(item, (np.ndarray, np.generic)):
         item = item.tolist()
     if isinstance(item, Mapping):

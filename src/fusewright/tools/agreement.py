@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -12,13 +11,14 @@ from fusewright import ops
 from fusewright.evaluate import interpret
 from fusewright.evaluate.samples import KEEPS_ELEMENTS
 from fusewright.ir import Array, Graph, Node, TensorType, Value, is_float, map_subgraphs, rebuild
+from fusewright.tools import units
 from fusewright.tools.files import flatten
 from fusewright.transforms.extract import varying_values
 
 TOLERANCE = 1e-4
 JITTER = 4e-6
 """The relative error of one long float32 sum, added in another order."""
-NOISE_MARGIN = 4
+NOISE_MARGIN = ROUNDING_STEPS = 4
 SENTINEL = 1e30
 """Attention masks hold numbers past this in place of infinity. They say nothing of a tensor's scale."""
 
@@ -30,15 +30,15 @@ def magnitude(array: Array) -> float:
         return float(absolute.max(initial=0, where=absolute < SENTINEL))
 
 
-def relative_error(got: Any, want: Any) -> float:
+def relative_error(got: object, want: object) -> float:
     """The largest difference as a share of the largest expected value.
 
     It is infinite for another shape, or for a NaN or an infinity on one side only.
     """
     if not isinstance(want, np.ndarray) or not isinstance(got, np.ndarray):
-        got, want = flatten({"": got}), flatten({"": want})
-        errors = (relative_error(got[name], want[name]) for name in want)
-        return max(errors, default=0.0) if got.keys() == want.keys() else np.inf
+        ours, theirs = flatten({"": got}), flatten({"": want})
+        errors = (relative_error(ours[name], theirs[name]) for name in theirs)
+        return max(errors, default=0.0) if ours.keys() == theirs.keys() else np.inf
     if got.shape != want.shape:
         return np.inf
     if np.array_equal(got, want):
@@ -51,42 +51,54 @@ def relative_error(got: Any, want: Any) -> float:
     wide = np.float64 if want.dtype == np.float64 else np.float32
     got, want = got.astype(wide, copy=False), want.astype(wide, copy=False)
     with np.errstate(all="ignore"):
-        errors = np.abs(got - want) / np.maximum(np.abs(want), magnitude(want))
-        worst = errors.max(initial=0, where=(got != want) & ~(np.isnan(got) & np.isnan(want)))
+        shares = np.abs(np.subtract(got, want)) / np.maximum(np.abs(want), magnitude(want))
+        worst = shares.max(initial=0, where=(got != want) & ~(np.isnan(got) & np.isnan(want)))
     return np.inf if np.isnan(worst) else float(worst)
 
 
-def allowance(want: Any, inputs: Iterable[Any], tolerance: float) -> float:
-    """The relative error that is always let pass in a result that was computed from `inputs`.
+def within_precision(error: float, want: object, inputs: Iterable[object]) -> str | None:
+    """The evidence, if any, that the error is only a few rounding steps of the result or of its `inputs`.
 
-    Integers must be equal. A float may be off by a few of its own steps, or by a few steps of its inputs:
-    a sigmoid that gives 1e-9 and one that gives 0 are both right.
+    A sigmoid that gives 1e-9 and one that gives 0 are both right.
     """
-    if not isinstance(want, np.ndarray):
-        return tolerance
-    if not is_float(want.dtype):
-        return 0.0
-    steps = 4 * float(ml_dtypes.finfo(want.dtype).eps)
+    if not isinstance(want, np.ndarray) or not is_float(want.dtype):
+        return None
+    steps = ROUNDING_STEPS * float(ml_dtypes.finfo(want.dtype).eps)
+    if error <= steps:
+        return f"that is within {ROUNDING_STEPS} rounding steps of {want.dtype.name}"
     scales = [magnitude(item) for item in inputs if isinstance(item, np.ndarray) and is_float(item.dtype)]
-    return max(tolerance, steps, steps * min(max(scales, default=0), 1) / max(magnitude(want), 1e-30))
+    scale, largest = min(max(scales, default=0), 1), max(magnitude(want), 1e-30)
+    if error * largest <= steps * scale:
+        return (
+            f"its largest element is only {magnitude(want):.2g}, so the difference of {error * largest:.2g} is within "
+            f"{ROUNDING_STEPS} rounding steps of its inputs, which reach {max(scales):.2g}"
+        )
+    return None
 
 
-def rounding_noise(graph: Graph, feed: Mapping[str, Any], seed: int = 0) -> dict[str, float]:
-    """How far each output moves when every float in the graph is shaken by about one rounding error."""
-    calm, shaken = interpret(graph, feed), interpret(_shaken(graph, np.random.default_rng(seed)), feed)
-    return {name: relative_error(shaken[name], calm[name]) for name in calm}
+def tolerated(error: float, want: object, tolerance: float) -> bool:
+    """Integers must be equal."""
+    is_exact = isinstance(want, np.ndarray) and not is_float(want.dtype)
+    return error <= (0 if is_exact else tolerance)
 
 
-def explained_by_rounding(graph: Graph, feed: Mapping[str, Any], errors: Mapping[str, float]) -> bool:
-    """Whether the graph itself magnifies rounding to these errors, as cancellation and thresholds do."""
-    if np.inf in errors.values():
-        return False
-    left = dict(errors)
+def magnified_rounding(graph: Graph, feed: Mapping[str, object], errors: Mapping[str, float]) -> dict[str, str]:
+    """The evidence for each output whose error the graph itself makes out of rounding, by cancellation or a threshold.
+
+    Each try shakes every float in the graph by about one rounding error, and sees how far the outputs move.
+    """
+    evidence, left = {}, {name: error for name, error in errors.items() if error < np.inf}
+    calm = interpret(graph, feed) if left else {}
     for seed in range(3):  # A threshold may flip on one try and not on the next.
-        if left:
-            noise = rounding_noise(graph, feed, seed)
-            left = {name: error for name, error in left.items() if not error <= NOISE_MARGIN * noise[name] < np.inf}
-    return not left
+        shaken = interpret(_shaken(graph, np.random.default_rng(seed)), feed) if left else {}
+        for name in list(left):
+            if left[name] <= NOISE_MARGIN * (noise := relative_error(shaken[name], calm[name])) < np.inf:
+                evidence[name] = (
+                    f"the reference itself moves by {units.error(noise)} when each of its floats is changed by one "
+                    "rounding error"
+                )
+                del left[name]
+    return evidence
 
 
 def _shaken(graph: Graph, generator: np.random.Generator) -> Graph:
@@ -103,7 +115,7 @@ def _shaken(graph: Graph, generator: np.random.Generator) -> Graph:
             return value
         return ops.opaque(value, kind="rounding", types=[value.type], run=jitter)[0]
 
-    def transform(node: Node, inputs: list[Any]) -> list[Value]:
+    def transform(node: Node, inputs: Sequence[Value | None]) -> list[Value]:
         outputs = map_subgraphs(node, inputs, lambda body: _shaken(body, generator)).outputs
         rounds = node.output in varying and node.op not in KEEPS_ELEMENTS
         return [shake(value) if rounds else value for value in outputs]

@@ -10,41 +10,55 @@ import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
+from typing import Any, Unpack
 
 import numpy as np
 
-from fusewright import api
 from fusewright.errors import Error
-from fusewright.evaluate import interpret, prepare_inputs
-from fusewright.evaluate.samples import sample_inputs
-from fusewright.ir import Graph
+from fusewright.evaluate import interpret
+from fusewright.frontends import READERS
+from fusewright.ir import Array, Graph, TensorType, is_integer
+from fusewright.ir.state import state_pairs
 from fusewright.tools import engines as worker
-from fusewright.tools.agreement import TOLERANCE, allowance, explained_by_rounding, relative_error
+from fusewright.tools import stages, units
+from fusewright.tools.agreement import TOLERANCE, magnified_rounding, relative_error, tolerated, within_precision
 from fusewright.tools.files import PathLike
+from fusewright.tools.inputs import Feed, InputsUsed, inputs_for
+from fusewright.tools.steps import steps_for
 
 OURS = "fusewright"
 SETTLING_SECONDS = 0.1
 """Long enough for the last engine's threads to stop spinning."""
+QUANTISED_TOLERANCE = 0.1
+"""Engines round quantised layers differently, and a difference of one step can grow in the layers after it."""
 
 
 @dataclass
 class Timing:
-    """One engine's figures. An engine that failed or gave wrong answers has a `problem`, and no `seconds`."""
+    """One engine's figures. An engine that failed or gave wrong answers has a `problem`, and no `seconds`.
+
+    `forgiven` explains each error that is past the tolerance and was let pass.
+    """
 
     seconds: float | None = None
     first_result_seconds: float | None = None
     peak_bytes: int | None = None
     error: float | None = None
     problem: str | None = None
+    forgiven: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Race:
+    """For a model with state, each time is the mean over `steps` calls from a fresh state."""
+
     threads: int
     engines: dict[str, Timing]
+    inputs: InputsUsed | None = None
+    steps: int | None = None
 
     @property
     def speedup(self) -> float | None:
@@ -56,69 +70,89 @@ class Race:
 
 def bench(
     path: PathLike,
-    feed: Mapping[str, Any] | None = None,
+    feed: Feed | None = None,
     *,
-    expected: Sequence[Any] | None = None,
+    expected: Sequence[object] | None = None,
     engines: Iterable[str] | None = None,
-    threads: int | None = None,
-    shapes: api.Shapes | None = None,
     dynamic: bool = False,
     rounds: int = 5,
     seconds: float = 0.3,
-    **options: Any,
+    steps: int = 16,
+    seed: int = 0,
+    rule_files: Iterable[PathLike] = (),
+    **options: Unpack[stages.Options],
 ) -> Race:
-    """Time a model file under each engine (by default all that are installed), each in a process of its own.
+    """Time a model file under each engine (by default all that read it), each in a process of its own.
 
     The engines take turns for `rounds` of `seconds`, and after each round their answers are checked against
-    `expected`, or else the interpreter's. They are told the inputs' shapes unless `dynamic` is set.
-    `options` are compile's, with `rule_files` for `rules`.
+    `expected`, or else the interpreter's. They are told the inputs' shapes unless `dynamic` is set. A model with
+    state is timed over `steps` calls. `options` are compile's, with `rule_files` for `rules`.
     """
-    names = _engine_names(engines)
-    if rounds < 1 or not 0 <= seconds < np.inf:
-        raise Error(f"cannot time {rounds} rounds of {seconds} seconds")
-    graph = api.load(path, shapes=shapes)
-    given = sample_inputs(graph) if feed is None else feed
-    checked = zip(graph.inputs, prepare_inputs(graph, given)[0], strict=True)
-    feed = {value.name: array for value, array in checked if value.name in given}
-    expected = list(interpret(graph, feed).values()) if expected is None else expected
+    names = _engine_names(engines, Path(path))
+    if rounds < 1 or steps < 1 or not 0 <= seconds < np.inf:
+        raise Error(f"cannot time {rounds} rounds of {seconds} seconds and {steps} steps")
+    graph = stages.loaded(path, options)
+    if has_state := bool(state_pairs(graph)):
+        feeds, fed_back, results = steps_for(graph, feed, steps, seed)
+        used = InputsUsed.of(feeds[0], feed is None)
+    else:
+        arrays, used = inputs_for(graph, feed, seed)
+        feeds, fed_back, results = [arrays], {}, interpret(graph, arrays) if expected is None else {}
+    outputs = [name for name in graph.outputs if name not in state_pairs(graph).values()]
+    wanted = dict(zip(outputs, results.values() if expected is None else expected, strict=True))
+    threads, shapes = stages.thread_count(options.pop("threads", None)), options.pop("shapes", None)
     if not dynamic:
-        shapes = {name: array.shape for name, array in feed.items() if isinstance(array, np.ndarray)}
-    threads = threads or (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
-    job = {"path": os.fspath(path), "shapes": shapes, "threads": threads, **options}
+        shapes = {name: feeds[0][name].shape for name in used.types if feeds[0][name].shape == feeds[-1][name].shape}
+    job = {
+        "path": os.fspath(path),
+        "threads": threads,
+        "outputs": outputs,
+        "shapes": shapes,
+        "signature": options.pop("signature", None),
+        "fed_back": {} if Path(path).suffix.lower() == ".tflite" else fed_back,
+        "options": options,
+        "rule_files": list(rule_files),
+    }
     with ExitStack() as stack:
-        racers = {name: _Racer(stack, name, feed, job) for name in names}
+        racers = {name: _Racer(stack, (name, job, feeds, has_state)) for name in names}
         for _ in range(rounds):
             for racer in racers.values():
-                racer.run_round(seconds, expected)
-    return Race(threads, {name: racer.result(graph, feed, expected) for name, racer in racers.items()})
+                racer.run_round(seconds, list(wanted.values()))
+    timings = {name: _judged(racer, graph, feeds[-1], wanted, name != OURS) for name, racer in racers.items()}
+    return Race(threads, timings, used, steps if has_state else None)
 
 
-def _engine_names(wanted: Iterable[str] | None) -> list[str]:
-    installed = [name for name in worker.ENGINES if find_spec(name)]
-    names = installed if wanted is None else list(dict.fromkeys(wanted))
+def _engine_names(wanted: Iterable[str] | None, path: Path) -> list[str]:
+    suffix = path.suffix.lower() if path.suffix.lower() in READERS else ".onnx"
+    able = [name for name, engine in worker.ENGINES.items() if suffix in engine.suffixes and find_spec(engine.package)]
+    names = able if wanted is None else list(dict.fromkeys(wanted))
     for name in names:
-        if name not in installed:
-            reason = "is not installed" if name in worker.ENGINES else "is unknown"
-            raise Error(f"the engine {name!r} {reason}; choose from {', '.join(installed)}")
+        if (engine := worker.ENGINES.get(name)) is None:
+            raise Error(f"the engine {name!r} is unknown; choose from {', '.join(able)}")
+        if suffix not in engine.suffixes:
+            raise Error(f"the engine {name!r} does not read {suffix} files; choose from {', '.join(able)}")
+        if name not in able:
+            raise Error(f"the engine {name!r} is not installed; `pip install {engine.package}` adds it")
     return names
 
 
 class _Racer:
     """One engine's process, and what it has reported."""
 
-    def __init__(self, stack: ExitStack, name: str, feed: Mapping[str, Any], job: Mapping[str, Any]) -> None:
+    def __init__(self, stack: ExitStack, job: object) -> None:
         environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
         command, pipe = [sys.executable, "-P", worker.__file__], subprocess.PIPE
         stack.enter_context(suppress(BrokenPipeError))
-        self.process: Any = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment))
+        self.process = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment))
         stack.callback(self.process.kill)
         self.timing = Timing()
         self.medians: list[float] = []
         self.errors: list[list[float]] = []
-        if reply := self._ask((name, feed, job)):
+        if reply := self._ask(job):
             self.timing.first_result_seconds, self.timing.peak_bytes = reply
 
-    def _ask(self, message: Any) -> Any:
+    def _ask(self, message: object) -> Any:
+        assert self.process.stdin and self.process.stdout
         try:
             pickle.dump(message, self.process.stdin)
             self.process.stdin.flush()
@@ -129,7 +163,7 @@ class _Racer:
             self.timing.problem = reply
         return None if self.timing.problem else reply
 
-    def run_round(self, seconds: float, expected: Sequence[Any]) -> None:
+    def run_round(self, seconds: float, expected: Sequence[object]) -> None:
         if self.timing.problem:
             return
         time.sleep(SETTLING_SECONDS)
@@ -140,14 +174,29 @@ class _Racer:
             self.medians.append(median)
             self.errors.append(list(map(relative_error, outputs, expected)))
 
-    def result(self, graph: Graph, feed: Mapping[str, Any], expected: Sequence[Any]) -> Timing:
-        if not self.timing.problem:
-            worst = np.max(self.errors, axis=0).tolist()
-            rows = zip(graph.outputs, worst, expected, strict=True)
-            excess = {name: error for name, error, want in rows if error > allowance(want, feed.values(), TOLERANCE)}
-            self.timing.error = max(worst)
-            if explained_by_rounding(graph, feed, excess):
-                self.timing.seconds = statistics.median(self.medians)
-            else:
-                self.timing.problem = f"wrong answers in {', '.join(excess)}"
-        return self.timing
+
+def _judged(racer: _Racer, graph: Graph, feed: Mapping[str, Array], wanted: Feed, is_peer: bool) -> Timing:
+    """The engine's timing, with a time only if each of its errors is small or explained."""
+    timing = racer.timing
+    if timing.problem:
+        return timing
+    errors: dict[str, float] = dict(zip(wanted, np.max(racer.errors, axis=0).tolist(), strict=True))
+    excess = {name: error for name, error in errors.items() if not tolerated(error, wanted[name], TOLERANCE)}
+    evidence = {name: within_precision(error, wanted[name], feed.values()) for name, error in excess.items()}
+    if is_peer and _is_quantised(graph):
+        rounding = "the model is quantised, and engines round such layers differently"
+        evidence |= {name: rounding for name, error in excess.items() if error <= QUANTISED_TOLERANCE}
+    if not state_pairs(graph):
+        evidence |= magnified_rounding(graph, feed, {name: excess[name] for name in excess if not evidence[name]})
+    timing.error = max(errors.values())
+    if wrong := [name for name in excess if not evidence[name]]:
+        timing.problem = f"wrong answers in {', '.join(wrong)}"
+    else:
+        timing.seconds = statistics.median(racer.medians)
+        timing.forgiven = [f"{name!r} is off by {units.error(excess[name])}, but {evidence[name]}" for name in excess]
+    return timing
+
+
+def _is_quantised(graph: Graph) -> bool:
+    dtypes = {node.output.dtype for node in graph.nodes if isinstance(node.output.type, TensorType)}
+    return any(is_integer(dtype) and dtype.itemsize <= 2 for dtype in dtypes)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from fusewright import ops
-from fusewright.ir import Dimension, Node, OpaqueType, Symbol, TensorType, Value, subgraphs, topological_order
+from fusewright.ir import Dimension, Node, Symbol, TensorType, Value, subgraphs, topological_order
 from fusewright.ir.dimensions import product, substitute, symbols_of
 from fusewright.ops.reductions import COMBINERS
 
@@ -14,17 +13,6 @@ from fusewright.ops.reductions import COMBINERS
 def evaluated(size: Dimension, sizes: Mapping[Symbol, int]) -> int:
     """A size as a number. What depends on data counts as 1."""
     return max(substitute(size, {symbol: sizes.get(symbol, 1) for symbol in symbols_of(size)}), 0)
-
-
-def type_text(value: Value, sizes: Mapping[Symbol, int] | None = None) -> str:
-    """The value's type. With `sizes`, each size is a number, or ? if it depends on data."""
-    if isinstance(value.type, OpaqueType):
-        return "unknown"
-    if sizes is None or not isinstance(value.type, TensorType):
-        return str(value.type)
-    shape = (substitute(size, sizes) for size in value.shape)
-    dtype = str(value.type).partition("[")[0]
-    return f"{dtype}[{', '.join(str(size) if isinstance(size, int) else '?' for size in shape)}]"
 
 
 def bytes_of(values: Iterable[Value], sizes: Mapping[Symbol, int]) -> int:
@@ -37,7 +25,7 @@ def operations(node: Node, sizes: Mapping[Symbol, int]) -> int:
     if bodies := subgraphs(node).values():
         once = max(sum(operations(inner, sizes) for inner in body.nodes) for body in bodies)
         return once * (_iterations(node, sizes) if op is ops.loop else 1)
-    count: Any = 0
+    count: Dimension = 0
     if op.elementwise:
         count = node.output.size
     elif op is ops.matmul:

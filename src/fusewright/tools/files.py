@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
 
 import numpy as np
 
@@ -77,7 +76,7 @@ def read_arrays(path: PathLike) -> Array | dict[str, Array]:
     raise InputError(f"{path} is no .npy or .npz file of plain arrays, or it is damaged")
 
 
-def write_arrays(path: PathLike, arrays: Mapping[str, Any]) -> None:
+def write_arrays(path: PathLike, arrays: Mapping[str, object]) -> None:
     """Write an .npz file. A sequence is stored as `name/0`, `name/1` and so on."""
     flat = flatten(arrays)
     # np.savez takes names as keywords, so it cannot store one called "file".
@@ -87,7 +86,7 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Any]) -> None:
                 np.lib.format.write_array(member, array.astype(str) if array.dtype == object else array)
 
 
-def flatten(results: Mapping[str, Any]) -> dict[str, Array]:
+def flatten(results: Mapping[str, object]) -> dict[str, Array]:
     """Only arrays: sequences and maps give one for each item, and an absent optional gives none."""
     flat = {}
     for name, item in results.items():

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
-from fusewright.ir import Graph, Node, Value, rebuild
+from fusewright.ir import Graph, Node, Value, rebuild, subgraphs
 
 
-def labelled(graph: Graph) -> Graph:
+def labelled(graph: Graph, prefix: str = "") -> Graph:
     """The graph, in which each node that computes something has an origin, and each such node's value a name."""
     positions = {node: position for position, node in enumerate(graph.nodes)}
-    output_names = {value: name for name, value in graph.outputs.items()}
+    output_names = {} if prefix else {value: name for name, value in graph.outputs.items()}
 
-    def label(node: Node, inputs: list[Any]) -> tuple[Value, ...] | None:
+    def label(node: Node, inputs: Sequence[Value | None]) -> tuple[Value, ...] | None:
         if node.origins or not node.operands:
             return None
-        name, types = f"{node.op.name}_{positions[node]}", [value.type for value in node.outputs]
-        copy = Node(node.op, tuple(inputs), node.attributes, types, node.requirements, (name,))
+        name, types = f"{prefix}{node.op.name}_{positions[node]}", [value.type for value in node.outputs]
+        bodies = {key: labelled(body, f"{name}/{key}/") for key, body in subgraphs(node).items()}
+        copy = Node(node.op, tuple(inputs), {**node.attributes, **bodies}, types, node.requirements, (name,))
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             new.name = old.name or output_names.get(old) or f"{name}:{old.index}"
         return copy.outputs

@@ -5,40 +5,58 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Unpack
 
-from fusewright import api
 from fusewright.errors import Error
 from fusewright.evaluate import prepare_inputs
-from fusewright.evaluate.samples import sample_inputs
-from fusewright.tools.costs import evaluated, type_text
+from fusewright.ir import Symbol, is_integer
+from fusewright.tools import stages
+from fusewright.tools.costs import bytes_of, evaluated
 from fusewright.tools.files import PathLike, write_text
+from fusewright.tools.inputs import Feed, InputsUsed, inputs_for
 from fusewright.tools.labels import labelled
-from fusewright.tools.stages import optimised
+from fusewright.tools.size_names import type_in_numbers
+
+if TYPE_CHECKING:
+    from fusewright.lower import Step
+    from fusewright.tools.peaks import Peaks
 
 
 @dataclass(frozen=True)
 class KernelTime:
-    """`limit_seconds` is what its arithmetic or its bytes would take at the machine's peak, whichever is more."""
+    """The figures are for all its `calls` in one run. Those of a branch or a loop are followed by its bodies'.
+
+    `limit_seconds` is the least time that it could take. `limit` says what sets that: "arithmetic", or the level
+    of memory that its data fits in. A branch or a loop has none.
+    """
 
     index: int
     kind: str
+    variants: list[str]
     nodes: list[str]
     outputs: list[str]
     layout: str
+    depth: int
+    body: str
+    calls: int
     start_seconds: float
     seconds: float
     operations: int
     bytes: int
+    limit: str | None
     limit_seconds: float
 
 
 @dataclass(frozen=True)
 class Profile:
+    """`peak_bytes_per_second` is the main memory's, and `level_bytes_per_second` has each cache's too."""
+
     peak_operations_per_second: float
     peak_bytes_per_second: float
+    level_bytes_per_second: dict[str, float]
     seconds: float
     kernels: list[KernelTime]
+    inputs: InputsUsed
 
     def save_trace(self, path: PathLike) -> None:
         """Write Chrome's trace format, which Perfetto and chrome://tracing open."""
@@ -53,41 +71,76 @@ class Profile:
                 "args": asdict(kernel),
             }
             for kernel in self.kernels
+            if kernel.calls
         ]
         write_text(path, json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}))
 
 
 def profile(
-    source: Any,
-    feed: Mapping[str, Any] | None = None,
-    *,
-    threads: int | None = None,
-    shapes: api.Shapes | None = None,
-    repeats: int = 20,
-    **options: Any,
+    source: object, feed: Feed | None = None, *, repeats: int = 20, seed: int = 0, **options: Unpack[stages.Options]
 ) -> Profile:
-    """Time each CPU kernel over `repeats` runs. `options` are compile's `optimize`, `rules` and `skip`."""
+    """Time each CPU kernel over `repeats` runs, on `feed` or on random inputs. `options` are compile's."""
     from fusewright.targets import cpu
+    from fusewright.tools.peaks import measure_peaks
 
     if repeats < 1:
         raise Error(f"cannot time {repeats} runs")
-    graph = labelled(api.load(source, shapes=shapes))
-    feed = sample_inputs(graph) if feed is None else feed
-    _, sizes = prepare_inputs(graph, feed)
-    skip = frozenset(options.get("skip", ()))
-    times = cpu.profile(optimised(graph, **options), feed, threads=threads, skip=skip, repeats=repeats)
-    peak_operations, peak_bytes = cpu.peaks(threads)
-    inner = [step for row in times for body in row[0].bodies.values() for step in body.steps]
-    kernels = []
-    for index, (step, start, seconds, _) in enumerate(row for row in times if row[0] not in inner):
-        operations, moved = evaluated(step.flops, sizes), evaluated(step.bytes, sizes)
-        outputs, limit = (
-            [type_text(value, sizes) for value in step.outputs],
-            max(operations / peak_operations, moved / peak_bytes),
-        )
+    graph, threads = labelled(stages.loaded(source, options)), options.get("threads")
+    feed, used = inputs_for(graph, feed, seed)
+    sizes, skip = prepare_inputs(graph, feed)[1], frozenset(options.get("skip", ()))
+    times = cpu.profile(stages.optimised(graph, options), feed, threads=threads, skip=skip, repeats=repeats)
+    peaks, kernels = measure_peaks(threads), list[KernelTime]()
+    all_weights = sum(_weight_bytes(step, sizes) for step, _, _, calls in times if calls)
+    variants = stages.variants(step for step, *_ in times)
+    places: dict[Step, tuple[int, str]] = {}
+    for step, start, seconds, calls in times:
+        depth, body = places.get(step, (0, ""))
+        for name, program in step.bodies.items():
+            places |= dict.fromkeys(program.steps, (depth + 1, stages.BODY_NAMES[name]))
+        limit, least = (None, 0.0) if step.bodies else _limit(step, sizes, peaks, all_weights)
         kernels.append(
             KernelTime(
-                index, step.kind, list(step.origins), outputs, step.layout, start, seconds, operations, moved, limit
+                index=len(kernels),
+                kind=step.kind,
+                variants=variants.get(step, []),
+                nodes=list(step.origins),
+                outputs=[type_in_numbers(value, sizes) for value in step.outputs],
+                layout=step.layout,
+                depth=depth,
+                body=body,
+                calls=calls,
+                start_seconds=start,
+                seconds=seconds,
+                operations=evaluated(step.flops, sizes) * calls,
+                bytes=evaluated(step.bytes, sizes) * calls,
+                limit=limit,
+                # A kernel that reads only part of an operand can beat the estimate. It has nothing left to gain.
+                limit_seconds=min(least * calls, seconds),
             )
         )
-    return Profile(peak_operations, peak_bytes, sum(kernel.seconds for kernel in kernels), kernels)
+    speeds = {level.name: level.bytes_per_second for level in peaks.levels}
+    total = sum(kernel.seconds for kernel in kernels if not kernel.depth)
+    return Profile(peaks.operations_per_second, speeds["memory"], speeds, total, kernels, used)
+
+
+def _weight_bytes(step: Step, sizes: Mapping[Symbol, int]) -> int:
+    """A lookup reads only some rows of its table."""
+    stored = bytes_of((value for value in step.inputs if value.constant is not None), sizes)
+    return 0 if step.bodies else min(stored, evaluated(step.bytes, sizes))
+
+
+def _limit(step: Step, sizes: Mapping[Symbol, int], peaks: Peaks, all_weights: int) -> tuple[str, float]:
+    """What bounds one call's time from below, and that bound.
+
+    A kernel's other operands were written just before it. Its weights were last read a whole run ago, so they are in
+    a cache only as far as all the model's weights are.
+    """
+    dtype = step.anchor.inputs[0].dtype if step.anchor and step.anchor.operands else None
+    speedup = max(peaks.byte_speedup // dtype.itemsize, 1) if dtype is not None and is_integer(dtype) else 1
+    moved, weights_share = evaluated(step.bytes, sizes), _weight_bytes(step, sizes) / max(all_weights, 1)
+    bounds = [
+        ("arithmetic", evaluated(step.flops, sizes) / (peaks.operations_per_second * speedup)),
+        (peaks.level_of(moved).name, peaks.seconds_to_read(moved)),
+        (peaks.level_of(all_weights).name, peaks.seconds_to_read(all_weights) * weights_share),
+    ]
+    return max(bounds, key=lambda bound: bound[1])

@@ -1,17 +1,37 @@
-"""The stages that `compile` takes a graph through, one at a time, under compile's own options."""
+"""The stages that `compile` takes a model through, one at a time, under compile's own options."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypedDict
 
 from fusewright import api
+from fusewright.frontends import read
+from fusewright.frontends.state_option import StateOption, apply_state_option
 from fusewright.ir import Graph
 from fusewright.rewrite import Explanation, Rule
 from fusewright.tools.files import PathLike
 
 if TYPE_CHECKING:
-    from fusewright.lower import Program
+    from fusewright.lower import Program, Step
+
+BODY_NAMES = {"then": "then branch", "otherwise": "else branch", "body": "loop body"}
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `compile`. Each stage takes those that concern it."""
+
+    shapes: api.Shapes | None
+    signature: str | None
+    state: StateOption
+    optimize: bool
+    rules: Iterable[Rule]
+    skip: Iterable[str]
+    threads: int | None
+    target: str
+    strict: bool
+    precision: str
+    cache: bool
 
 
 def read_rules(paths: Iterable[PathLike]) -> list[Rule]:
@@ -21,20 +41,65 @@ def read_rules(paths: Iterable[PathLike]) -> list[Rule]:
     return [rule for path in paths for rule in load_rules(path)]
 
 
-def optimised(
-    graph: Graph,
-    optimize: bool = True,
-    rules: Iterable[Any] = (),
-    skip: Iterable[str] = (),
-    explanation: Explanation | None = None,
-    **others: Any,
-) -> Graph:
-    return api.optimize(graph, rules=rules, skip=skip, explanation=explanation) if optimize else graph
+def loaded(source: object, options: Options, keep_unknown: bool = False) -> Graph:
+    """With `keep_unknown`, unsupported ops become opaque nodes and are not refused."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"there is no option {min(unknown)!r}")
+    graph = read(source, shapes=options.get("shapes"), signature=options.get("signature"), keep_unknown=keep_unknown)
+    return apply_state_option(graph, options.get("state"))
 
 
-def lowered(graph: Graph, skip: Iterable[str] = (), **others: Any) -> Program:
+def optimised(graph: Graph, options: Options, explanation: Explanation | None = None) -> Graph:
+    if not options.get("optimize", True):
+        return graph
+    return api.optimize(graph, rules=options.get("rules", ()), skip=options.get("skip", ()), explanation=explanation)
+
+
+def lowered(graph: Graph, options: Options) -> Program:
     """The kernels and the memory plan of an optimised graph, for this machine's CPU."""
     from fusewright.lower import lower
     from fusewright.machine import host
 
-    return lower(graph, host(), skip=frozenset(skip))
+    return lower(graph, host(), skip=frozenset(options.get("skip", ())))
+
+
+def compiled(graph: Graph, options: Options) -> api.Model:
+    """A graph that is already loaded, with its state as ordinary inputs and outputs. It is kept out of the cache."""
+    plain: Options = {**options, "shapes": None, "signature": None, "state": False, "cache": False}
+    return api.compile(graph, **plain)
+
+
+def thread_count(wanted: int | None) -> int:
+    """The threads that a compiled model would use."""
+    from fusewright.targets.cpu.generation import runtime_library
+
+    return runtime_library().count_threads(wanted)
+
+
+def variants(steps: Iterable[Step]) -> dict[Step, list[str]]:
+    """For each step, the names of the algorithms and special paths that its kernel takes on this machine."""
+    from fusewright.lower.generation import function_of, structure
+    from fusewright.machine import host
+
+    machine, known, found = host(), dict[Hashable, list[str]](), {}
+    for step in filter(is_kernel, steps):
+        if (key := structure(step)) not in known:
+            known[key] = list(function_of(step, machine, "kernel").variants)
+        found[step] = known[key]
+    return found
+
+
+def is_kernel(step: Step) -> bool:
+    """As against control flow, and nodes that run on the host."""
+    from fusewright.kernels.catalogue import KERNELS
+
+    is_numeric = all(value.dtype.kind not in "OUSc" for value in (*step.inputs, *step.outputs))
+    return is_numeric and (step.anchor is None or step.anchor.op in KERNELS)
+
+
+def all_steps(program: Program, depth: int = 0, body: str = "") -> Iterator[tuple[Step, int, str]]:
+    """The steps in order, those of a branch or a loop after its own. Each comes with its depth and its body's name."""
+    for step in program.steps:
+        yield step, depth, body
+        for name, inner in step.bodies.items():
+            yield from all_steps(inner, depth + 1, BODY_NAMES[name])

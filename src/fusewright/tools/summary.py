@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Unpack
 
 from fusewright import ops
-from fusewright.api import Shapes
+from fusewright.evaluate import prepare_inputs
 from fusewright.evaluate.samples import sample_sizes
-from fusewright.frontends import read
 from fusewright.ir import Graph, Node, OpaqueType, Symbol, Value, subgraphs
-from fusewright.tools import units
-from fusewright.tools.costs import bytes_moved, bytes_of, evaluated, operations, type_text
+from fusewright.ir.state import state_pairs
+from fusewright.tools import stages, units
+from fusewright.tools.costs import bytes_moved, bytes_of, evaluated, operations
+from fusewright.tools.file_nodes import FileNode, file_nodes, op_names
+from fusewright.tools.inputs import Feed
+from fusewright.tools.size_names import SizeNames, type_in_numbers
 from fusewright.transforms.extract import varying_values
 
 OPENS_LAYER = (ops.matmul, ops.attention, ops.integer_matmul, ops.branch, ops.loop, ops.opaque)
@@ -26,11 +29,12 @@ class Row:
     """One node of the source model, or a layer of them. A shared weight counts for its first reader.
 
     `outputs` have symbolic types, and `result` is the largest of them in numbers. `runs` is one of `PLACES`.
-    The rows of a branch's or a loop's bodies follow its own, at a greater `depth`.
+    The rows of a branch's or a loop's bodies follow its own, at a greater `depth` and with their `body`'s name.
     """
 
     name: str
     depth: int
+    body: str
     nodes: list[str]
     ops: list[str]
     inputs: list[str]
@@ -44,12 +48,18 @@ class Row:
 
 @dataclass(frozen=True)
 class Summary:
-    """Figures that depend on symbolic sizes are for `sizes`."""
+    """Figures that depend on open sizes are for `sizes`. `size_names` explains the short names in the types.
+
+    `state` has the type of each input that is state, and the output that feeds it. `op_counts` counts every node of
+    the file by the file's name for its op. `nodes` has only those that work on the inputs.
+    """
 
     name: str
     inputs: dict[str, str]
     outputs: dict[str, str]
+    state: dict[str, tuple[str, str]]
     sizes: dict[str, int]
+    size_names: dict[str, str]
     parameters: int
     parameter_bytes: int
     operations: int
@@ -57,46 +67,71 @@ class Summary:
     layers: list[Row]
     nodes: list[Row]
 
+    def sizes_note(self, given: bool) -> str:
+        origin = "the given inputs' sizes" if given else "made-up sizes, which --shape or -i would replace"
+        return f"The figures are for {origin}: {units.assignments(self.sizes)}."
 
-def summarise(source: Any, *, shapes: Shapes | None = None, sizes: Mapping[Symbol, int] | None = None) -> Summary:
-    """Describe a graph, or whatever `load` takes. Unsupported ops are marked, not refused."""
-    graph = read(source, shapes=shapes, keep_unknown=True)
-    sizes = sizes or sample_sizes(graph)
-    costs = _Costs(graph, sizes)
-    weights = [weight for node in costs.working for weight in costs.weights[node]]
+
+def summarise(source: object, *, feed: Feed | None = None, **options: Unpack[stages.Options]) -> Summary:
+    """Describe a graph, or whatever `load` takes, for the sizes of `feed`. Unsupported ops are marked, not refused."""
+    graph = stages.loaded(source, options, keep_unknown=True)
+    return summarise_graph(
+        graph, file_nodes(source, options.get("signature")), sizes_for(graph, feed), SizeNames(graph)
+    )
+
+
+def sizes_for(graph: Graph, feed: Feed | None) -> Mapping[Symbol, int]:
+    return sample_sizes(graph) if feed is None else prepare_inputs(graph, feed)[1]
+
+
+def summarise_graph(
+    graph: Graph, in_file: Sequence[FileNode], sizes: Mapping[Symbol, int], names: SizeNames
+) -> Summary:
+    costs, pairs = _Costs(graph, sizes, names, {node.name: node for node in in_file}), state_pairs(graph)
+    types = {value.name: names.type(value) for value in graph.inputs if value in costs.varying}
+    outputs = {name: names.type(value) for name, value in graph.outputs.items() if name not in pairs.values()}
+    weights = [weight for node in costs.computing for weight in costs.weights[node]]
     nodes = list(costs.rows(by_layer=False))
+    op_types = [node.op for node in in_file if not node.inlined] or [name for row in nodes for name in row.ops]
     return Summary(
         name=graph.name,
-        inputs={value.name: type_text(value) for value in graph.inputs if value.name not in graph.defaults},
-        outputs={name: type_text(value) for name, value in graph.outputs.items()},
-        sizes={str(symbol): size for symbol, size in sizes.items()},
+        inputs={name: type for name, type in types.items() if name not in pairs},
+        outputs=outputs,
+        state={name: (types[name], output) for name, output in pairs.items()},
+        sizes={names.size(symbol.dimension): size for symbol, size in sizes.items()},
+        size_names=names.legend,
         parameters=_elements(weights, sizes),
         parameter_bytes=bytes_of(weights, sizes),
         operations=sum(costs.arithmetic.values()),
-        op_counts=dict(Counter(name for row in nodes for name in row.ops).most_common()),
+        op_counts=dict(Counter(op_types).most_common()),
         layers=list(costs.rows(by_layer=True)),
         nodes=nodes,
     )
 
 
+@dataclass
 class _Costs:
     """The nodes of one graph that work on its inputs, as against those that prepare weights or shapes."""
 
-    def __init__(self, graph: Graph, sizes: Mapping[Symbol, int], depth: int = 0) -> None:
-        self.graph, self.sizes, self.depth, self.varying = graph, sizes, depth, varying_values(graph)
-        self.working = [node for node in graph.nodes if node.output in self.varying or node.op is ops.opaque]
-        self.weights = _weights_by_reader(graph, self.working)
-        self.arithmetic = {node: operations(node, sizes) for node in self.working}
-        self.bodies = {
-            node: [_Costs(body, sizes, depth + 1) for body in subgraphs(node).values()] for node in self.working
-        }
+    graph: Graph
+    sizes: Mapping[Symbol, int]
+    names: SizeNames
+    in_file: Mapping[str, FileNode]
+    depth: int = 0
+    body: str = ""
+
+    def __post_init__(self) -> None:
+        self.varying = varying_values(self.graph)
+        self.computing = [node for node in self.graph.nodes if node.output in self.varying or node.op is ops.opaque]
+        self.weights = _weights_by_reader(self.graph, self.computing, self.varying)
+        self.arithmetic = {node: operations(node, self.sizes) for node in self.computing}
 
     def rows(self, by_layer: bool) -> Iterator[Row]:
-        groups = _by_origin(self.working)
+        groups = by_origin(self.computing)
         for nodes in _layers(groups, self.varying) if by_layer else groups:
             yield self._row(nodes)
-            for body in (body for node in nodes for body in self.bodies[node]):
-                yield from body.rows(by_layer)
+            for name, body in (item for node in nodes for item in subgraphs(node).items()):
+                yield from replace(self, graph=body, depth=self.depth + 1, body=stages.BODY_NAMES[name]).rows(by_layer)
 
     def _row(self, nodes: Sequence[Node]) -> Row:
         made, inside, users = [value for node in nodes for value in node.outputs], set(nodes), self.graph.users
@@ -105,20 +140,17 @@ class _Costs:
         return Row(
             name=units.listed(nodes[0].origins) or nodes[0].op.name,
             depth=self.depth,
+            body=self.body,
             nodes=list(dict.fromkeys(origin for node in nodes for origin in node.origins)),
-            ops=[op_name(node) for node in nodes],
+            ops=op_names(nodes, self.in_file),
             inputs=[value.name for value in operands if value.name],
-            outputs={value.name or f"%{place}": type_text(value) for place, value in enumerate(results)},
-            result=type_text(max(reversed(results), key=lambda value: bytes_of([value], self.sizes)), self.sizes),
+            outputs={value.name or f"%{place}": self.names.type(value) for place, value in enumerate(results)},
+            result=type_in_numbers(max(reversed(results), key=lambda value: bytes_of([value], self.sizes)), self.sizes),
             parameters=_elements((weight for node in nodes for weight in self.weights[node]), self.sizes),
             operations=sum(self.arithmetic[node] for node in nodes),
             bytes=bytes_moved(nodes, self.sizes),
             runs=max(map(where_it_runs, nodes), key=PLACES.index),
         )
-
-
-def op_name(node: Node) -> str:
-    return node.attributes["kind"] if node.op is ops.opaque else node.op.name
 
 
 def where_it_runs(node: Node) -> str:
@@ -138,17 +170,17 @@ def _elements(values: Iterable[Value], sizes: Mapping[Symbol, int]) -> int:
     return sum(evaluated(value.size, sizes) for value in values)
 
 
-def _weights_by_reader(graph: Graph, working: Sequence[Node]) -> dict[Node, list[Value]]:
+def _weights_by_reader(graph: Graph, computing: Sequence[Node], varying: set[Value]) -> dict[Node, list[Value]]:
     """The stored tensors behind each node's fixed operands. Single numbers are settings, not weights."""
-    seen = {value for node in working for value in node.outputs}
-    weights: dict[Node, list[Value]] = {node: [] for node in working}
-    for node in working:
+    seen = {value for node in computing for value in node.outputs}
+    weights: dict[Node, list[Value]] = {node: [] for node in computing}
+    for node in computing:
         pending = [*node.operands, *(inner.output for inner in _nested(node) if inner.op is ops.constant_op)]
         while pending:
             if (value := pending.pop()) in seen:
                 continue
             seen.add(value)
-            is_stored = value.constant is not None if value.node else value.name in graph.defaults
+            is_stored = value.constant is not None if value.node else value not in varying
             if is_stored and value.size != 1:
                 weights[node].append(value)
             elif value.node:
@@ -156,8 +188,8 @@ def _weights_by_reader(graph: Graph, working: Sequence[Node]) -> dict[Node, list
     return weights
 
 
-def _by_origin(nodes: Iterable[Node]) -> list[list[Node]]:
-    groups: dict[Any, list[Node]] = {}
+def by_origin(nodes: Iterable[Node]) -> list[list[Node]]:
+    groups: dict[Hashable, list[Node]] = {}
     for node in nodes:
         groups.setdefault(node.origins or node, []).append(node)
     return list(groups.values())

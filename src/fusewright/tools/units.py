@@ -25,9 +25,17 @@ def duration(seconds: float) -> str:
     return _scaled(seconds * 1e6, ("us", "ms", "s"), 1000)
 
 
+def share(fraction: float) -> str:
+    return f"{fraction:.1%}"
+
+
+def error(fraction: float) -> str:
+    return f"{fraction:.0%}" if 0.1 <= fraction < 100 else f"{fraction:.2g}"
+
+
 def listed(names: Sequence[str], limit: int = 3) -> str:
     return ", ".join(names[:limit]) + f" and {len(names) - limit} more" * (len(names) > limit)
 
 
-def assignments(sizes: Mapping[str, int]) -> str:
+def assignments(sizes: Mapping[str, object]) -> str:
     return ", ".join(f"{name} = {size}" for name, size in sizes.items())

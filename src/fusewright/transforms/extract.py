@@ -10,6 +10,7 @@ from fusewright.frontends.selection import check_outputs
 from fusewright.ir import Dimension, Graph, Node, Polynomial, Symbol, TensorType, Value, symbol, topological_order
 from fusewright.ir.attributes import symbols_in
 from fusewright.ir.dimensions import Call, as_symbol, substitute, terms_of
+from fusewright.ir.state import state_pairs, state_updates
 
 LARGEST_STRIDE = 1024
 
@@ -21,7 +22,8 @@ def extract(graph: Graph, inputs: Iterable[str] = (), outputs: Iterable[str] = (
     Inputs of the whole graph remain where the part still reads them.
     """
     starts = _look_up(graph, inputs, as_inputs=True)
-    part = cut_out(graph, starts, _look_up(graph, outputs, as_inputs=False) or graph.outputs)
+    ends = _look_up(graph, outputs, as_inputs=False) or graph.outputs
+    part = cut_out(graph, starts, ends | state_updates(graph, ends.values(), starts.values()))
     read = {value.name for value in part.inputs}
     if unused := [name for name in starts if name not in read]:
         raise Error(f"the outputs {list(part.outputs)} are not computed from {unused}")
@@ -35,7 +37,8 @@ def named_values(graph: Graph) -> dict[str, Value]:
 
 def varying_values(graph: Graph) -> set[Value]:
     """The values that depend on the elements of an input, unlike weights and sizes."""
-    varying = {value for value in graph.inputs if value.name not in graph.defaults}
+    stored = graph.defaults.keys() - state_pairs(graph).keys()
+    varying = {value for value in graph.inputs if value.name not in stored}
     for node in graph.nodes:
         if not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)

@@ -1,65 +1,59 @@
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Exit, Option
 
 from fusewright import tools
 from fusewright.cli import options
-from fusewright.cli.feeds import feed_for
-from fusewright.cli.terminal import DIFFERENCE_FOUND, plain, print_json, print_rows, say
+from fusewright.cli.feeds import given_feed
+from fusewright.cli.terminal import DIFFERENCE_FOUND, fields_of, print_json, print_rows, say
 from fusewright.errors import Error
 from fusewright.tools import units
 from fusewright.tools.benchmark import OURS, Timing
 
 
 def bench(
-    model: options.ModelFile,
+    source: options.Compiling,
     inputs: options.Inputs = None,
     json: options.Json = False,
     engines: Annotated[
         list[str] | None,
-        Option(metavar="NAMES", help="Of fusewright, onnxruntime and openvino. All installed by default."),
+        Option(metavar="NAMES", help="Of fusewright, onnxruntime, openvino and litert. By default all that can."),
     ] = None,
     dynamic: Annotated[bool, Option("--dynamic", help="Do not tell the engines the inputs' shapes.")] = False,
     rounds: Annotated[int, Option(min=1, help="The turns that each engine gets.")] = 5,
     seconds: Annotated[float, Option(min=0, help="The length of a turn.")] = 0.3,
+    steps: Annotated[int, Option(min=1, help="For a model with state: the calls in a row to time.")] = 16,
     seed: options.Seed = 0,
-    target: options.Target = "cpu",
-    threads: options.Threads = None,
-    shape: options.Shape = None,
-    strict: options.Strict = False,
-    precision: options.Precision = "float32",
-    no_optimize: options.NoOptimize = False,
-    rules: options.Rules = None,
-    skip: options.Skip = None,
 ) -> None:
-    """Time a model beside ONNX Runtime and OpenVINO."""
-    shapes = options.parse_shapes(shape)
+    """Time a model beside ONNX Runtime, OpenVINO and LiteRT."""
     race = tools.bench(
-        model,
-        feed_for(model, inputs, seed, shapes) if inputs or seed else None,
+        source.model,
+        given_feed(source, inputs),
         engines=options.split_names(engines) or None,
         dynamic=dynamic,
         rounds=rounds,
         seconds=seconds,
-        target=target,
-        threads=threads,
-        shapes=shapes,
-        strict=strict,
-        precision=precision,
-        optimize=not no_optimize,
-        rule_files=rules or (),
-        skip=options.split_names(skip),
+        steps=steps,
+        seed=seed,
+        rule_files=source.rules or (),
+        **replace(source, rules=None).options(),
     )
     ours = race.engines.get(OURS, Timing())
     if ours.problem and ours.error is None:
         raise Error(ours.problem)
     if json:
-        print_json({**plain(race), "speedup": race.speedup})
+        print_json({**fields_of(race), "speedup": race.speedup})
     else:
-        figures = ["a call", "first result", "peak memory", "error"]
+        figures = ["a step" if race.steps else "a call", "first result", "peak memory", "error"]
         print_rows(["engine", *figures, ""], [[name, *_cells(item)] for name, item in race.engines.items()], figures)
         verdict = f" Fusewright is {race.speedup:.2f}x as fast as the best peer." if race.speedup else ""
-        say(f"\nThreads: {race.threads}.{verdict}")
+        say(f"\nThreads: {race.threads}.{verdict}\n{race.inputs}")
+        if race.steps:
+            say(f"The model has state, so each time is the mean of {race.steps} steps from a fresh state.")
+        for name, timing in race.engines.items():
+            for note in timing.forgiven:
+                say(f"Forgiven for {name}: {note}.", "yellow")
     if ours.problem:
         raise Exit(DIFFERENCE_FOUND)
 

@@ -1,3 +1,4 @@
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -5,17 +6,26 @@ from typer import Argument, Exit, Option
 
 from fusewright import tools
 from fusewright.cli import options
-from fusewright.cli.feeds import feed_for
+from fusewright.cli.feeds import given_feed
 from fusewright.cli.outputs import writes_folder
-from fusewright.cli.terminal import DIFFERENCE_FOUND, plain, print_json, print_rows, say
+from fusewright.cli.terminal import DIFFERENCE_FOUND, fields_of, print_json, print_rows, say
 from fusewright.tools import units
 from fusewright.tools.agreement import TOLERANCE
 from fusewright.tools.comparison.findings import REPRODUCER_FILES, Comparison
 
+MOST_FORGIVEN_LINES = 10
+
+
+@dataclass
+class Testing(options.Compiling):
+    target: Annotated[
+        str, Option(help="What to test. By default cpu; OTHER is interpreted as it is.", show_default=False)
+    ] = ""
+
 
 @writes_folder(*REPRODUCER_FILES)
 def compare(
-    model: options.ModelFile,
+    source: Testing,
     other: Annotated[Path | None, Argument(metavar="[OTHER]", help="A model to test against MODEL.")] = None,
     inputs: options.Inputs = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Save a reproducer in this folder.")] = None,
@@ -25,31 +35,13 @@ def compare(
         float, Option(help="The error let pass, as a share of a value's largest element.")
     ] = TOLERANCE,
     seed: options.Seed = 0,
-    target: Annotated[str | None, Option(help="What to test. By default cpu; OTHER is interpreted as it is.")] = None,
-    threads: options.Threads = None,
-    shape: options.Shape = None,
-    strict: options.Strict = False,
-    precision: options.Precision = "float32",
-    no_optimize: options.NoOptimize = False,
-    rules: options.Rules = None,
-    skip: options.Skip = None,
 ) -> None:
     """Find the first node that really differs, or makes a NaN."""
-    shapes = options.parse_shapes(shape)
+    feed = given_feed(source, inputs)
     result = tools.compare(
-        model,
-        other,
-        feed=feed_for(model, inputs, seed, shapes) if inputs or seed else None,
-        against=against,
-        tolerance=tolerance,
-        target=target,
-        threads=threads,
-        shapes=shapes,
-        strict=strict,
-        precision=precision,
-        **options.rule_options(no_optimize, rules, skip),
+        source.model, other, feed=feed, against=against, tolerance=tolerance, seed=seed, **source.options()
     )
-    print_json({"agrees": result.agrees, **plain(result)}) if json else _print_comparison(result)
+    print_json({"agrees": result.agrees, **fields_of(result)}) if json else _print_comparison(result)
     if result.finding:
         if output:
             result.finding.save(output)
@@ -60,9 +52,15 @@ def compare(
 
 def _print_comparison(result: Comparison) -> None:
     print_rows(["output", "error"], [[name, f"{error:.2g}"] for name, error in result.output_errors.items()], ["error"])
+    say(f"\n{result.inputs}")
+    for item in result.forgiven[:MOST_FORGIVEN_LINES]:
+        place = f" in {units.listed([*map(repr, item.nodes)])} alone" if item.nodes else ""
+        say(f"Forgiven: {item.value!r} is off by {units.error(item.error)}{place}, but {item.evidence}.", "yellow")
+    if (more := len(result.forgiven) - MOST_FORGIVEN_LINES) > 0:
+        say(f"{more} more values were forgiven; --json lists them all.", "yellow")
     if (finding := result.finding) is None:
-        return say(f"\nNo real difference. Regions checked on their own: {result.regions}.", "green")
+        return say(f"No real difference. Regions checked on their own: {result.regions}.", "green")
     headline = "The first NaN" if finding.kind == "nan" else "The first real difference"
-    say(f"\n{headline} is in {units.listed([*map(repr, finding.nodes)], 12)} ({units.listed(finding.ops, 12)}).", "red")
-    error = "" if finding.error is None else f" is off by {finding.error:.2g}"
+    say(f"{headline} is in {units.listed([*map(repr, finding.nodes)], 12)} ({units.listed(finding.ops, 12)}).", "red")
+    error = "" if finding.error is None else f" is off by {units.error(finding.error)}"
     say(f"Its result {finding.value!r}{error}: {finding.detail}.")

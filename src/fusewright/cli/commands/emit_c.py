@@ -23,7 +23,7 @@ def _parse_bytes(text: str | None) -> int | None:
 
 @writes_folder("{name}.c", "{name}.h")
 def emit_c(
-    model: options.ModelFile,
+    source: options.Optimising,
     output: Annotated[Path | None, Option("-o", "--output", help="Write NAME.c and NAME.h in this folder.")] = None,
     name: Annotated[str, Option(help="The name of the files, and the prefix of their symbols.")] = "model",
     cpu: Annotated[str, Option(help="generic or cortex-m4.")] = "generic",
@@ -35,16 +35,28 @@ def emit_c(
         list[str] | None, Option(metavar="NAME", help="A value to return. Repeatable, or with commas.")
     ] = None,
     json: options.Json = False,
-    shape: options.Shape = None,
-    no_optimize: options.NoOptimize = False,
-    rules: options.Rules = None,
-    skip: options.Skip = None,
 ) -> None:
     """Write a model as plain C, and print the RAM and flash that it needs."""
     limit = _parse_bytes(max_ram)
-    graph = api.load(model, shapes=options.parse_shapes(shape), outputs=options.split_names(outputs) or None)
-    settings = options.rule_options(no_optimize, rules, skip)
-    emitted = api.emit_c(graph, output, name=name, cpu=cpu, max_ram=limit, float_io=float_io, **settings)
+    settings = source.options()
+    graph = api.load(
+        source.model,
+        shapes=settings["shapes"],
+        signature=source.signature,
+        state=settings["state"],
+        outputs=options.split_names(outputs) or None,
+    )
+    emitted = api.emit_c(
+        graph,
+        output,
+        name=name,
+        cpu=cpu,
+        max_ram=limit,
+        float_io=float_io,
+        optimize=settings["optimize"],
+        rules=settings["rules"],
+        skip=settings["skip"],
+    )
     if json:
         return print_json(emitted)
     rows = [

@@ -7,13 +7,12 @@ from fusewright import api, tools
 from fusewright.cli import options
 from fusewright.cli.outputs import writes_file
 from fusewright.cli.terminal import print_json, say
-from fusewright.frontends import read
 from fusewright.transforms.extract import named_values
 
 
 @writes_file(".onnx")
 def extract(
-    model: options.ModelFile,
+    source: options.Loading,
     output: Annotated[Path, Option("-o", "--output", help="The .onnx file to write.")],
     starts: Annotated[
         list[str] | None, Option("--from", metavar="NAMES", help="Values or nodes to start at. By default the inputs.")
@@ -22,10 +21,9 @@ def extract(
         list[str] | None, Option("--to", metavar="NAMES", help="Values or nodes to end at. By default the outputs.")
     ] = None,
     json: options.Json = False,
-    shape: options.Shape = None,
 ) -> None:
     """Cut out a part of a model, and save it as ONNX."""
-    graph = read(model, shapes=options.parse_shapes(shape), keep_unknown=True)
+    graph = source.load(keep_unknown=True)
     known = {*named_values(graph), *(origin for node in graph.nodes for origin in node.origins)}
 
     def names(texts: list[str] | None) -> list[str]:
@@ -34,10 +32,15 @@ def extract(
 
     part = tools.extract(graph, names(starts), names(ends))
     api.save(part, output)
-    summary = tools.summarise(part)
+    summary = tools.summarise(output)
+    count = sum(summary.op_counts.values())
     if json:
-        return print_json({"nodes": len(summary.nodes), "inputs": summary.inputs, "outputs": summary.outputs})
-    say(f"Wrote {len(summary.nodes)} nodes to {output}")
+        return print_json(
+            {"nodes": count, "inputs": summary.inputs, "outputs": summary.outputs, "size_names": summary.size_names}
+        )
+    say(f"Wrote {count} nodes to {output}")
     for role, types in {"input": summary.inputs, "output": summary.outputs}.items():
         for name, type in types.items():
             say(f"  {role} {name}: {type}")
+    for name, meaning in summary.size_names.items():
+        say(f"  {name} = {meaning}")

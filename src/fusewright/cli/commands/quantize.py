@@ -10,13 +10,14 @@ from fusewright.cli.outputs import writes_file
 from fusewright.cli.terminal import print_json, print_rows, say
 from fusewright.evaluate.samples import sample_inputs
 from fusewright.tools import units
+from fusewright.tools.inputs import InputsUsed
 
 RANDOM_SAMPLES = 8
 
 
 @writes_file(".onnx")
 def quantize(
-    model: options.ModelFile,
+    source: options.Loading,
     inputs: Annotated[
         list[str] | None,
         Option("-i", "--input", metavar="[NAME=]FILE", help="An .npz or .npy file of samples. Repeatable."),
@@ -24,12 +25,11 @@ def quantize(
     output: Annotated[Path | None, Option("-o", "--output", help="Save the result in this .onnx file.")] = None,
     json: options.Json = False,
     seed: options.Seed = 0,
-    shape: options.Shape = None,
 ) -> None:
     """Calibrate on samples, and save an int8 model as QDQ ONNX."""
     from fusewright.transforms.quantize import quantize_with_report
 
-    graph = api.load(model, shapes=options.parse_shapes(shape))
+    graph = source.load()
     random = (sample_inputs(graph, seed + number) for number in range(RANDOM_SAMPLES))
     samples = list(read_samples(graph, inputs) if inputs else random)
     result, layers = quantize_with_report(graph, samples)
@@ -45,6 +45,7 @@ def quantize(
     say(f"\n{sum(layer.quantised for layer in layers)} of {len(layers)} layers are int8.")
     if not inputs:
         say("The ranges come from random inputs, so do not trust the accuracy. Give real samples with -i.", "yellow")
+        say(str(InputsUsed.of(samples[0], random=True)))
     say(
         f"Wrote {output} ({units.size(output.stat().st_size)})" if output else "Nothing was saved; name a file with -o."
     )

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-_HOMES = {"compile_for": "building", "peaks": "measuring", "profile": "profiling"}
+_HOMES = {"compile_for": "building", "profile": "profiling"}
 
 
 def __getattr__(name: str) -> Any:

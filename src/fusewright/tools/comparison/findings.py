@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from fusewright.api import save
-from fusewright.ir import Graph
+from fusewright.ir import Array, Graph
 from fusewright.tools.files import PathLike, write_arrays
+from fusewright.tools.inputs import InputsUsed
 
 REPRODUCER_FILES = ("model.onnx", "inputs.npz", "expected.npz")
-Reproducer = tuple[Graph, dict[str, Any], dict[str, Any]]
+Reproducer = tuple[Graph, dict[str, Array], dict[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,27 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Forgiven:
+    """A value whose error is past the tolerance, and the evidence that it is no fault.
+
+    The error is the whole model's if `nodes` is empty, and else what those nodes make from the reference's values.
+    """
+
+    value: str
+    nodes: list[str]
+    error: float
+    evidence: str
+
+
+@dataclass(frozen=True)
 class Comparison:
     """`output_errors` holds the relative error of each output, and `regions` counts the parts checked on their own."""
 
     output_errors: dict[str, float]
     regions: int
     finding: Finding | None
+    forgiven: list[Forgiven]
+    inputs: InputsUsed
 
     @property
     def agrees(self) -> bool:

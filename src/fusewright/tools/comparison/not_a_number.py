@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
 
-from fusewright.ir import Graph, Value, is_float
+from fusewright.ir import Array, Graph, Value, is_float
 from fusewright.tools.comparison.findings import Finding
 from fusewright.tools.comparison.regions import region_of
 from fusewright.tools.comparison.search import Fault, describe
 
 
-def has_nan(array: Any) -> bool:
+def has_nan(array: object) -> bool:
     return isinstance(array, np.ndarray) and is_float(array.dtype) and bool(np.isnan(array).any())
 
 
-def first_nan(graph: Graph, arrays: Mapping[Value, Any], cuts: Collection[Value]) -> Finding | None:
+def first_nan(graph: Graph, arrays: Mapping[Value, Array], cuts: Collection[Value]) -> Finding | None:
     """The search runs back from the outputs, so a NaN that a later node masks out is never blamed."""
     end = next((value for value in graph.outputs.values() if has_nan(arrays[value])), None)
     while end is not None:
@@ -30,7 +29,7 @@ def first_nan(graph: Graph, arrays: Mapping[Value, Any], cuts: Collection[Value]
             array = arrays.get(value, value.constant)
             if has_nan(array) and (value.node is None or value.constant is not None):
                 detail += f"; the {'weight' if value.node else 'input'} {value.name or value.type!r} holds a NaN"
-            elif value in cuts and is_float(array.dtype) and array.size:
+            elif value in cuts and array is not None and is_float(array.dtype) and array.size:
                 detail += f"; {value.name!r} runs from {array.min()!s} to {array.max()!s}"
         return describe(graph, arrays, Fault(end, set(cuts), arrays[end]), "nan", None, detail)
     return None

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
 
-from fusewright.ir import Graph, Node, TensorType, Value, rebuild, topological_order
+from fusewright.ir import Array, Graph, Node, TensorType, Value, rebuild, topological_order
 from fusewright.ir.attributes import symbols_in
 from fusewright.transforms.extract import varying_values
 
@@ -55,12 +54,12 @@ def region_of(end: Value, cuts: Collection[Value]) -> list[Node]:
 
 
 def cut_apart(
-    graph: Graph, cuts: Collection[Value], ends: Sequence[Value], arrays: Mapping[Value, Any]
-) -> tuple[Graph, dict[str, Any]]:
+    graph: Graph, cuts: Collection[Value], ends: Sequence[Value], arrays: Mapping[Value, Array]
+) -> tuple[Graph, dict[str, Array]]:
     """One graph that holds the regions of all `ends` side by side, so that they compile at once, and its inputs."""
     stand_ins = {value: Value(value.type, f"cut:{value.name}") for value in cuts}
 
-    def detach(node: Node, inputs: list[Any]) -> tuple[Value, ...]:
+    def detach(node: Node, inputs: Sequence[Value | None]) -> tuple[Value, ...]:
         return node.with_inputs([stand_ins.get(old, new) for old, new in zip(node.inputs, inputs, strict=True)]).outputs
 
     apart = rebuild(graph.replace(outputs=list(ends)), detach, inputs=[*graph.inputs, *stand_ins.values()])

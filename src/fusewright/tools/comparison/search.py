@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from fusewright.errors import Error
 from fusewright.evaluate import prepare_inputs
-from fusewright.ir import Graph, Value, specialise
-from fusewright.tools.agreement import allowance, explained_by_rounding, relative_error
-from fusewright.tools.comparison.findings import Finding, Reproducer
+from fusewright.ir import Array, Graph, Node, Value, specialise
+from fusewright.tools.agreement import magnified_rounding, relative_error, tolerated, within_precision
+from fusewright.tools.comparison.findings import Finding, Forgiven, Reproducer
 from fusewright.tools.comparison.regions import cut_apart, region_of
-from fusewright.tools.summary import op_name
+from fusewright.tools.file_nodes import op_name
 from fusewright.transforms.extract import cut_out, named_values, varying_values
 
 
@@ -26,7 +25,7 @@ class Fault:
 
     end: Value
     cuts: Set[Value]
-    got: Any
+    got: Array
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,12 @@ class Search:
     """
 
     graph: Graph
-    run: Callable[[Graph, Mapping[str, Any]], dict[str, Any]]
-    expected: Mapping[Value, Any]
+    run: Callable[[Graph, Mapping[str, Array]], dict[str, Array]]
+    expected: Mapping[Value, Array]
     candidates: Set[Value]
     tolerance: float
     changed_weight: Callable[[Value, Set[Value]], str | None]
+    forgiven: list[Forgiven] = field(default_factory=list)
 
     def first_fault(self, cuts: Set[Value], ends: Sequence[Value]) -> Fault | None:
         results = self.run(*cut_apart(self.graph, cuts, ends, self.expected)).values()
@@ -54,15 +54,19 @@ class Search:
             return False
         if self.changed_weight(fault.end, fault.cuts):
             return True
-        if error <= allowance(want, [], self.tolerance):
+        if tolerated(error, want, self.tolerance):
             return False
-        read = {value for node in region_of(fault.end, fault.cuts) for value in node.operands}
-        if error <= allowance(want, [self.expected.get(value) for value in read], self.tolerance):
-            return False
-        region, feed = cut_apart(self.graph, fault.cuts & read, [fault.end], self.expected)
-        return not explained_by_rounding(region, feed, dict.fromkeys(region.outputs, error))
+        nodes = region_of(fault.end, fault.cuts)
+        read = {value for node in nodes for value in node.operands}
+        if not (evidence := within_precision(error, want, map(self.expected.get, read))):
+            region, feed = cut_apart(self.graph, fault.cuts & read, [fault.end], self.expected)
+            evidence = "".join(magnified_rounding(region, feed, dict.fromkeys(region.outputs, error)).values())
+        if evidence:
+            origins = _origins(nodes) if fault.cuts else []
+            self.forgiven.append(Forgiven(_name(self.graph, fault.end), origins, error, evidence))
+        return not evidence
 
-    def narrowed(self, fault: Fault) -> Fault:
+    def reduced(self, fault: Fault) -> Fault:
         """The same fault in fewer nodes: one alone if it fails alone, else the shortest run that bisection finds."""
         if not (inner := self._inner(fault)):
             return fault
@@ -93,17 +97,24 @@ class Search:
 
 
 def describe(
-    graph: Graph, arrays: Mapping[Value, Any], fault: Fault, kind: str, error: float | None, detail: str
+    graph: Graph, arrays: Mapping[Value, Array], fault: Fault, kind: str, error: float | None, detail: str
 ) -> Finding:
     nodes, varying = region_of(fault.end, fault.cuts), varying_values(graph)
     nodes = [node for node in nodes if node.output in varying] or nodes[-1:]
-    name = next((name for name, value in graph.outputs.items() if value is fault.end), fault.end.name)
-    origins = list(dict.fromkeys(origin for node in nodes for origin in node.origins))
+    name = _name(graph, fault.end)
     reproducer = partial(_reproducer, graph, arrays, fault, name)
-    return Finding(kind, name, origins, list(map(op_name, nodes)), error, detail, reproducer)
+    return Finding(kind, name, _origins(nodes), list(map(op_name, nodes)), error, detail, reproducer)
 
 
-def _reproducer(graph: Graph, arrays: Mapping[Value, Any], fault: Fault, name: str) -> Reproducer:
+def _name(graph: Graph, value: Value) -> str:
+    return next((name for name, output in graph.outputs.items() if output is value), value.name)
+
+
+def _origins(nodes: Sequence[Node]) -> list[str]:
+    return list(dict.fromkeys(origin for node in nodes for origin in node.origins))
+
+
+def _reproducer(graph: Graph, arrays: Mapping[Value, Array], fault: Fault, name: str) -> Reproducer:
     starts = {value.name: value for value in (*graph.inputs, *fault.cuts) if value is not fault.end}
     try:
         part = cut_out(graph, starts, {name: fault.end})
@@ -114,7 +125,7 @@ def _reproducer(graph: Graph, arrays: Mapping[Value, Any], fault: Fault, name: s
     return part, {value.name: arrays[starts[value.name]] for value in part.inputs}, {name: arrays[fault.end]}
 
 
-def _worst_element(got: Any, want: Any) -> str:
+def _worst_element(got: object, want: object) -> str:
     if not isinstance(got, np.ndarray) or not isinstance(want, np.ndarray):
         return "the items differ"
     if got.shape != want.shape:
