@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fusewright.errors import Error
@@ -12,6 +13,7 @@ from fusewright.ir import Graph
 from fusewright.ir.state import StateOption
 from fusewright.runtime.forking import delaying_forks
 from fusewright.targets.model import Model, Options, checked_threads
+from fusewright.targets.recompiling import compile_flexibly
 from fusewright.targets.state.model import with_sessions
 
 if TYPE_CHECKING:
@@ -63,7 +65,6 @@ def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None
     save(graph, path, opset=opset)
 
 
-@delaying_forks()
 def compile(
     source: Any,
     *,
@@ -88,7 +89,12 @@ def compile(
     if target not in TARGETS:
         raise Error(f"there is no target {target!r}; choose from {', '.join(TARGETS)}")
     options = Options(checked_threads(threads), strict, optimize, _names(skip), precision, cache)
-    reading = {"shapes": shapes, "signature": signature, "state": state}
+    compiler = partial(_compile, target=target, options=options, rules=rules, signature=signature, state=state)
+    return compile_flexibly(source, shapes, compiler, bool(rules))
+
+
+@delaying_forks()
+def _compile(source: object, *, target: str, options: Options, rules: Any, **reading: object) -> Model:
     optimised = _graph_maker(source, options, rules, **reading)
 
     def make_graph() -> Graph:

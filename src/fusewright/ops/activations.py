@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from fusewright.ir import Node, Op, Value, composite
 from fusewright.ops.elementwise import (
@@ -22,7 +21,7 @@ from fusewright.ops.elementwise import (
 )
 
 
-def elementwise_composite(definition: Callable[..., Any]) -> Op:
+def elementwise_composite(definition: Callable[..., Value]) -> Op:
     """Like `composite`, for a definition that uses only elementwise ops."""
     op = composite(definition)
     op.elementwise = True

@@ -7,16 +7,19 @@ whatever the node turns out to give.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fusewright.errors import GraphError, InputError
-from fusewright.ir import Dimension, Graph, Symbol, TensorType, Type, Value, primitive, trace
+from fusewright.ir import Array, Dimension, Graph, Symbol, TensorType, Type, Value, primitive, trace
 from fusewright.ir.attributes import symbols_in
 from fusewright.ir.dimensions import as_symbol, maximum, symbols_of
 from fusewright.ir.op import UNCLAIMED
 from fusewright.ops.sources import as_value
+
+HostFunction = Callable[..., Sequence[object]]
+"""Maps a node's inputs to its outputs. Each is an array, a list, a dict or None."""
 
 
 def decided_size() -> Dimension:
@@ -26,7 +29,7 @@ def decided_size() -> Dimension:
     return symbol.dimension
 
 
-def _expect_scalar(value: Value, dtype: Any, role: str) -> None:
+def _expect_scalar(value: Value, dtype: DTypeLike, role: str) -> None:
     if value.type != TensorType(dtype, ()):
         raise GraphError(f"{role} must be a scalar of {np.dtype(dtype).name}, not {value.type}")
 
@@ -38,7 +41,7 @@ def fail(*, message: str, types: tuple[Type, ...]) -> tuple[Type, ...]:
 
 
 @fail.means
-def _(*, message: str, types: Any) -> None:
+def _(*, message: str, types: tuple[Type, ...]) -> None:
     raise InputError(message)
 
 
@@ -48,7 +51,9 @@ def placeholder_type(type: Type) -> Type:
 
 
 @primitive
-def branch(condition: Value, *captured: Value, then: Graph, otherwise: Graph, types: tuple[Type, ...]) -> Any:
+def branch(
+    condition: Value, *captured: Value, then: Graph, otherwise: Graph, types: tuple[Type, ...]
+) -> tuple[Type, ...]:
     """The outputs of `then` or of `otherwise`, each of which takes `captured`."""
     _expect_scalar(condition, np.bool_, "the condition")
     return types
@@ -57,7 +62,7 @@ def branch(condition: Value, *captured: Value, then: Graph, otherwise: Graph, ty
 branch.means(lambda condition, *captured, then, otherwise, types: (then if condition else otherwise)(*captured))
 
 
-def _giving_values(function: Callable[..., Any]) -> Callable[..., list[Value]]:
+def _giving_values(function: Callable[..., object]) -> Callable[..., list[Value]]:
     def call(*arguments: Value) -> list[Value]:
         results = function(*arguments)
         return [as_value(item) for item in (results if isinstance(results, (list, tuple)) else [results])]
@@ -65,7 +70,7 @@ def _giving_values(function: Callable[..., Any]) -> Callable[..., list[Value]]:
     return call
 
 
-def if_else(condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+def if_else(condition: Value, then: Callable[[], object], otherwise: Callable[[], object]) -> tuple[Value, ...]:
     """Build a `branch` from two functions, which may use any value around them. It gives a tuple of their results."""
     bodies, captured = trace([_giving_values(then), _giving_values(otherwise)])
     working = [body for body in bodies if all(node.op is not fail for node in body.nodes)] or bodies[:1]
@@ -77,7 +82,7 @@ def if_else(condition: Value, then: Callable[[], Any], otherwise: Callable[[], A
     return branch(condition, *captured, then=bodies[0], otherwise=bodies[1], types=types)
 
 
-def _covering(types: Sequence[Any], inner: set[Symbol], new_size: Callable[[], Dimension]) -> Type:
+def _covering(types: Sequence[Type], inner: set[Symbol], new_size: Callable[[], Dimension]) -> Type:
     """A type for values of all these types, which mentions no symbol of `inner`."""
     first, last = types[0], types[-1]
     if not isinstance(first, TensorType) or not isinstance(last, TensorType):
@@ -89,7 +94,9 @@ def _covering(types: Sequence[Any], inner: set[Symbol], new_size: Callable[[], D
 
 
 @primitive
-def loop(limit: Value, condition: Value, *operands: Value, body: Graph, carried: int, types: tuple[Type, ...]) -> Any:
+def loop(
+    limit: Value, condition: Value, *operands: Value, body: Graph, carried: int, types: tuple[Type, ...]
+) -> tuple[Type, ...]:
     """Runs `body` while its condition holds, at most `limit` times.
 
     `operands` are the first `carried` states, then the captured values. `body` maps (iteration, *states,
@@ -103,9 +110,16 @@ def loop(limit: Value, condition: Value, *operands: Value, body: Graph, carried:
 
 
 @loop.means
-def _(limit: Any, condition: Any, *operands: Any, body: Any, carried: int, types: Any) -> list[Any]:
+def _(
+    limit: Array,
+    condition: Array,
+    *operands: Array,
+    body: Callable[..., list[Array]],
+    carried: int,
+    types: tuple[TensorType, ...],
+) -> list[Array]:
     states = operands[:carried]
-    steps: list[Any] = []
+    steps: list[list[Array]] = []
     while condition and len(steps) < limit:
         condition, *results = body(np.array(len(steps), np.int64), *states, *operands[carried:])
         states = tuple(results[:carried])
@@ -121,14 +135,16 @@ def _(limit: Any, condition: Any, *operands: Any, body: Any, carried: int, types
     return [*states, *map(np.stack, zip(*steps, strict=True))]
 
 
-def while_loop(step: Callable[..., Any], states: Sequence[Any], limit: Value | Dimension, condition: Any = True) -> Any:
+def while_loop(
+    step: Callable[..., object], states: Sequence[object], limit: Value | Dimension, condition: Value | bool = True
+) -> tuple[Value, ...]:
     """Build a `loop` from `step(iteration, *states)`, which returns (condition, *states, *collected).
 
     States may change their shapes, in which case `step` is traced again. If `limit` is a size and both
     conditions are constantly true, the collected results have that length.
     """
-    states = [as_value(state) for state in states]
-    types: list[Any] = [state.type for state in states]
+    initial = [as_value(state) for state in states]
+    types = [state.type for state in initial]
     own: list[Symbol] = []
 
     def own_size() -> Dimension:
@@ -160,11 +176,13 @@ def while_loop(step: Callable[..., Any], states: Sequence[Any], limit: Value | D
     outer = [
         _covering([type], inner, decided_size) if inner & {*symbols_in(type)} else type for type in types + stacked
     ]
-    return loop(as_value(limit, np.int64), condition, *states, *captured, body=body, carried=len(states), types=outer)
+    return loop(as_value(limit, np.int64), condition, *initial, *captured, body=body, carried=len(states), types=outer)
 
 
 @primitive
-def opaque(*inputs: Value | None, kind: str, types: tuple[Type, ...], run: Any = None, source: Any = None) -> Any:
+def opaque(
+    *inputs: Value | None, kind: str, types: tuple[Type, ...], run: HostFunction | None = None, source: object = None
+) -> tuple[Type, ...]:
     """A node that the compiler does not look into.
 
     `run` maps input arrays to a sequence of outputs on the host; without it the graph cannot run.
@@ -174,7 +192,9 @@ def opaque(*inputs: Value | None, kind: str, types: tuple[Type, ...], run: Any =
 
 
 @opaque.means
-def _(*inputs: Any, kind: str, types: Any, run: Any, source: Any) -> Any:
+def _(
+    *inputs: object, kind: str, types: tuple[Type, ...], run: HostFunction | None, source: object
+) -> Sequence[object]:
     if run is None:
         raise InputError(f"there is no way to run {kind}")
     return run(*inputs)

@@ -8,9 +8,21 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fusewright.errors import GraphError
-from fusewright.ir import Array, DType, Node, Op, Placeholder, TensorType, Value, broadcast_shapes, is_float, is_integer
+from fusewright.ir import (
+    Array,
+    DType,
+    Node,
+    Op,
+    Placeholder,
+    TensorType,
+    Value,
+    broadcast_shapes,
+    is_float,
+    is_integer,
+)
 from fusewright.ops.movement import assume_shape, broadcast_to, reshape
 from fusewright.ops.sources import constant
 
@@ -31,7 +43,7 @@ class Elementwise(Op):
     are aligned. Other modes are spelled as views of the operands, so that nodes know only NumPy's.
     """
 
-    def __init__(self, type_rule: Callable[..., TensorType], meaning: Callable[..., Any], name: str | None = None):
+    def __init__(self, type_rule: Callable[..., TensorType], meaning: Callable[..., object], name: str | None = None):
         super().__init__(type_rule, name)
         self.type_rule, self.meaning, self.elementwise = type_rule, meaning, True
         Value.operators[self.name] = self
@@ -77,7 +89,9 @@ def unary_gradient(rule: Callable[[Value, Value, Value], Value]) -> Callable[[No
     return lambda node, gradient: [rule(gradient, node.inputs[0], node.output)]
 
 
-def unary(name: str, meaning: Callable[..., Any], rule: Callable[..., Value] | None = None, kind: str = "floats") -> Op:
+def unary(
+    name: str, meaning: Callable[..., object], rule: Callable[..., Value] | None = None, kind: str = "floats"
+) -> Op:
     def type_rule(x: Value) -> TensorType:
         common_dtype(x, kind=kind)
         return x.tensor
@@ -87,7 +101,7 @@ def unary(name: str, meaning: Callable[..., Any], rule: Callable[..., Value] | N
     return op
 
 
-def binary(name: str, meaning: Callable[..., Any], kind: str, commutes: bool = False, compares: bool = False) -> Op:
+def binary(name: str, meaning: Callable[..., object], kind: str, commutes: bool = False, compares: bool = False) -> Op:
     def type_rule(x: Value, y: Value) -> TensorType:
         dtype = common_dtype(x, y, kind=kind)
         return TensorType(np.bool_ if compares else dtype, broadcast_shapes(x.shape, y.shape))
@@ -233,7 +247,7 @@ bitcast = Elementwise(_bitcast_type, lambda x, *, dtype: x.view(dtype), "bitcast
 
 @cast.normalises
 @bitcast.normalises
-def _(x: Value, *, dtype: Any) -> dict[str, Any]:
+def _(x: Value, *, dtype: DTypeLike) -> dict[str, object]:
     try:
         return {"dtype": np.dtype(dtype)}
     except TypeError:
@@ -248,7 +262,7 @@ def _(node: Node, gradient: Value) -> list[Value | None]:
 cast.differentiates(lambda node, gradient: [as_dtype(gradient, node.inputs[0].dtype)])
 
 
-def as_dtype(x: Value, dtype: Any) -> Value:
+def as_dtype(x: Value, dtype: DTypeLike) -> Value:
     """`cast`, unless `x` has this dtype already."""
     return x if x.dtype == dtype else cast(x, dtype=dtype)
 

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from fusewright.ir import Dimension, Value
+from fusewright.ir import Array, Dimension, Value
 from fusewright.ir import dimensions as size_algebra
 from fusewright.ops.control import while_loop
 from fusewright.ops.elementwise import as_dtype, ceil, cos, log, minimum, modulo, shift_left, sin
@@ -48,11 +47,11 @@ def _each(x: Complex, function: Callable[[Value], Value]) -> Complex:
     return function(x[0]), function(x[1])
 
 
-def _times(x: Complex, y: tuple[Any, Any]) -> Complex:
+def _times(x: Complex, y: tuple[Value | Array, Value | Array]) -> Complex:
     return x[0] * y[0] - x[1] * y[1], x[0] * y[1] + x[1] * y[0]
 
 
-def _roots(rows: int, columns: int, order: int) -> tuple[Any, Any]:
+def _roots(rows: int, columns: int, order: int) -> tuple[Value | Array, Value | Array]:
     table = np.exp(-2j * np.pi * (np.outer(range(rows), range(columns)) % order) / order)
     return table.real.copy(), table.imag.copy()
 
@@ -129,4 +128,5 @@ def _by_halving(x: Complex, stages: Value) -> Complex:
         second = _times(second, _turned(places, done))
         return as_value(True), first[0] + second[0], first[1] + second[1]
 
-    return while_loop(step, x, stages)
+    real, imaginary = while_loop(step, x, stages)
+    return real, imaginary

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,17 +22,20 @@ def normal_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def respell_axis(x: Value, *others: Any, axis: int, **attributes: Any) -> dict[str, Any]:
+def respell_axis(x: Value, *others: Value | None, axis: int, **attributes: object) -> dict[str, object]:
     """The normaliser of ops that have an `axis`."""
     return {"axis": normal_axis(axis, x.rank)}
 
 
-def replaced(items: Sequence[Any], position: int, *new: Any) -> tuple[Any, ...]:
+Item = TypeVar("Item")
+
+
+def replaced(items: Sequence[Item], position: int, *new: Item) -> tuple[Item, ...]:
     """`items`, with `new` in place of the item at `position`."""
     return (*items[:position], *new, *items[position + 1 :])
 
 
-def _one_for_each_axis(x: Value, **lists: Sequence[Any]) -> None:
+def _one_for_each_axis(x: Value, **lists: Sequence[object]) -> None:
     for name, items in lists.items():
         if len(items) != x.rank:
             raise GraphError(f"{name} has {len(items)} entries, but {x.type} has {x.rank} axes")
@@ -48,7 +51,7 @@ def reshape(x: Value, *, shape: Shape) -> TensorType:
 
 
 @reshape.normalises
-def _(x: Value, *, shape: Shape) -> dict[str, Any]:
+def _(x: Value, *, shape: Shape) -> dict[str, object]:
     shape = tuple(map(as_dimension, shape))
     if shape.count(-1) == 1:
         if 0 in shape:
@@ -148,7 +151,7 @@ def concatenate(*parts: Value, axis: int) -> TensorType:
 
 
 @concatenate.normalises
-def _(*parts: Value, axis: int) -> dict[str, Any]:
+def _(*parts: Value, axis: int) -> dict[str, object]:
     if not parts or None in parts:
         raise GraphError("it needs at least one part, and none may be absent")
     return respell_axis(*parts, axis=axis)
@@ -190,7 +193,7 @@ def _(x: Array, fill: Array | None, *, low: tuple[int, ...], high: tuple[int, ..
     return result
 
 
-def full(shape: Iterable[Dimension], fill: Any, dtype: DTypeLike | None = None) -> Value:
+def full(shape: Iterable[Dimension], fill: object, dtype: DTypeLike | None = None) -> Value:
     """A tensor with `fill` everywhere, which takes no memory."""
     return broadcast_to(as_value(fill, dtype), shape=tuple(shape))
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fusewright.errors import GraphError
-from fusewright.ir import Node, Value, composite
+from fusewright.ir import Dimension, Node, Value, composite
 from fusewright.ops.elementwise import equal, exp, log, sqrt, where
 from fusewright.ops.linear import matmul
 from fusewright.ops.movement import along_axis, assume_shape, broadcast_to, move_axis, reshape, respell_axis, unsqueeze
-from fusewright.ops.reductions import reduce_max, reduce_mean, reduce_sum, respell_axes, sum_to_shape
+from fusewright.ops.reductions import Axes, reduce_max, reduce_mean, reduce_sum, respell_axes, sum_to_shape
 from fusewright.ops.sources import iota
 
 
@@ -37,12 +35,12 @@ def _(node: Node, gradient: Value) -> list[Value]:
     return [gradient - exp(node.output) * reduce_sum(gradient, axes=node.attributes["axis"], keepdims=True)]
 
 
-def _inverse_root_mean_square(x: Value, axes: Any, epsilon: float) -> Value:
+def _inverse_root_mean_square(x: Value, axes: Axes, epsilon: float) -> Value:
     return 1 / sqrt(reduce_mean(x * x, axes=axes, keepdims=True) + epsilon)
 
 
 @composite
-def rms_norm(x: Value, scale: Value | None = None, *, axes: Any = -1, epsilon: float = 1e-5) -> Value:
+def rms_norm(x: Value, scale: Value | None = None, *, axes: Axes = -1, epsilon: float = 1e-5) -> Value:
     """`x` over its root mean square along `axes`, times `scale`, which broadcasts."""
     x = x * _inverse_root_mean_square(x, axes, epsilon)
     return x if scale is None else x * scale
@@ -58,7 +56,7 @@ def _(node: Node, gradient: Value) -> list[Value]:
 
 @composite
 def layer_norm(
-    x: Value, scale: Value | None = None, bias: Value | None = None, *, axes: Any = -1, epsilon: float = 1e-5
+    x: Value, scale: Value | None = None, bias: Value | None = None, *, axes: Axes = -1, epsilon: float = 1e-5
 ) -> Value:
     """`x` with mean 0 and variance 1 along `axes`, times `scale`, plus `bias`. Instance and group norms use it too."""
     x = rms_norm(x - reduce_mean(x, axes=axes, keepdims=True), scale, axes=axes, epsilon=epsilon)
@@ -80,7 +78,7 @@ def attention(
     mask: Value | None = None,
     *,
     scale: float,
-    causal: Any = None,
+    causal: Dimension | None = None,
     zero_masked_rows: bool = False,
     fill: float = -np.inf,
 ) -> Value:
@@ -123,7 +121,13 @@ def _for_each_head(query: Value, key: Value, value: Value) -> tuple[Value, Value
 
 
 def _attention_weights(
-    query: Value, key: Value, mask: Value | None, scale: float, causal: Any, zero_masked_rows: bool, fill: float
+    query: Value,
+    key: Value,
+    mask: Value | None,
+    scale: float,
+    causal: Dimension | None,
+    zero_masked_rows: bool,
+    fill: float,
 ) -> Value:
     scores = matmul(query, move_axis(key, 2, 3)) * scale
     if mask is not None:
@@ -137,7 +141,7 @@ def _attention_weights(
     return where(masked, 0, softmax(where(masked, 0, scores)))
 
 
-def _repeat_heads(x: Value, heads: Any) -> Value:
+def _repeat_heads(x: Value, heads: Dimension) -> Value:
     batch, shared, *rest = x.shape
     if shared == heads:
         return x
@@ -146,7 +150,7 @@ def _repeat_heads(x: Value, heads: Any) -> Value:
     )
 
 
-def _sum_heads(x: Value, shared: Any) -> Value:
+def _sum_heads(x: Value, shared: Dimension) -> Value:
     batch, heads, *rest = x.shape
     if shared == heads:
         return x

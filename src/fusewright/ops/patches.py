@@ -22,7 +22,16 @@ def _positions(count: Dimension, taps: Dimension, step: int, gap: int) -> Value:
     return unsqueeze(iota(size=count), 1) * step + iota(size=taps) * gap
 
 
-def unfold(x: Value, counts: Shape, fill: float, *, window: Shape, strides: Any, dilations: Any, **edges: Any) -> Value:
+def unfold(
+    x: Value,
+    counts: Shape,
+    fill: float,
+    *,
+    window: Shape,
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    **edges: Any,
+) -> Value:
     """From [batch, channels, *space] to [batch, channels, count, taps, count, taps, ...]. `edges` are `low`, `high`."""
     low, high = (0, 0, *edges["low"]), (0, 0, *edges["high"])
     if any(size != 0 for size in low + high):
@@ -38,7 +47,14 @@ def unfold(x: Value, counts: Shape, fill: float, *, window: Shape, strides: Any,
 
 
 def fold(
-    patches: Value, space: Shape, *, window: Shape, strides: Any, dilations: Any, low: Shape, high: Shape
+    patches: Value,
+    space: Shape,
+    *,
+    window: Shape,
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    low: Shape,
+    high: Shape,
 ) -> Value:
     """The transpose of `unfold`: each element is the sum of the taps that lie on it."""
     spans = zip(space, window, strides, dilations, low, high, strict=True)

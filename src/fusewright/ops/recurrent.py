@@ -159,7 +159,7 @@ def recurrent(
 
 
 @recurrent.normalises
-def _(*inputs: Any, cell: str, direction: str, activations: Any, **options: Any) -> dict[str, Any]:
+def _(*inputs: Any, cell: str, direction: str, activations: Any, **options: Any) -> dict[str, object]:
     for kind, name, table in (("cell", cell, GATES), ("direction", direction, REVERSED)):
         if name not in table:
             raise GraphError(f"there is no {kind} {name!r}; choose from {', '.join(table)}")

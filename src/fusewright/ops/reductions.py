@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -27,8 +27,11 @@ from fusewright.ir.dimensions import at_most, maximum, product
 from fusewright.ops.elementwise import as_dtype, common_dtype, equal, is_nan, where
 from fusewright.ops.movement import broadcast_to, flip, normal_axis, replaced, reshape, respell_axis
 
+Axes = int | Sequence[int] | None
+"""None stands for all."""
 
-def identity_element(combiner: str, dtype: DType) -> Any:
+
+def identity_element(combiner: str, dtype: DType) -> float:
     """What reducing no elements by "add", "multiply", "maximum" or "minimum" gives."""
     if combiner in ("add", "multiply"):
         return int(combiner == "multiply")
@@ -38,7 +41,7 @@ def identity_element(combiner: str, dtype: DType) -> Any:
     return low if combiner == "maximum" else high
 
 
-def respell_axes(x: Value, *others: Any, axes: Any, **attributes: Any) -> dict[str, Any]:
+def respell_axes(x: Value, *others: Value | None, axes: Axes, **attributes: object) -> dict[str, object]:
     """The normaliser of ops that have `axes`: None is all of them."""
     listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
     return {"axes": tuple(sorted({normal_axis(axis, x.rank) for axis in listed}))}
@@ -136,7 +139,7 @@ def reduce_mean(x: Value, *, axes: Any = None, keepdims: bool = False) -> Value:
 reduce_mean.normaliser = respell_axes
 
 
-def _arg_reduction(name: str, function: Callable[..., Any]) -> Op:
+def _arg_reduction(name: str, function: Callable[..., Array]) -> Op:
     def type_rule(x: Value, *, axis: int, keepdims: bool = False, last: bool = False) -> TensorType:
         """The index of the extreme element, which is a NaN if there is one. Of equals, the first or the `last`."""
         common_dtype(x, kind="numbers or booleans")

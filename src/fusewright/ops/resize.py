@@ -90,7 +90,7 @@ def resize(
 
 
 @resize.normalises
-def _(x: Value, scales: Value | None, roi: Value | None, **attributes: Any) -> dict[str, Any]:
+def _(x: Value, scales: Value | None, roi: Value | None, **attributes: Any) -> dict[str, object]:
     choices: dict[str, Any] = {
         "mode": REACH,
         "nearest_mode": ROUNDINGS,

@@ -8,9 +8,10 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fusewright.errors import GraphError
-from fusewright.ir import Dimension, Value, composite
+from fusewright.ir import Dimension, Op, Value, composite
 from fusewright.ir.dimensions import product
 from fusewright.ops.activations import clip
 from fusewright.ops.elementwise import (
@@ -82,7 +83,7 @@ def sample(x: Value, places: Sequence[Value], mode: str, padding: str = "zeros",
 def _taps(places: Value, length: Dimension, mode: str, padding: str, align_corners: bool) -> list[Tap]:
     if mode != "cubic":  # A cubic filter pads each tap, but does not move the place.
         places = _folded(places, length, padding, align_corners)
-    weights: list[Any]
+    weights: Sequence[Value | None]
     if mode == "nearest":
         spots, weights = [round(places)], [None]
     else:
@@ -113,7 +114,7 @@ def _pixels(x: Value, images: Value, rows: Value, columns: Value) -> Value:
     return gather(table, _crossed(add, (first_rows + rows) * width, columns))
 
 
-def _crossed(combine: Any, rows: Value, columns: Value) -> Value:
+def _crossed(combine: Op, rows: Value, columns: Value) -> Value:
     regions, *rest = columns.shape
     return combine(reshape(rows, shape=(*rows.shape, 1, 1)), reshape(columns, shape=(regions, 1, 1, *rest)))
 
@@ -122,7 +123,7 @@ def _each_region(values: Value) -> Value:
     return reshape(values, shape=(values.size, 1, 1))
 
 
-def _steps(size: Dimension, dtype: Any) -> Value:
+def _steps(size: Dimension, dtype: DTypeLike) -> Value:
     return as_dtype(iota(size=size), dtype)
 
 

@@ -6,17 +6,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright.ir import Dimension, Shape, Value, composite, is_float
+from fusewright.errors import GraphError
+from fusewright.ir import STRING, Dimension, Shape, Value, composite, is_float
 from fusewright.ir import dimensions as size_algebra
 from fusewright.ops.control import while_loop
 from fusewright.ops.elementwise import as_dtype, equal, is_nan, maximum, minimum, remainder, where
 from fusewright.ops.indexing import argsort, gather, gather_elements, scatter, true_positions
 from fusewright.ops.movement import (
+    assume_shape,
     flattened,
     full,
     move_axis,
-    normal_axis,
     pad,
+    replaced,
     reshape,
     respell_axis,
     slice_axis,
@@ -32,7 +34,8 @@ CHUNK = 16
 
 def unravel(positions: Value, shape: Shape) -> list[Value]:
     """For row-major positions in a tensor of this shape, the index along each axis."""
-    return [remainder(positions / size_algebra.product(shape[axis + 1 :]), size) for axis, size in enumerate(shape)]
+    sizes = [size_algebra.maximum(size, 1) for size in shape]  # ONNX Runtime refuses to divide even nothing by 0.
+    return [remainder(positions / size_algebra.product(sizes[axis + 1 :]), size) for axis, size in enumerate(sizes)]
 
 
 @composite
@@ -72,7 +75,21 @@ def unique(x: Value, axis: int = 0, ascending: bool = True) -> tuple[Value, Valu
 
     They are in `ascending` order, or else in that of their first occurrence.
     """
-    axis = normal_axis(axis, x.rank)
+    values, firsts, inverse, counts, number = packed_unique(x, axis=axis, ascending=ascending)
+    size = as_size(number)
+    return slice_axis(values, axis, 0, size), slice_axis(firsts, 0, 0, size), inverse, slice_axis(counts, 0, 0, size)
+
+
+def _filled_up(x: Value, axis: int, length: Dimension) -> Value:
+    """A composite's type cannot depend on data. The slice that drops the filling fuses with this."""
+    none = (0,) * x.rank
+    high = replaced(none, axis, length - x.shape[axis])
+    return pad(x, np.array("", STRING) if x.dtype == STRING else None, low=none, high=high)
+
+
+@composite
+def packed_unique(x: Value, *, axis: int = 0, ascending: bool = True) -> tuple[Value, ...]:
+    """The results of `unique`, filled up as if all slices were distinct, and then the number that are."""
     rows = move_axis(x, axis, 0)
     length = rows.shape[0]
     rows = reshape(rows, shape=(length, size_algebra.product(rows.shape[1:])))
@@ -90,7 +107,11 @@ def unique(x: Value, axis: int = 0, ascending: bool = True) -> tuple[Value, Valu
         firsts, groups = gather(firsts, by_occurrence), gather(argsort(by_occurrence), groups)
     inverse = scatter(full([length], 0, np.int64), order, groups)
     counts = scatter(full(firsts.shape, 0, np.int64), groups, full([length], 1, np.int64), reduction="add")
-    return gather(x, firsts, axis=axis), firsts, inverse, counts
+    values, number = _filled_up(gather(x, firsts, axis=axis), axis, length), as_value(firsts.size)
+    return values, _filled_up(firsts, 0, length), inverse, _filled_up(counts, 0, length), number
+
+
+packed_unique.normaliser = respell_axis
 
 
 def _sorting_order(rows: Value) -> Value:
@@ -112,8 +133,41 @@ def non_max_suppression(
     """Rows of (batch, class, box) for the boxes that overlap no better box of their class by more than `overlap`.
 
     `corners` are the least y and x, then the greatest, each of [batch, boxes]. `scores` is [batch, classes, boxes].
-    Each class keeps at most `limit` boxes, all with scores above `threshold`. The classes advance in step.
+    Each class keeps at most `limit` boxes, all with scores above `threshold`.
     """
+    return suppress_boxes(stack(corners, 2), scores, limit, overlap, threshold)
+
+
+def suppress_boxes(
+    boxes: Value, scores: Value, limit: Value, overlap: Value, threshold: Value | None = None, centred: bool = False
+) -> Value:
+    """Like `non_max_suppression`, for `boxes` of [batch, boxes, 4].
+
+    Each is two opposite corners, or if it is `centred`, its centre and its size.
+    """
+    rows, count = packed_suppression(boxes, scores, limit, overlap, threshold, centred=centred)
+    return slice_axis(rows, 0, 0, as_size(count))
+
+
+@composite
+def packed_suppression(
+    boxes: Value, scores: Value, limit: Value, overlap: Value, threshold: Value | None = None, *, centred: bool = False
+) -> tuple[Value, Value]:
+    """The rows of `suppress_boxes`, filled up to one for each score, and their number."""
+    if scores.rank != 3:
+        raise GraphError(f"the scores must be [batch, classes, boxes], not {scores.type}")
+    boxes = assume_shape(boxes, shape=(scores.shape[0], scores.shape[2], 4))
+    first, second = slice_axis(boxes, 2, 0, 2), slice_axis(boxes, 2, 2, 4)
+    edges = (first - second / 2, first + second / 2) if centred else (minimum(first, second), maximum(first, second))
+    corners = [gather(edge, np.int64(axis), axis=2) for edge in edges for axis in (0, 1)]
+    rows = _surviving_boxes(corners, scores, limit, overlap, threshold)
+    return _filled_up(rows, 0, scores.size), as_value(rows.shape[0])
+
+
+def _surviving_boxes(
+    corners: Sequence[Value], scores: Value, limit: Value, overlap: Value, threshold: Value | None
+) -> Value:
+    """The classes advance in step, each by its best remaining box."""
     batch, classes, boxes = scores.shape
     eligible = full(scores.shape, True) if threshold is None else scores > threshold
     counts = reduce_sum(as_dtype(eligible, np.int64), axes=2, keepdims=True)

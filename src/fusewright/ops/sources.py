@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,7 +12,7 @@ from fusewright.ir import Array, Dimension, Polynomial, Shape, Symbol, TensorTyp
 from fusewright.ir.dimensions import LARGEST_SIZE
 
 
-def input(name: str, shape: Iterable[Any], dtype: DTypeLike = np.float32) -> Value:
+def input(name: str, shape: Iterable[Dimension | str | None], dtype: DTypeLike = np.float32) -> Value:
     """An input of a graph. A size is an integer, a name, or None for an unknown."""
     return Value(TensorType(dtype, shape), name)
 
@@ -28,7 +27,7 @@ constant_op.name = "constant"
 constant_op.means(lambda *, array: array)
 
 
-def constant(data: Any, dtype: DTypeLike | None = None, *, name: str = "") -> Value:
+def constant(data: object, dtype: DTypeLike | None = None, *, name: str = "") -> Value:
     """A constant. An array is not copied, and Python's floats become float32. A `name` makes it a weight."""
     try:
         array = np.asarray(data, dtype)
@@ -63,7 +62,7 @@ def iota(*, size: Dimension) -> TensorType:
 iota.means(lambda *, size: np.arange(size, dtype=np.int64))
 
 
-def as_value(item: Any, dtype: DTypeLike | None = None) -> Value:
+def as_value(item: object, dtype: DTypeLike | None = None) -> Value:
     """A value for a number, an array or a size."""
     if isinstance(item, Polynomial):
         value = dimensions(values=(item,), shape=())

@@ -5,13 +5,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from fusewright.errors import GraphError
-from fusewright.ir import Array, Node, Op, Shape, TensorType, Value, composite, primitive, require
+from fusewright.ir import Array, Dimension, Node, Op, Shape, TensorType, Value, composite, primitive, require
 from fusewright.ir.dimensions import at_most, ceil_divide, maximum, minimum, product
 from fusewright.ops import elementwise
 from fusewright.ops.elementwise import as_dtype, common_dtype, equal, is_nan, where
@@ -25,15 +26,16 @@ Steps = tuple[int, ...]
 AXIS_SETTINGS = ("window", "strides", "dilations", "low", "high")
 
 
-def respell_window(x: Value, *others: Any, **attributes: Any) -> dict[str, Any]:
+def respell_window(x: Value, *others: Value | None, **attributes: object) -> dict[str, object]:
     """Fills in `strides`, `dilations`, `low` and `high`, and repeats a lone integer for each axis."""
     if x.rank < 3:
         raise GraphError(f"it needs a batch, channels and space, but got {x.type}")
-    respelled = {}
+    respelled: dict[str, object] = {}
     for name, default in {"window": 1, "strides": 1, "dilations": 1, "low": 0, "high": 0}.items():
         if name in attributes:
             given = default if attributes[name] == () else attributes[name]
-            respelled[name] = items = given if isinstance(given, tuple) else (given,) * (x.rank - 2)
+            items = given if isinstance(given, tuple) else (given,) * (x.rank - 2)
+            respelled[name] = items
             if len(items) != x.rank - 2 or (default and not all(isinstance(n, int) and 0 < n < 2**31 for n in items)):
                 raise GraphError(f"{name}={list(items)} does not suit {x.type}")
     return respelled
@@ -55,20 +57,26 @@ def _checked_counts(space: Shape, window: Shape, strides: Steps, dilations: Step
     return window_counts(space, window, strides, dilations, low, high)
 
 
-def _taps(x: Array, fill: Any, window: Any, strides: Steps, dilations: Steps, low: Any, high: Any) -> Iterator[Any]:
+def _taps(
+    x: Array, fill: float, window: Sequence[int], strides: Steps, dilations: Steps, low: Steps, high: Steps
+) -> Iterator[tuple[Steps, Array]]:
     """For each place in the window: that place, and the element under it in every window."""
-    counts = window_counts(x.shape[2:], window, strides, dilations, low, high)
-    padded: Any = np.pad(x, [(0, 0), (0, 0), *zip(low, high, strict=True)], constant_values=np.array(fill, x.dtype))
+    counts = window_counts(x.shape[2:], tuple(window), strides, dilations, low, high)
+    padded = np.pad(x, [(0, 0), (0, 0), *zip(low, high, strict=True)], constant_values=np.array(fill, x.dtype))
     for tap in np.ndindex(*window):
-        yield tap, padded[(..., *_strided(tap, counts, strides, dilations))]
+        yield tap, padded[_strided(tap, counts, strides, dilations)]
 
 
-def _strided(tap: Steps, counts: Any, strides: Steps, dilations: Steps) -> list[slice]:
+def _strided(tap: Steps, counts: Sequence[Dimension], strides: Steps, dilations: Steps) -> tuple[slice, ...]:
     spans = zip(tap, counts, strides, dilations, strict=True)
-    return [slice(place * gap, place * gap + count * step, step) for place, count, step, gap in spans]
+    return np.s_[:, :] + tuple(
+        slice(place * gap, place * gap + count * step, step) for place, count, step, gap in spans
+    )
 
 
-def _check_filters(x: Value, weights: Value, bias: Value | None, groups: int, filters: Any, channels: Any) -> None:
+def _check_filters(
+    x: Value, weights: Value, bias: Value | None, groups: int, filters: Dimension, channels: Dimension
+) -> None:
     if groups < 1:
         raise GraphError(f"there cannot be {groups} groups")
     require(x.shape[1], "equal", channels, "the input's channels")
@@ -101,10 +109,10 @@ def conv(
 @conv.means
 def _(x: Array, weights: Array, bias: Array | None, *, groups: int, **placement: Any) -> Array:
     filters, depth, *window = weights.shape
-    total: Any = 0
+    total, by_tap = np.zeros((), x.dtype), np.moveaxis(weights, (0, 1), (-2, -1))
     for tap, under in _taps(x, 0, window, **placement):
-        matrix = np.ascontiguousarray(weights[(..., *tap)]).reshape(groups, filters // groups, depth)
-        columns = under.reshape(len(x), groups, depth, product(under.shape[2:]))
+        matrix = np.ascontiguousarray(by_tap[tap]).reshape(groups, filters // groups, depth)
+        columns = under.reshape(len(x), groups, depth, math.prod(under.shape[2:]))
         total = total + (matrix * columns if depth == 1 else matrix @ columns)
     total = total.reshape(len(x), filters, *under.shape[2:])
     return total if bias is None else total + bias.reshape(filters, *[1] * len(window))
@@ -193,18 +201,26 @@ def conv_transpose(
 
 @conv_transpose.means
 def _(
-    x: Array, weights: Array, bias: Any, *, strides: Steps, dilations: Steps, low: Any, high: Any, groups: int
-) -> Any:
+    x: Array,
+    weights: Array,
+    bias: Array | None,
+    *,
+    strides: Steps,
+    dilations: Steps,
+    low: Steps,
+    high: Steps,
+    groups: int,
+) -> Array:
     (batch, channels, *space), (_, width, *window) = x.shape, weights.shape
     spans = zip(space, window, strides, dilations, strict=True)
-    total: Any = np.zeros(
+    total = np.zeros(
         (batch, groups * width, *((n - 1) * step + (k - 1) * gap + 1 for n, k, step, gap in spans)), x.dtype
     )
     columns = x.reshape(batch, groups, channels // groups, int(np.prod(space)))
     for tap in np.ndindex(*window):
         matrix = weights[(..., *tap)].reshape(groups, channels // groups, width).swapaxes(1, 2)
         part = (matrix @ columns).reshape(batch, groups * width, *space)
-        total[(..., *_strided(tap, space, strides, dilations))] += part
+        total[_strided(tap, space, strides, dilations)] += part
     total = np.pad(total, [(0, 0), (0, 0), *((max(-a, 0), max(-b, 0)) for a, b in zip(low, high, strict=True))])
     total = total[(..., *(slice(max(a, 0), -b if b > 0 else None) for a, b in zip(low, high, strict=True)))]
     return total if bias is None else total + bias.reshape(-1, *[1] * len(window))
@@ -317,7 +333,7 @@ def average_pool(
 ) -> Value:
     """The mean of each window. `count_padding` counts `low` and `high`, but never the overhang of `ceil_mode`."""
     total = sum_pool(x, window=window, strides=strides, dilations=dilations, low=low, high=high, ceil_mode=ceil_mode)
-    divisor: Any = 1
+    divisor: Value | Dimension = 1
     for axis, (taps, step, gap, before, after) in enumerate(zip(window, strides, dilations, low, high, strict=True), 2):
         if not ceil_mode and (count_padding or before == after == 0):
             divisor = divisor * taps

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.frontends.onnx_export.elementwise import is_scalar
-from fusewright.frontends.onnx_export.writer import Writer, spells
+from fusewright.frontends.onnx_export.writer import Spelled, Writer, spells
 from fusewright.ir import Node, Value
 from fusewright.ir.dimensions import at_most
 
@@ -32,7 +31,7 @@ def as_attribute(value: Value) -> float | None:
 
 
 @spells(ops.relu)
-def before_pooling(writer: Writer, node: Node) -> Any:
+def before_pooling(writer: Writer, node: Node) -> Spelled:
     """The order makes no difference, and ONNX Runtime gets a Relu for free only right after a Conv."""
     pool = writer.absorbable(node.inputs[0], ops.max_pool)
     if pool is None or not writer.absorbable(pool.inputs[0], ops.conv):
@@ -44,12 +43,12 @@ def before_pooling(writer: Writer, node: Node) -> Any:
 
 
 @spells(*NAMES)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     return writer.emit(NAMES[node.op], node.inputs[0], **{name: float(item) for name, item in node.attributes.items()})
 
 
 @spells(ops.clip)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, *ends = node.inputs
     if x.type != node.output.type or any(end and end.size != 1 for end in ends) or not all(ends):
         return None  # A bound that is left out is the largest finite number, so infinity would not pass.
@@ -60,7 +59,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.leaky_relu)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, slope = node.inputs
     if x.type != node.output.type:
         return None
@@ -72,12 +71,12 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.gelu)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     return writer.emit("Gelu", node.inputs[0], approximate="tanh" if node.attributes["approximate"] else None)
 
 
 @spells(ops.gelu)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x,) = node.inputs
     if node.attributes["approximate"]:
         return (x * 0.5) * (ops.tanh((x + x**3 * 0.044715) * math.sqrt(2 / math.pi)) + 1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from fusewright import ops
 from fusewright.frontends.onnx_export.movement import zeros
 from fusewright.frontends.onnx_export.schemas import result_dtypes
 from fusewright.frontends.onnx_export.steps import Body, Wire
-from fusewright.frontends.onnx_export.writer import Writer, dtype_of, expect, spells
+from fusewright.frontends.onnx_export.writer import Spelled, Writer, dtype_of, expect, spells
 from fusewright.ir import Graph, Node, OptionalType, SequenceType, TensorType, Type
 
 FLAG = TensorType(np.bool_, ())
@@ -34,16 +33,16 @@ def _finish(inner: Writer, wires: Sequence[Wire], types: Sequence[Type], wanted:
     return inner.finish(wires, types)
 
 
-def _emit(writer: Writer, op_type: str, inputs: Sequence[Any], types: Sequence[Type], **bodies: Body) -> Sequence[Any]:
+def _emit(writer: Writer, op_type: str, inputs: Sequence[Wire], types: Sequence[Type], **bodies: Body) -> list[Wire]:
     for type in types:
         since = 16 if isinstance(type, OptionalType) else 13 if isinstance(type, SequenceType) else 0
         expect(writer.opset >= since, f"{op_type} that gives a sequence or an optional")
         result_dtypes(op_type, writer.opset, (None,) * len(inputs), 1, dtype_of(type))
-    return writer.step(op_type, list(map(writer.wire, inputs)), bodies, list(map(dtype_of, types))).outputs
+    return [*filter(None, writer.step(op_type, inputs, bodies, list(map(dtype_of, types))).outputs)]
 
 
 @spells(ops.branch)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     condition, *captured = map(writer.wire, node.inputs)
     graphs = {"then_branch": node.attributes["then"], "else_branch": node.attributes["otherwise"]}
     first, second = ([value.type for value in graph.outputs.values()] for graph in graphs.values())
@@ -61,7 +60,7 @@ def _conflict(first: TensorType, second: TensorType) -> bool:
 
 
 @spells(ops.loop)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     graph, carried = node.attributes["body"], node.attributes["carried"]
     operands = list(map(writer.wire, node.inputs))
     inner = Writer(writer.opset, writer)
@@ -78,7 +77,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.fail)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     """ONNX has no op that fails, but an index out of range is an error. The node's name carries the message."""
 
     def failure(type: Type) -> Wire:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -13,7 +12,7 @@ from fusewright.errors import UnsupportedError
 from fusewright.evaluate import definition_of
 from fusewright.frontends.onnx_export.schemas import element_type, schema_of
 from fusewright.frontends.onnx_export.steps import Step, Wire
-from fusewright.frontends.onnx_export.writer import Writer, dtype_of, expect, spells
+from fusewright.frontends.onnx_export.writer import Spelled, Writer, dtype_of, expect, spells
 from fusewright.frontends.onnx_import.composites import COMPOSITES
 from fusewright.frontends.onnx_import.structure import every_node
 from fusewright.ir import Node, TensorType, Value
@@ -23,11 +22,10 @@ from fusewright.ir.dimensions import as_symbol
 USER_DOMAIN = "fusewright.user"
 
 
-def _declared(step: Step, node: Node) -> Sequence[Wire | None]:
-    for wire, value in zip(step.outputs, node.outputs, strict=True):
-        if wire is not None:
-            wire.declared = value.type
-    return step.outputs
+def _declared(step: Step, node: Node) -> list[Wire]:
+    for wire, value in zip(wires := [*filter(None, step.outputs)], node.outputs, strict=True):
+        wire.declared = value.type
+    return wires
 
 
 def _wires(writer: Writer, values: Sequence[Value | None]) -> list[Wire | None]:
@@ -35,7 +33,7 @@ def _wires(writer: Writer, values: Sequence[Value | None]) -> list[Wire | None]:
 
 
 @spells(ops.opaque)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     source = node.attributes["source"]
     if not isinstance(proto := getattr(source, "proto", None), onnx.NodeProto):
         raise UnsupportedError(f"{node.label} cannot be saved: ONNX has no op for {node.attributes['kind']}")
@@ -51,20 +49,22 @@ def _(writer: Writer, node: Node) -> Any:
         wires[:count],
         {attribute.name: attribute for attribute in proto.attribute},
         [dtype_of(value.type) for value in node.outputs],
-        domain=proto.domain,
-        overload=proto.overload,
-        captured=dict(zip(source.captured, wires[count:], strict=True)),
     )
-    wires = list(_declared(step, node))
+    step.domain, step.overload = proto.domain, proto.overload
+    step.captured = dict(zip(source.captured, filter(None, wires[count:]), strict=True))
+    results = _declared(step, node)
     # Asking for an optional output can change what an op does.
-    step.outputs = [wire if name else None for wire, name in zip(wires, proto.output, strict=False)]
-    return wires
+    step.outputs = [wire if name else None for wire, name in zip(results, proto.output, strict=False)]
+    return results
 
 
 @spells(*COMPOSITES.values())
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     source = node.attributes["source"]
     _expect_same_meaning(source.proto, source.opset, writer.opset)
+    # An older version may lack the values that the attributes have, and Hardmax changed the meaning of its axis.
+    old, new = (schema_of(source.proto.op_type, opset).since_version for opset in (source.opset, writer.opset))
+    expect(new == old or (new > old and source.proto.op_type != "Hardmax"), f"{source.proto.op_type} of opset {old}")
     attributes = {item.name: item for item in source.proto.attribute}
     return writer.emit_several(source.proto.op_type, len(node.outputs), *node.inputs, **attributes)
 
@@ -84,7 +84,7 @@ def _expect_same_meaning(proto: onnx.NodeProto, old: int, new: int) -> None:
 
 
 @spells(None)
-def as_function(writer: Writer, node: Node) -> Any:
+def as_function(writer: Writer, node: Node) -> Spelled:
     """A definition sees its operands' types and its attributes, so each combination has a function of its own."""
     if node.op.definition is None or writer.opset < 9:  # Functions hold no integer constants before then.
         return None
@@ -102,18 +102,20 @@ def as_function(writer: Writer, node: Node) -> Any:
         writer.functions[key] = inner.finish(inner.write(definition, arguments), [item.type for item in node.outputs])
     inputs = _wires(writer, [*node.operands, *(writer.sizes.value(symbol.dimension) for symbol in passed)])
     dtypes = [dtype_of(value.type) for value in node.outputs]
-    return writer.step(node.op.name, inputs, {}, dtypes, domain=USER_DOMAIN, function=writer.functions[key]).outputs
+    step = writer.step(node.op.name, inputs, {}, dtypes)
+    step.domain, step.function = USER_DOMAIN, writer.functions[key]
+    return [*filter(None, step.outputs)]
 
 
 @spells(None)
-def as_custom_op(writer: Writer, node: Node) -> Any:
+def as_custom_op(writer: Writer, node: Node) -> Spelled:
     if node.op.definition is not None:
         return None
     attributes = {name: _attribute(node, name) for name, item in node.attributes.items() if item is not None}
     dtypes = [dtype_of(value.type) for value in node.outputs]
-    return _declared(
-        writer.step(node.op.name, _wires(writer, node.inputs), attributes, dtypes, domain=USER_DOMAIN), node
-    )
+    step = writer.step(node.op.name, _wires(writer, node.inputs), attributes, dtypes)
+    step.domain = USER_DOMAIN
+    return _declared(step, node)
 
 
 def _attribute(node: Node, name: str) -> onnx.AttributeProto:

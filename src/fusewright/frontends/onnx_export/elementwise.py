@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fusewright import ops
-from fusewright.frontends.onnx_export.writer import Writer, expect, spells
+from fusewright.frontends.onnx_export.steps import Wire
+from fusewright.frontends.onnx_export.writer import Spelled, Writer, expect, spells
 from fusewright.ir import Node, Value, is_float, is_integer
 from fusewright.ir.dimensions import product
 
@@ -29,7 +28,7 @@ NAMES = {
 }
 
 
-def is_scalar(value: Value | None, number: Any = None) -> bool:
+def is_scalar(value: Value | None, number: float | None = None) -> bool:
     """Whether the value is a constant of one element, and that is `number` if one is given."""
     array = None if value is None else value.constant
     return array is not None and array.size == 1 and (number is None or array.item() == number)
@@ -46,7 +45,7 @@ def unstretched(node: Node) -> list[Value]:
     return operands
 
 
-def emit_broadcasting(writer: Writer, op_type: str, node: Node, **attributes: Any) -> Any:
+def emit_broadcasting(writer: Writer, op_type: str, node: Node, **attributes: int | str | None) -> Wire:
     """The ONNX op on the node's operands, whose shapes may differ in ways that old opsets do not allow."""
     operands, shape = unstretched(node), node.output.shape
     if writer.opset >= (8 if op_type in ("Max", "Min") else 7) or all(item.shape == shape for item in operands):
@@ -66,7 +65,7 @@ def emit_broadcasting(writer: Writer, op_type: str, node: Node, **attributes: An
 
 
 @spells(ops.add)
-def dense_layer(writer: Writer, node: Node) -> Any:
+def dense_layer(writer: Writer, node: Node) -> Spelled:
     """A product of matrices plus anything that does not widen it."""
     operands = unstretched(node)
     for total, addend in (operands, operands[::-1]):
@@ -76,7 +75,7 @@ def dense_layer(writer: Writer, node: Node) -> Any:
     return None
 
 
-def emit_gemm(writer: Writer, a: Value, b: Value, addend: Value | None = None) -> Any:
+def emit_gemm(writer: Writer, a: Value, b: Value, addend: Value | None = None) -> Wire:
     (a, a_turned), (b, b_turned) = _untransposed(a), _untransposed(b)
     stretches = 1 if writer.opset < 7 else None
     return writer.emit("Gemm", a, b, addend, transA=a_turned, transB=b_turned, broadcast=stretches)
@@ -92,29 +91,29 @@ def _untransposed(matrix: Value) -> tuple[Value, int | None]:
 
 
 @spells(ops.matmul)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     turned = all(item.rank == 2 for item in node.inputs) and any(_untransposed(item)[1] for item in node.inputs)
     return emit_gemm(writer, *node.inputs) if turned else None
 
 
 @spells(ops.matmul)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     return writer.emit("MatMul", *node.inputs)
 
 
 @spells(ops.divide)
-def reciprocal(writer: Writer, node: Node) -> Any:
+def reciprocal(writer: Writer, node: Node) -> Spelled:
     x, y = node.inputs
     return writer.emit("Reciprocal", y) if is_scalar(x, 1) and is_float(y.dtype) and y.rank >= x.rank else None
 
 
 @spells(*NAMES)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     return emit_broadcasting(writer, NAMES[node.op], node)
 
 
 @spells(ops.remainder, ops.modulo)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     truncates = node.op is ops.remainder
     if truncates != is_float(node.output.dtype):
         return None  # ONNX Runtime's integer `fmod` goes through doubles, and ONNX long had no floored one for floats.
@@ -122,20 +121,20 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.remainder)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, y = node.inputs
     return None if is_float(x.dtype) else x - x / y * y
 
 
 @spells(ops.modulo)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, y = node.inputs
     rest = ops.remainder(x, y)
     return ops.where(((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0)), rest + y, rest)
 
 
 @spells(ops.maximum, ops.minimum)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, y = node.inputs
     if x.dtype == np.bool_:
         return x | y if node.op is ops.maximum else x & y
@@ -143,7 +142,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.where)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     condition, x, y = node.inputs
     if x.dtype == np.bool_:
         return (condition & x) | (~condition & y)
@@ -158,7 +157,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.equal)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, y = node.inputs
     return ~((x < y) | (y < x) | _is_nan(writer, x) | _is_nan(writer, y)) if is_float(x.dtype) else None
 
@@ -168,7 +167,7 @@ def _is_nan(writer: Writer, x: Value) -> Value:
 
 
 @spells(ops.less)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     """Before opset 9 only floats compare. Integers that float32 cannot tell apart are near enough to subtract."""
     x, y = node.inputs
     if x.dtype not in (np.int32, np.int64):
@@ -178,18 +177,18 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.less_equal)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, y = node.inputs
     return (x < y) | ops.equal(x, y) if is_float(x.dtype) else ~(y < x)
 
 
 @spells(ops.negative)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     return None if is_float(node.output.dtype) else 0 - node.inputs[0]
 
 
 @spells(ops.round)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x,) = node.inputs
     below = ops.floor(x)
     is_odd = ops.floor(below * 0.5) * 2 < below
@@ -197,14 +196,14 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.expm1)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     """Unlike `exp(x) - 1`, this keeps its digits near zero."""
     (x,) = node.inputs
     return ops.tanh(x * 0.5) * (ops.exp(x) + 1) if x.dtype.itemsize >= 4 else None
 
 
 @spells(ops.log1p)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     """The logarithm of the rounded sum, corrected to first order by what rounding lost."""
     (x,) = node.inputs
     total = x + 1

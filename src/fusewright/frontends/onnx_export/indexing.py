@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.frontends.onnx_export.slices import sliced_axes
-from fusewright.frontends.onnx_export.writer import Writer, expect, spells
+from fusewright.frontends.onnx_export.steps import Wire
+from fusewright.frontends.onnx_export.writer import Spelled, Writer, expect, spells
 from fusewright.ir import Node, Value, is_float
-from fusewright.ir.dimensions import as_symbol
 
 REDUCTIONS = {
     ops.reduce_sum: "ReduceSum",
@@ -27,18 +27,18 @@ def _indices(indices: Value) -> Value:
 
 
 @spells(ops.checked_index)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     """Gather counts from the end and checks the range, too."""
     return ops.gather(ops.iota(size=node.attributes["size"]), node.inputs[0])
 
 
 @spells(ops.gather)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, indices = node.inputs
     return writer.emit("Gather", x, _indices(indices), axis=node.attributes["axis"] or None)
 
 
-def _top_k(writer: Writer, order: Value) -> tuple[Node, Any] | None:
+def _top_k(writer: Writer, order: Value) -> tuple[Node, Sequence[Wire]] | None:
     """If `order` is all or the start of an `argsort`: that node, and TopK's values and indices."""
     sort, shape = order.node, order.shape
     if sort is not None and sort.op is ops.slice and (whole := sort.inputs[0].node) and whole.op is ops.argsort:
@@ -53,13 +53,13 @@ def _top_k(writer: Writer, order: Value) -> tuple[Node, Any] | None:
 
 
 @spells(ops.argsort, ops.slice, first=True)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     found = _top_k(writer, node.output)
     return found and found[1][1]
 
 
 @spells(ops.argsort)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x,), axis = node.inputs, node.attributes["axis"]
     return (
         ops.argsort(-x, axis=axis, descending=True) if is_float(x.dtype) and not node.attributes["descending"] else None
@@ -67,22 +67,22 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.gather_elements)
-def sorted_values(writer: Writer, node: Node) -> Any:
+def sorted_values(writer: Writer, node: Node) -> Spelled:
     found = _top_k(writer, node.inputs[1])
     same = found and (found[0].inputs[0], found[0].attributes["axis"]) == (node.inputs[0], node.attributes["axis"])
     return found[1][0] if found and same else None
 
 
 @spells(ops.gather_elements)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, indices = node.inputs
     return writer.emit("GatherElements", x, _indices(indices), axis=node.attributes["axis"])
 
 
 @spells(ops.gather_elements)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, indices = node.inputs
-    places: Any = 0
+    places: Value | int = 0
     for axis, size in enumerate(x.shape):
         along = ops.along_axis(ops.iota(size=indices.shape[axis]), axis, x.rank)
         places = places * size + (ops.checked_index(indices, size=size) if axis == node.attributes["axis"] else along)
@@ -90,7 +90,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.scatter)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x, indices, updates), reduction = node.inputs, SCATTER_REDUCTIONS[node.attributes["reduction"]]
     expect(reduction not in ("max", "min") or writer.opset >= 18, f"scatter that takes the {reduction}")
     if reduction is None and x.rank > 1 and writer.opset >= 11:
@@ -100,29 +100,8 @@ def _(writer: Writer, node: Node) -> Any:
     return writer.emit("ScatterElements" if writer.opset >= 11 else "Scatter", x, indices, updates, reduction=reduction)
 
 
-def _non_zero(writer: Writer, mask: Value) -> Any:
-    return writer.emit("Squeeze", writer.emit("NonZero", mask), axes=[0])
-
-
-@spells(ops.packed_positions)
-def _(writer: Writer, node: Node) -> Any:
-    found = _non_zero(writer, node.inputs[0])
-    filled = writer.emit("Concat", found, ops.full(node.output.shape, 0, np.int64), axis=0)
-    return writer.emit("Gather", filled, ops.iota(size=node.output.size)), writer.emit("Size", found)
-
-
-@spells(ops.slice, first=True)
-def true_positions(writer: Writer, node: Node) -> Any:
-    packing = node.inputs[0].node
-    if packing is None or packing.op is not ops.packed_positions:
-        return None
-    count = writer.sizes.sources.get(as_symbol(node.output.size))  # type: ignore[arg-type]
-    whole = count is packing.outputs[1] and (node.attributes["starts"], node.attributes["steps"]) == ((0,), (1,))
-    return _non_zero(writer, packing.inputs[0]) if whole else None
-
-
 @spells(ops.reduce_mean)
-def global_pool(writer: Writer, node: Node) -> Any:
+def global_pool(writer: Writer, node: Node) -> Spelled:
     (x,), axes = node.inputs, node.attributes["axes"]
     if x.rank < 4 or axes != tuple(range(2, x.rank)):
         return None
@@ -131,7 +110,7 @@ def global_pool(writer: Writer, node: Node) -> Any:
 
 
 @spells(*REDUCTIONS)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x,), axes = node.inputs, node.attributes["axes"]
     if not axes:
         return x
@@ -139,7 +118,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.argmax, ops.argmin)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x,), axis, keepdims = node.inputs, node.attributes["axis"], node.attributes["keepdims"]
     if node.attributes["last"] and writer.opset < 12:
         return (x.shape[axis] - 1) - node.op(ops.flip(x, [axis]), axis=axis, keepdims=keepdims)
@@ -148,13 +127,13 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.cumulative)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     op_type = "CumSum" if node.attributes["combiner"] == "add" else "CumProd"
     return writer.emit(op_type, node.inputs[0], np.array(node.attributes["axis"], np.int64))
 
 
 @spells(ops.cumulative)
-def by_doubling(writer: Writer, node: Node) -> Any:
+def by_doubling(writer: Writer, node: Node) -> Spelled:
     """Each round combines an element with the one twice as far back as the round before."""
     (x,), axis, adds = node.inputs, node.attributes["axis"], node.attributes["combiner"] == "add"
     length, reach = x.shape[axis], 1

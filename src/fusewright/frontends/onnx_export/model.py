@@ -106,7 +106,7 @@ def _describe(proto: onnx.ModelProto, graph: Graph, source: Mapping[str, Any]) -
     types = {value.name: value.type for value in graph.inputs}
     for port in proto.graph.input:
         _name_dimensions(port, types[port.name], ())
-    declared = source.get("output_shapes", {}) if graph.input_symbols or graph.sizes else {}
+    declared = source.get("declared_shapes", {}) if graph.input_symbols or graph.sizes else {}
     for port, value in zip(proto.graph.output, graph.outputs.values(), strict=True):
         _name_dimensions(port, value.type, declared.get(port.name) or ())
     _add_imports(proto, source)
@@ -122,7 +122,7 @@ def _ir_version(proto: onnx.ModelProto, arrays: Iterable[Array], original: int) 
     return max(min(original, onnx.IR_VERSION), for_opsets, 8 if proto.functions else 4, *for_dtypes)
 
 
-def _name_dimensions(port: onnx.ValueInfoProto, type: Type, declared: tuple[Any, ...]) -> None:
+def _name_dimensions(port: onnx.ValueInfoProto, type: Type, declared: tuple[int | str | None, ...]) -> None:
     """Each size gets the name that the source gave it, or else its own if it is made of named ones."""
     if not isinstance(type, TensorType):
         return

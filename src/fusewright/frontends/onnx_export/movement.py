@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -10,8 +11,8 @@ from fusewright import ops
 from fusewright.frontends.onnx_export.elementwise import is_scalar
 from fusewright.frontends.onnx_export.slices import sliced_axes, split_containing
 from fusewright.frontends.onnx_export.steps import Wire
-from fusewright.frontends.onnx_export.writer import Writer, expect, spells
-from fusewright.ir import STRING, Array, DType, Node, Shape, Value
+from fusewright.frontends.onnx_export.writer import Spelled, Writer, expect, spells
+from fusewright.ir import STRING, Array, Dimension, DType, Node, Shape, Value
 from fusewright.ir.attributes import symbols_in
 from fusewright.ir.dimensions import at_most, maximum, minimum, product
 from fusewright.ops.movement import replaced
@@ -20,11 +21,12 @@ LONGEST_STORED_RANGE = 512
 LARGEST_COPIED = 2**14
 
 
-def zeros(shape: Any, dtype: DType) -> Array:
-    return np.full(shape, "", dtype) if dtype == STRING else np.zeros(shape, dtype)
+def zeros(shape: Sequence[Dimension], dtype: DType) -> Array:
+    fixed = cast(Sequence[int], shape)
+    return np.full(fixed, "", dtype) if dtype == STRING else np.zeros(fixed, dtype)
 
 
-def _empty(writer: Writer, like: Value) -> Any:
+def _empty(writer: Writer, like: Value) -> Wire | Array:
     """A tensor without elements. Reshape and Expand both give a size of 0 another meaning."""
     seed = zeros([int(size != 0) for size in like.shape], like.dtype)
     if not writer.sizes.vary(like.shape):
@@ -33,7 +35,7 @@ def _empty(writer: Writer, like: Value) -> Any:
 
 
 @spells(ops.dimensions)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     values, shape = node.attributes["values"], node.attributes["shape"]
     if not node.symbols:
         return np.array(values, np.int64).reshape(shape)
@@ -43,7 +45,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.iota)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     size = node.attributes["size"]
     if isinstance(size, int) and size <= LONGEST_STORED_RANGE:
         return np.arange(size, dtype=np.int64)
@@ -57,12 +59,12 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.assume_shape)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     return node.inputs[0]
 
 
 @spells(ops.reshape)
-def selection(writer: Writer, node: Node) -> Any:
+def selection(writer: Writer, node: Node) -> Spelled:
     """A slice of length one, without that axis."""
     part = writer.absorbable(node.inputs[0], ops.slice)
     if part is None or len(axes := sliced_axes(part)) != 1 or split_containing(writer, part):
@@ -77,7 +79,7 @@ def selection(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.reshape)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, shape = node.inputs[0], node.output.shape
     while x.op is ops.reshape and (x.node.inputs[0].op is not ops.slice or x.node.inputs[0].shape == shape):
         x = x.node.inputs[0]
@@ -135,7 +137,7 @@ def _is_cut(old: Shape, axis: int, new: Shape) -> bool:
 
 
 @spells(ops.transpose)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, order = node.inputs[0], node.attributes["permutation"]
     while x.op is ops.transpose or x.op is ops.assume_shape:
         if x.op is ops.transpose:
@@ -145,7 +147,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.broadcast_to)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x,), shape = node.inputs, node.output.shape
     if x.shape == shape:
         return x
@@ -162,12 +164,12 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.concatenate)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     return writer.emit("Concat", *node.inputs, axis=node.attributes["axis"])
 
 
 @spells(ops.pad)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x, fill), mode = node.inputs, node.attributes["mode"]
     pads = node.attributes["low"] + node.attributes["high"]
     if all(size == 0 for size in pads):
@@ -185,7 +187,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.pad)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x, fill), mode = node.inputs, node.attributes["mode"]
     for axis, ends in enumerate(zip(node.attributes["low"], node.attributes["high"], strict=True)):
         if ends == (0, 0):
@@ -199,7 +201,7 @@ def _(writer: Writer, node: Node) -> Any:
     return x
 
 
-def _folded(places: Value, length: Any, mode: str) -> Value:
+def _folded(places: Value, length: Dimension, mode: str) -> Value:
     """For each place on a padded axis, the element that it shows."""
     if mode == "edge":
         return ops.clip(places, 0, length - 1)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fusewright import ops
-from fusewright.frontends.onnx_export.writer import Writer, spells
+from fusewright.frontends.onnx_export.movement import zeros
+from fusewright.frontends.onnx_export.writer import Spelled, Writer, spells
 from fusewright.ir import Node, Shape, Value
+from fusewright.ir.attributes import symbols_in
 
 
 @spells(ops.softmax, ops.log_softmax)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x,), axis = node.inputs, node.attributes["axis"]
     if writer.opset >= 13 or all(size == 1 for size in x.shape[axis + 1 :]):
         return writer.emit("Softmax" if node.op is ops.softmax else "LogSoftmax", x, axis=axis)
@@ -21,7 +21,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.batch_norm)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, *statistics = node.inputs
     if x.rank < 2 or any(value.shape != x.shape[1:2] for value in statistics):
         return None
@@ -32,8 +32,9 @@ def _(writer: Writer, node: Node) -> Any:
 def _fitted(parameter: Value | None, neutral: int, x: Value, shape: Shape, trailing: int = 0) -> Value | None:
     """A scale or bias as a tensor of `shape`, if it varies just along those axes, which `trailing` more follow."""
     if parameter is None:
-        static = all(isinstance(size, int) for size in shape)
-        return ops.constant(np.full(shape, neutral, x.dtype)) if static else ops.full(shape, neutral, x.dtype)  # type: ignore[arg-type]
+        if symbols_in(shape):
+            return ops.full(shape, neutral, x.dtype)
+        return ops.constant(zeros(shape, x.dtype) + neutral, x.dtype)
     wanted = (*shape, *(1,) * trailing)
     fits = (1,) * (x.rank - parameter.rank) + parameter.shape == (1,) * (x.rank - len(wanted)) + wanted
     return ops.reshape(parameter, shape=shape) if fits else None
@@ -49,7 +50,7 @@ def _affine(result: Value, scale: Value | None, bias: Value | None) -> Value:
 
 
 @spells(ops.layer_norm)
-def instance_norm(writer: Writer, node: Node) -> Any:
+def instance_norm(writer: Writer, node: Node) -> Spelled:
     (x, scale, bias), axes = node.inputs, node.attributes["axes"]
     if x.rank < 3 or axes != tuple(range(2, x.rank)) or x.dtype == np.float64:
         return None
@@ -60,7 +61,7 @@ def instance_norm(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.layer_norm, ops.rms_norm)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x, scale, bias), axes = _norm_inputs(node), node.attributes["axes"]
     if not axes or axes != tuple(range(axes[0], x.rank)) or x.dtype == np.float64:
         return None  # ONNX's norms would compute the statistics in float32.
@@ -74,7 +75,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.layer_norm, ops.rms_norm)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x, scale, bias), axes = _norm_inputs(node), node.attributes["axes"]
     if x.dtype.itemsize < 4 or not axes:
         return None  # The squares would overflow.
@@ -92,7 +93,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.attention)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (query, key, value, mask), options = node.inputs, node.attributes
     if mask is not None and mask.dtype == np.bool_:
         if options["fill"] != -np.inf:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import onnx
 
@@ -132,6 +131,11 @@ class Layout:
             if node is not proto:
                 node.input[:], node.output[:] = list(map(rename, node.input)), list(map(rename, node.output))
             for graph in bodies(node):
-                named: Sequence[Any] = (*graph.input, *graph.output, *graph.value_info, *graph.initializer)
+                named: Sequence[onnx.ValueInfoProto | onnx.TensorProto] = (
+                    *graph.input,
+                    *graph.output,
+                    *graph.value_info,
+                    *graph.initializer,
+                )
                 for item in (*named, *(sparse.values for sparse in graph.sparse_initializer)):
                     item.name = rename(item.name)

@@ -9,8 +9,8 @@ import numpy as np
 from fusewright import ops
 from fusewright.frontends.onnx_export.elementwise import is_scalar
 from fusewright.frontends.onnx_export.windows import window_attributes
-from fusewright.frontends.onnx_export.writer import Writer, expect, spells
-from fusewright.ir import Node, Shape, Value
+from fusewright.frontends.onnx_export.writer import Spelled, Writer, expect, spells
+from fusewright.ir import Dimension, Node, Shape, Value
 from fusewright.ops.packed import dynamic_quantize
 from fusewright.ops.quantisation import compact
 
@@ -38,7 +38,7 @@ def _granularity(x: Value, scale: Value, zero_point: Value | None) -> tuple[list
 
 
 @spells(ops.quantize)
-def requantised_product(writer: Writer, node: Node) -> Any:
+def requantised_product(writer: Writer, node: Node) -> Spelled:
     """An integer product, times a constant, quantised in steps of 1, is what the QLinear ops compute."""
     x, step, zero_point = node.inputs
     scaling = writer.absorbable(x, ops.multiply)
@@ -76,7 +76,7 @@ def requantised_product(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.quantize)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, scale, zero_point = node.inputs
     if x.shape != node.output.shape:
         return None
@@ -86,7 +86,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.dequantize)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, scale, zero_point = node.inputs
     if x.shape != node.output.shape:
         return None
@@ -99,17 +99,17 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.dequantize_blocks)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     same_shapes = len({value.shape for value in node.operands[1:]}) == 1
     return writer.emit("DequantizeLinear", *node.inputs, **node.attributes) if same_shapes else None
 
 
 @spells(dynamic_quantize)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     return writer.emit_several("DynamicQuantizeLinear", 3, node.inputs[0])
 
 
-def _zero_point(value: Value | None, vector_of: Any = None) -> Value | None:
+def _zero_point(value: Value | None, vector_of: Dimension | None = None) -> Value | None:
     """A zero point as a scalar, or as a vector if that length is allowed."""
     if value is None:
         return None
@@ -117,11 +117,11 @@ def _zero_point(value: Value | None, vector_of: Any = None) -> Value | None:
     expect(
         value.size == 1 or value.shape[-1:] == (value.size,) == (vector_of,), "integer product with such zero points"
     )
-    return _shaped(value, value.shape, () if value.size == 1 else (vector_of,))
+    return _shaped(value, value.shape, () if value.size == 1 else (value.size,))
 
 
 @spells(ops.integer_matmul)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     a, b, a_zero, b_zero = node.inputs
     if any(zero and zero.rank > operand.rank for operand, zero in ((a, a_zero), (b, b_zero))):
         return None
@@ -131,7 +131,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.integer_conv)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, weights, x_zero, weights_zero = node.inputs
     zeros = _zero_point(x_zero), _zero_point(weights_zero, weights.shape[0])
     attributes = window_attributes(x, weights.shape[2:], node.attributes)

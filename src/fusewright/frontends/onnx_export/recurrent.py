@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fusewright import ops
-from fusewright.frontends.onnx_export.writer import Unspellable, Writer, spells
+from fusewright.frontends.onnx_export.writer import Spelled, Unspellable, Writer, spells
 from fusewright.ir import Node
 from fusewright.ops.recurrent import recurrent, tapped_lstm
 
 
 @spells(recurrent)
-def _(writer: Writer, node: Node) -> list[Any]:
+def _(writer: Writer, node: Node) -> Spelled:
     x, input_weights, hidden_weights, bias, lengths, *rest = node.inputs
     options, (time, batch, _) = node.attributes, x.shape
     directions, _, width = hidden_weights.shape
@@ -46,7 +44,7 @@ def _(writer: Writer, node: Node) -> list[Any]:
 
 
 @spells(ops.reshape, first=True)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     """A reshape of a layer's sequence starts from the four axes that ONNX gives, and is often not needed."""
     sequence = writer.notes.get((recurrent, node.inputs[0]))
     if sequence is not None and sequence.shape == node.output.shape:
@@ -55,14 +53,14 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.transpose, first=True)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     """Lets the transpose that restores ONNX's order cancel ours."""
     sequence = writer.notes.get((recurrent, node.inputs[0]))
     return node.with_inputs([sequence]).output if sequence and sequence.type == node.inputs[0].type else None
 
 
 @spells(tapped_lstm)
-def _(writer: Writer, node: Node) -> list[Any]:
+def _(writer: Writer, node: Node) -> Spelled:
     """ONNX gives a memory only at a sequence's end, so a second copy of the batch ends where one is wanted."""
     x, input_weights, hidden_weights, bias, *states = node.inputs
     (time, batch, _), (stop, *more) = x.shape, node.attributes["after"]

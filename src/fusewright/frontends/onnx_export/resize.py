@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.frontends.onnx_export.writer import Writer, expect, spells
+from fusewright.frontends.onnx_export.writer import Spelled, Writer, expect, spells
 from fusewright.ir import Node, Value
 from fusewright.ops.resize import resize
 
@@ -40,7 +39,7 @@ def _scales(node: Node) -> Value | None:
 
 
 @spells(resize)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x, _, roi), options = node.inputs, dict(node.attributes)
     axes, sizes, coordinates = options.pop("axes"), options.pop("sizes"), options["coordinate_transformation_mode"]
     known = writer.opset >= COORDINATES_SINCE.get(coordinates, 11)
@@ -63,7 +62,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(resize)
-def upsample(writer: Writer, node: Node) -> Any:
+def upsample(writer: Writer, node: Node) -> Spelled:
     """Before opset 11 there is one rule for the places of the samples."""
     x, options, scales = node.inputs[0], node.attributes, _scales(node)
     suits = options["mode"] == "linear" or (options["mode"], options["nearest_mode"]) == ("nearest", "floor")

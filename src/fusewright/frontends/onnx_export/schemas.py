@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 
-import numpy as np
 import onnx
 
 from fusewright.errors import UnsupportedError
 from fusewright.frontends.onnx_export.steps import Unspellable
+from fusewright.frontends.onnx_import.tensors import NUMPY_TYPES, ONNX_TYPES
 from fusewright.ir import DType
 
 OLDEST_OPSET = 6
@@ -40,10 +40,9 @@ RUNTIME_GAPS = {
 
 
 def element_type(dtype: DType) -> int:
-    try:
-        return onnx.helper.np_dtype_to_tensor_dtype(dtype)
-    except (KeyError, ValueError):
-        raise UnsupportedError(f"ONNX has no dtype {dtype.name}") from None
+    if dtype not in ONNX_TYPES:
+        raise UnsupportedError(f"ONNX has no dtype {dtype.name}")
+    return ONNX_TYPES[dtype]
 
 
 @cache
@@ -90,4 +89,4 @@ def _only_dtype(formal: onnx.defs.OpSchema.FormalParameter) -> DType | None:
     name, *others = formal.types
     if others or not name.startswith("tensor("):
         return None
-    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(name[7:-1].upper())))
+    return NUMPY_TYPES[onnx.TensorProto.DataType.Value(name[7:-1].upper())]

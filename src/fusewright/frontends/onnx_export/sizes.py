@@ -7,32 +7,37 @@ from collections import ChainMap
 from collections.abc import Sequence
 from functools import reduce
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.errors import GraphError
-from fusewright.frontends.onnx_export.steps import Wire
-from fusewright.ir import Dimension, Polynomial, Symbol, Value
+from fusewright.frontends.onnx_export.steps import Attribute, Operand, Wire
+from fusewright.ir import Array, Dimension, Polynomial, Symbol, Value
 from fusewright.ir.attributes import symbols_in
 from fusewright.ir.dimensions import Atom, Call, as_atom, at_most
 
-if TYPE_CHECKING:
-    from fusewright.frontends.onnx_export.writer import Writer
+
+class Emitter(Protocol):
+    """The part of a writer that sizes are written with."""
+
+    def emit(self, op_type: str, *inputs: Operand, **attributes: Attribute) -> Wire: ...
+    def wire(self, item: Operand) -> Wire: ...
+    def value(self, wire: Wire, shape: Sequence[Dimension]) -> Value: ...
 
 
 class Sizes:
     """The sizes that one body can reach. Each is made as a scalar or a vector of one, as its reader wants it."""
 
-    def __init__(self, writer: Writer, outer: Sizes | None) -> None:
+    def __init__(self, writer: Emitter, outer: Sizes | None) -> None:
         self.writer = writer
         self.sources: ChainMap[Symbol, Value] = outer.sources.new_child() if outer else ChainMap()
         self._holders: ChainMap[Dimension, tuple[Value, int]] = outer._holders.new_child() if outer else ChainMap()
         self._made: ChainMap[tuple[Dimension, int], Value] = outer._made.new_child() if outer else ChainMap()
 
     @staticmethod
-    def vary(attribute: Any) -> bool:
+    def vary(attribute: object) -> bool:
         return bool(symbols_in(tuple(attribute) if isinstance(attribute, list) else attribute))
 
     def notice(self, value: Value) -> None:
@@ -42,10 +47,10 @@ class Sizes:
                 self._holders.setdefault(size, (value, axis))
 
     def vector(self, sizes: Sequence[Dimension]) -> Wire:
-        def holder(size: Dimension) -> Any:
+        def holder(size: Dimension) -> object:
             return int if not isinstance(size, Polynomial) else self._holders.get(size, [size])[0]
 
-        parts: list[Any] = []
+        parts: list[Operand] = []
         for source, group in groupby(sizes, holder):
             if source is int:
                 parts.append(np.array(list(group), np.int64))
@@ -75,7 +80,7 @@ class Sizes:
             self._made[size, rank] = made
         return self._made[size, rank]
 
-    def _read(self, source: Value, axes: Any) -> Wire:
+    def _read(self, source: Value, axes: Array) -> Wire:
         shape = self.writer.emit("Shape", source)
         return shape if axes.tolist() == list(range(source.rank)) else self.writer.emit("Gather", shape, axes)
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from fusewright import ops
-from fusewright.frontends.onnx_export.writer import Writer, spells
+from fusewright.frontends.onnx_export.writer import Spelled, Writer, spells
 from fusewright.ir import Dimension, Node
 from fusewright.ir.dimensions import Call, as_atom, at_most, minimum
 
@@ -44,7 +42,7 @@ def split_containing(writer: Writer, node: Node) -> tuple[int, tuple[Dimension, 
 
 
 @spells(ops.slice)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     if not (found := split_containing(writer, node)):
         return None
     axis, split, place = found
@@ -55,7 +53,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.slice)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x,), axes, spans = node.inputs, sliced_axes(node), _spans(node)
     if not axes:
         return x
@@ -94,7 +92,7 @@ def _bounds(length: Dimension, start: Dimension, size: Dimension, step: Dimensio
 
 
 @spells(ops.slice)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     """Before opset 10, Slice has no steps and only fixed bounds."""
     (x,), spans = node.inputs, _spans(node)
     for axis in sliced_axes(node):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
-from fusewright.ir import Array, DType, Type
+from onnx import AttributeProto
+
+from fusewright.ir import Array, Dimension, DType, Type, Value
 from fusewright.ir.node import serials
 
 
@@ -39,13 +41,20 @@ class Body:
     outputs: list[tuple[Wire, Type]] = field(default_factory=list)
 
 
+Operand: TypeAlias = Value | Wire | Array
+Attribute: TypeAlias = (
+    float | str | Dimension | Sequence[float | str | Dimension] | Value | Body | AttributeProto | None
+)
+"""What `emit` takes for an attribute. A value or a symbolic size needs an opset that takes it as an input."""
+
+
 @dataclass(eq=False)
 class Step:
     """One ONNX node. `captured` holds what an opaque node's subgraphs read from outside, by their names there."""
 
     op_type: str
     inputs: Sequence[Wire | None]
-    attributes: dict[str, Any]
+    attributes: Mapping[str, Attribute]
     body: Body
     name: str = ""
     domain: str = ""

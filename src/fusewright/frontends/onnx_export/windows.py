@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from fusewright import ops
-from fusewright.frontends.onnx_export.writer import Writer, expect, spells
-from fusewright.ir import Node, Shape, Value, is_float
+from fusewright.frontends.onnx_export.steps import Wire
+from fusewright.frontends.onnx_export.writer import Spelled, Writer, expect, spells
+from fusewright.ir import Array, Node, Shape, Value, is_float
 from fusewright.ir.dimensions import at_most, ceil_divide, maximum, product
 from fusewright.ops.reductions import identity_element
 from fusewright.ops.windows import pool_placement, window_counts
@@ -37,12 +38,12 @@ def _fixed(sizes: Shape) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
-def _padded(x: Value, placement: Mapping[str, Any], fill: Any = None) -> Value:
+def _padded(x: Value, placement: Mapping[str, Any], fill: Array | None = None) -> Value:
     return ops.pad(x, fill, low=(0, 0, *placement["low"]), high=(0, 0, *placement["high"]))
 
 
 @spells(ops.conv)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     x, weights, bias = node.inputs
     attributes = window_attributes(x, weights.shape[2:], node.attributes)
     if not _fixed(attributes.get("pads", ())):
@@ -51,7 +52,7 @@ def _(writer: Writer, node: Node) -> Any:
 
 
 @spells(ops.conv_transpose)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     (x, weights, bias), low, high = node.inputs, node.attributes["low"], node.attributes["high"]
     attributes = window_attributes(x, weights.shape[2:], {**node.attributes, "low": (), "high": ()})
     attributes["group"] = node.attributes["groups"]
@@ -74,7 +75,7 @@ def _placement(node: Node) -> dict[str, Any]:
     return pool_placement(node.inputs[0].shape[2:], **given)
 
 
-def _emit_pool(writer: Writer, op_type: str, node: Node, count_padding: bool = False) -> Any:
+def _emit_pool(writer: Writer, op_type: str, node: Node, count_padding: bool = False) -> Wire | None:
     (x,), placement, ceil_mode = node.inputs, _placement(node), None
     overhangs = not all(map(at_most, placement["high"], node.attributes["high"]))
     if node.attributes["ceil_mode"] and (not _fixed(placement["high"]) or (overhangs and count_padding)):
@@ -94,18 +95,18 @@ def _emit_pool(writer: Writer, op_type: str, node: Node, count_padding: bool = F
 
 
 @spells(ops.max_pool)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     return _emit_pool(writer, "MaxPool", node)
 
 
 @spells(ops.average_pool)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     padded = any(size != 0 for size in node.attributes["low"] + node.attributes["high"])
     return _emit_pool(writer, "AveragePool", node, node.attributes["count_padding"] and padded)
 
 
 @spells(ops.max_pool, ops.sum_pool)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     """On an input that is padded beforehand: ONNX's pool, or else strided slices combined along each axis in turn."""
     (x,), placement, adds = node.inputs, _placement(node), node.op is ops.sum_pool
     x = _padded(x, placement, np.array(identity_element("add" if adds else "maximum", x.dtype), x.dtype))

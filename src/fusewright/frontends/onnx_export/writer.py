@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from fusewright import ops
 from fusewright.frontends.onnx_export.definitions import expanded
 from fusewright.frontends.onnx_export.schemas import parameters_of, result_dtypes
 from fusewright.frontends.onnx_export.sizes import Sizes
-from fusewright.frontends.onnx_export.steps import Body, Step, Unspellable, Wire
+from fusewright.frontends.onnx_export.steps import Attribute, Body, Operand, Step, Unspellable, Wire
 from fusewright.frontends.onnx_export.widening import widenings
+from fusewright.frontends.onnx_import.tensors import NUMPY_TYPES
 from fusewright.ir import (
     Array,
     Dimension,
@@ -23,6 +24,7 @@ from fusewright.ir import (
     Node,
     Op,
     SequenceType,
+    Shape,
     TensorType,
     Type,
     Value,
@@ -30,7 +32,8 @@ from fusewright.ir import (
 )
 from fusewright.ir.attributes import LARGEST_COMPARED_BYTES, attribute_key
 
-Spelling = Callable[["Writer", Node], Any]
+Spelled = Operand | Sequence[Operand] | None
+Spelling = Callable[["Writer", Node], Spelled]
 SPELLINGS: dict[Op | None, list[Spelling]] = {}
 
 
@@ -50,7 +53,7 @@ def spells(*spelled: Op | None, first: bool = False) -> Callable[[Spelling], Spe
     return register
 
 
-def expect(condition: Any, lack: str) -> None:
+def expect(condition: object, lack: str) -> None:
     if not condition:
         raise Unspellable(f"there is no {lack}")
 
@@ -68,24 +71,24 @@ class Writer:
         self.notes: dict[Hashable, Any] = {}
         """For spellings that would otherwise work something out anew for each node."""
         self._wires: ChainMap[Value, Wire] = outer._wires.new_child() if outer else ChainMap()
-        self._steps: ChainMap[Hashable, Any] = outer._steps.new_child() if outer else ChainMap()
+        self._steps: ChainMap[Hashable, tuple[Wire, ...]] = outer._steps.new_child() if outer else ChainMap()
         self.functions: dict[Hashable, Body] = outer.functions if outer else {}
         self._constants: dict[Hashable, Wire] = outer._constants if outer else {}
         self._readers: dict[Value, list[Node]] = {}
         self._roots: set[Value] = set()
         self._origin = ""
 
-    def emit(self, op_type: str, *inputs: Any, **attributes: Any) -> Wire:
+    def emit(self, op_type: str, *inputs: Operand | None, **attributes: Attribute) -> Wire:
         """The output of an ONNX node. See `emit_several`."""
         return self.emit_several(op_type, 1, *inputs, **attributes)[0]
 
     def emit_several(
-        self, op_type: str, count: int, *inputs: Any, dtype: DType | None = None, **attributes: Any
+        self, op_type: str, count: int, *inputs: Operand | None, **attributes: Attribute
     ) -> tuple[Wire, ...]:
         """The outputs of an ONNX node on values, wires or arrays. Raises `Unspellable` unless the opset allows it.
 
         Attributes that are None are left out. One that this opset takes as an input moves there, and may then hold
-        symbolic sizes. `dtype` is the first output's, for ops whose inputs do not decide it.
+        symbolic sizes.
         """
         allowed, input_names = parameters_of(op_type, self.opset)
         operands, kept = list(inputs), {}
@@ -98,21 +101,27 @@ class Writer:
             else:
                 expect(name in input_names, f"{op_type} with {name}")
                 operands += [None] * (len(input_names) - len(operands))
-                operands[input_names.index(name)] = self.vector(item) if isinstance(item, (list, tuple)) else item
+                listed = isinstance(item, (list, tuple))
+                operands[input_names.index(name)] = self.vector(cast(Shape, item)) if listed else cast(Operand, item)
         while operands and operands[-1] is None:
             operands.pop()
         wires = [None if operand is None else self.wire(operand) for operand in operands]
+        dtype = NUMPY_TYPES[to] if isinstance(to := attributes.get("to"), int) else None
         dtypes = result_dtypes(op_type, self.opset, tuple(wire and wire.dtype for wire in wires), count, dtype)
         key = (op_type, count, *wires, attribute_key(kept))
         if key not in self._steps:
-            self._steps[key] = tuple(self.step(op_type, wires, kept, dtypes).outputs)
+            self._steps[key] = tuple(filter(None, self.step(op_type, wires, kept, dtypes).outputs))
         return self._steps[key]
 
     def step(
-        self, op_type: str, inputs: Sequence[Wire | None], attributes: Any, dtypes: Sequence[Any], **fields: Any
+        self,
+        op_type: str,
+        inputs: Sequence[Wire | None],
+        attributes: Mapping[str, Attribute],
+        dtypes: Sequence[DType | None],
     ) -> Step:
         """A new step, which is checked against no schema."""
-        step = Step(op_type, inputs, attributes, self.body, self._origin, **fields)
+        step = Step(op_type, inputs, attributes, self.body, self._origin)
         step.outputs = [Wire(dtype, step) for dtype in dtypes]
         return step
 
@@ -127,7 +136,7 @@ class Writer:
         self._wires[value] = wire
         return value
 
-    def wire(self, item: Value | Wire | Array) -> Wire:
+    def wire(self, item: Operand) -> Wire:
         """The wire of a value, which is written first if it is new, or of an array."""
         if isinstance(item, Wire):
             return item
@@ -212,7 +221,7 @@ class Writer:
             try:
                 if (result := spelling(self, variant)) is None:
                     continue
-                wires = [self.wire(item) for item in (result if isinstance(result, (tuple, list)) else [result])]
+                wires = [self.wire(item) for item in (result if isinstance(result, Sequence) else [result])]
                 if variant is node:
                     return wires
                 self._bind(variant.outputs, wires)
@@ -238,7 +247,7 @@ def _is_built_in_composite(op: Op) -> bool:
 
 
 @spells(ops.constant_op)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     """A large array that repeats itself along some axes is stored once, and stretched."""
     array = node.attributes["array"]
     core = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]

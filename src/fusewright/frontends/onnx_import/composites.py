@@ -36,12 +36,26 @@ def _composite(name: str) -> Op:
 
 
 COMPOSITES = {
+    "AffineGrid": _composite("affine_grid"),
+    "Celu": _composite("celu"),
+    "Col2Im": _composite("col2im"),
     "DeformConv": _composite("deform_conv"),
+    "DepthToSpace": _composite("depth_to_space"),
+    "Det": _composite("determinant"),
+    "GatherND": _composite("gather_nd"),
+    "Hardmax": _composite("hardmax"),
     "LRN": _composite("local_response_norm"),
     "MaxPool": _composite("max_pool_with_indices"),
     "MaxRoiPool": _composite("max_roi_pool"),
+    "MaxUnpool": _composite("max_unpool"),
+    "ReverseSequence": _composite("reverse_sequence"),
     "RoiAlign": _composite("roi_align"),
+    "ScatterElements": _composite("scatter_elements"),
+    "ScatterND": _composite("scatter_nd"),
+    "SpaceToDepth": _composite("space_to_depth"),
+    "ThresholdedRelu": _composite("thresholded_relu"),
 }
+"""ONNX Runtime takes at least twice as long over the parts of these as over the op."""
 
 
 def is_composite(node: OnnxNode) -> bool:

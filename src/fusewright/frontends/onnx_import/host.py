@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -17,12 +17,10 @@ from fusewright.frontends.onnx_import.schemas import schema_of
 from fusewright.frontends.onnx_import.structure import bodies, captured_names, domain_of, every_node
 from fusewright.frontends.onnx_import.tensors import SizeReader, type_of, type_proto
 from fusewright.ir import STRING, Dimension, OpaqueType, Polynomial, TensorType, Type, Value
+from fusewright.ops.control import HostFunction
 
 if TYPE_CHECKING:
     from onnx.reference import ReferenceEvaluator
-
-HostFunction = Callable[..., Sequence[object]]
-"""Maps a node's inputs to its outputs. Each is an array, a list, a dict or None."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +101,8 @@ def host_node(
 ) -> Value:
     """An opaque node of one result that stands for no node of the file."""
     names = [f"input_{position}" for position in range(len(inputs))]
-    source = Source(onnx.helper.make_node(op_type, names, ["output"], **attributes), opset)
+    listed = [onnx.helper.make_attribute(*item) for item in attributes.items()]
+    source = Source(onnx.NodeProto(op_type=op_type, input=names, output=["output"], attribute=listed), opset)
     return ops.opaque(*inputs, kind=op_type, types=[type], run=run, source=source)[0]
 
 

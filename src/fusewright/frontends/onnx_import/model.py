@@ -6,16 +6,18 @@ from collections.abc import Sequence
 
 import onnx
 
-from fusewright.errors import Error, GraphError, UnsupportedError
+from fusewright import ops
+from fusewright.errors import Error, GraphError
 from fusewright.frontends.onnx_import.conversion import convert_nodes
 from fusewright.frontends.onnx_import.files import parse
 from fusewright.frontends.onnx_import.scope import Scope
 from fusewright.frontends.onnx_import.structure import check_limits, domain_of, needed_nodes
 from fusewright.frontends.onnx_import.support import check_supported
-from fusewright.frontends.onnx_import.tensors import dtype_of, type_of
+from fusewright.frontends.onnx_import.tensors import dtype_of, rankless, type_of
 from fusewright.frontends.onnx_state import listed_state
+from fusewright.frontends.ranks import UnknownRankError
 from fusewright.frontends.selection import Shapes, check_outputs, select, sizes_fixed_by, without_unused_inputs
-from fusewright.ir import Array, Dimension, Graph, TensorType, Type, Value, symbol, unknown
+from fusewright.ir import Array, Dimension, Graph, OpaqueType, TensorType, Type, Value, symbol, unknown
 from fusewright.ir.attributes import substitute_in
 from fusewright.ir.state import state_pairs, with_state
 
@@ -53,9 +55,11 @@ def read_model(
     nodes = needed_nodes(graph.node, wanted, scope.values)
     if not keep_unknown:
         check_supported(graph, nodes, opsets, functions)
+    metadata = {**_metadata(model), "opsets": opsets}
+    _check_ranks(graph, inputs, defaults, {**metadata, "external_files": tuple(tensors.external_files)})
     convert_nodes(scope, nodes, wanted)
     results = {name: scope.values[name] for name in wanted}
-    metadata = {**_metadata(model), "opsets": opsets, "external_files": tuple(tensors.external_files)}
+    metadata["external_files"] = tuple(tensors.external_files)
     built = Graph(
         inputs,
         results,
@@ -67,6 +71,21 @@ def read_model(
     if pairs:
         return select(with_state(built, state_pairs(built)), None, outputs)
     return built if outputs is None else without_unused_inputs(built)
+
+
+def _check_ranks(
+    graph: onnx.GraphProto, inputs: Sequence[Value], defaults: dict[str, Array], metadata: dict[str, object]
+) -> None:
+    tensors = {port.name for port in graph.input if port.type.HasField("tensor_type")}
+    if not (names := tuple(x.name for x in inputs if x.name in tensors and isinstance(x.type, OpaqueType))):
+        return
+    types = [
+        type_of(port.type, lambda _: unknown()) or OpaqueType(port.type.SerializeToString()) for port in graph.output
+    ]
+    outputs = dict(zip((port.name for port in graph.output), ops.opaque(kind="Unconverted", types=types), strict=True))
+    problem = UnknownRankError(f"the input {names[0]!r} has no rank; give it one with shapes=, using None for any size")
+    problem.names, problem.interface = names, Graph(inputs, outputs, defaults=defaults, metadata={"onnx": metadata})
+    raise problem
 
 
 def _inputs(
@@ -101,9 +120,7 @@ def _input_type(port: onnx.ValueInfoProto, default: Array | None, shapes: Shapes
     if not port.type.tensor_type.elem_type:
         raise GraphError(f"the input {port.name!r} has no type")
     if port.name not in shapes:
-        raise UnsupportedError(
-            f"the input {port.name!r} has no rank; give it one with shapes=, using None for any size"
-        )
+        return rankless(dtype_of(port.type.tensor_type.elem_type))
     return TensorType(dtype_of(port.type.tensor_type.elem_type), [None for _ in shapes[port.name]])
 
 
@@ -133,6 +150,13 @@ def _metadata(model: onnx.ModelProto) -> dict[str, object]:
             port.name: tuple(map(_declared, port.type.tensor_type.shape.dim))
             for port in model.graph.output
             if port.type.tensor_type.HasField("shape")
+        },
+        "declared_shapes": {
+            port.name: tuple(
+                _declared(size) if size.HasField("dim_value") else size.dim_param or None for size in sizes.dim
+            )
+            for port in (*model.graph.output, *model.graph.input)
+            if port.type.tensor_type.HasField("shape") and (sizes := port.type.tensor_type.shape)
         },
         # Copies, since a part of a message keeps the whole of it in memory.
         "functions": tuple(onnx.FunctionProto.FromString(item.SerializeToString()) for item in model.functions),

@@ -22,7 +22,7 @@ def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
 
 
 def has_function(schema: OpSchema) -> bool:
-    return schema.has_function or schema.has_context_dependent_function
+    return schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ def _signature(schema: OpSchema) -> Signature:
     optional = OpSchema.FormalParameterOption.Optional
     formals = enumerate(schema.inputs[: schema.min_input])
     required = {position: formal.name for position, formal in formals if formal.option != optional}
-    return Signature(required, schema.max_input, {name: item.type.value for name, item in schema.attributes.items()})
+    types = {name: onnx.AttributeProto.AttributeType.Value(item.type.name) for name, item in schema.attributes.items()}
+    return Signature(required, schema.max_input, types)
 
 
 def check_signature(node: OnnxNode) -> None:

@@ -79,7 +79,9 @@ def _(node: OnnxNode, tokens: Value, segments: Value | None, *others: Value | No
     codes, mask, scales, zero_points = others[:5], others[5], others[6:11], others[11:]
     triples = zip(codes, scales, zero_points, strict=True)
     real = [table and ops.dequantize(table, scale, zero_point) for table, scale, zero_point in triples]
-    return embedding_norm(node, tokens, segments, *real, mask)[:2]
+    words, positions, segment_table, scale, shift = real
+    assert words and positions and scale and shift
+    return embedding_norm(node, tokens, segments, words, positions, segment_table, scale, shift, mask)[:2]
 
 
 @converts("GroupNorm", "SkipGroupNorm", domain=DOMAIN)

@@ -10,14 +10,14 @@ from fusewright.frontends.onnx_import.contrib.fused import plus
 from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import Value
-from fusewright.ir.dimensions import ceil_divide
+from fusewright.ir.dimensions import LARGEST_SIZE, ceil_divide
 from fusewright.ops.movement import normal_axis, replaced
 from fusewright.ops.packed import packed_matmul, unpack_bits
 from fusewright.ops.quantised import spread_blocks
 
-FLOAT4_LEVELS = np.float32([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4])
+FLOAT4_LEVELS = np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4])
 # fmt: off
-NORMAL_FLOAT4_LEVELS = np.float32([
+NORMAL_FLOAT4_LEVELS = np.array([
     -1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0,
     0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1,
 ])
@@ -63,7 +63,7 @@ def _(node: OnnxNode, table: Value, indices: Value, scales: Value, zero_points: 
     axis = normal_axis(node.integer("gather_axis", 0), table.rank)
     blocked = normal_axis(node.integer("quantize_axis", 1), table.rank)
     length, bits = table.shape[axis], node.integer("bits", 4)
-    block = node.integer("block_size", 128) or table.shape[blocked]
+    block = node.integer("block_size", 128) or LARGEST_SIZE
     indices = ops.as_dtype(indices, np.int64)
     indices = ops.where(indices < 0, indices + length, indices)
     rows = ops.clip(ops.flattened(indices), 0, length - 1)

@@ -16,7 +16,7 @@ from fusewright.ops.packed import dynamic_quantize
 from fusewright.ops.recurrent import REVERSED, USUAL_ACTIVATIONS, Cell
 
 
-def _product_with(weights: Value, scale: Value, zero_point: Value) -> Callable[[Value], Value]:
+def _product_with(weights: Value | None, scale: Value | None, zero_point: Value | None) -> Callable[[Value], Value]:
     def multiply(x: Value) -> Value:
         codes, x_scale, x_zero = dynamic_quantize(x)
         return ops.as_dtype(ops.integer_matmul(codes, weights, x_zero, zero_point), np.float32) * (x_scale * scale)

@@ -67,7 +67,7 @@ class Accumulators:
         """What the loop must collect of the body's results."""
         values = []
         for position in self._empty:
-            (element,) = listed_elements(results[position]) or ()
+            (element,) = listed_elements(results[position]) or []
             if not (varying := self._varying_axes(element.shape)):
                 values.append(element)
             else:

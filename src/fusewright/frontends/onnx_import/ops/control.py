@@ -106,7 +106,7 @@ def _scan(
 
 def _batched_scan(
     node: OnnxNode, lengths: Value | None, states: Sequence[Value], sequences: Sequence[Value]
-) -> Converted:
+) -> Sequence[Value]:
     """In opset 8 every operand has a leading batch axis, and each row may have a length of its own."""
     batch, longest = sequences[0].shape[:2]
     directions = node.integers("directions", (0,) * len(sequences))

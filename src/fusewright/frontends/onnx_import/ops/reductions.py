@@ -103,9 +103,9 @@ def _running(x: Value, axis: int, *, combiner: str, exclusive: bool, reverse: bo
 
 @converts("CumSum", "CumProd")
 def cumulative(node: OnnxNode, x: Value, axis: Value) -> Value:
-    options = {name: node.flag(name) for name in ("exclusive", "reverse")}
     combiner = "add" if node.op_type == "CumSum" else "multiply"
-    return along_any_axis(node, partial(_running, combiner=combiner, **options), x, axis)
+    running = partial(_running, combiner=combiner, exclusive=node.flag("exclusive"), reverse=node.flag("reverse"))
+    return along_any_axis(node, running, x, axis)
 
 
 SOFTMAXES = {"Softmax": ops.softmax, "LogSoftmax": ops.log_softmax}

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusewright import ops
-from fusewright.errors import GraphError
 from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import Value
@@ -60,17 +59,8 @@ def _(node: OnnxNode, boxes: Value, scores: Value, *options: Value | None) -> Va
         None if option is None or option.size == 0 else ops.reshape(option, shape=())
         for option in (*options, None, None, None)[:3]
     )
-    if scores.rank != 3:
-        raise GraphError(f"the scores must be [batch, classes, boxes], not {scores.type}")
-    boxes = ops.assume_shape(boxes, shape=(scores.shape[0], scores.shape[2], 4))
-    first, second = ops.slice_axis(boxes, 2, 0, 2), ops.slice_axis(boxes, 2, 2, 4)
-    if node.flag("center_point_box"):
-        edges = first - second / 2, first + second / 2
-    else:
-        edges = ops.minimum(first, second), ops.maximum(first, second)
-    corners = [ops.gather(edge, np.int64(axis), axis=2) for edge in edges for axis in (0, 1)]
     limit, overlap = limit or ops.constant(0, np.int64), overlap or ops.constant(0, boxes.dtype)
-    return selection.non_max_suppression(corners, scores, limit, overlap, threshold)
+    return selection.suppress_boxes(boxes, scores, limit, overlap, threshold, node.flag("center_point_box"))
 
 
 @converts("OneHot")

@@ -209,7 +209,7 @@ class Split:
         total = x.shape[self.axis]
         if (lengths < 1 - lengths.ndim).any() or (lengths.ndim and lengths.sum() != total):
             raise InputError(f"an axis of {total} cannot be split into the lengths {lengths.tolist()}")
-        ends = lengths.cumsum() if lengths.ndim else np.arange(lengths, total + lengths, lengths)
+        ends = lengths.cumsum() if lengths.ndim else np.arange(0, total, int(lengths)) + lengths
         return [np.split(x, ends, self.axis)[:-1]]
 
 

@@ -1,0 +1,155 @@
+"""Models that compile when they are called, because their ONNX file says too little or too much about its inputs."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fusewright.errors import Error, InputError
+from fusewright.frontends.ranks import UnknownRankError
+from fusewright.frontends.selection import Shapes
+from fusewright.ir import Array, Dimension, Polynomial, TensorType
+from fusewright.targets.model import Model, Signature
+from fusewright.targets.state.model import StatefulModel
+
+LARGEST_KEPT_BYTES = 2**24
+"""Few models ever meet two lengths of one name, so a larger file is not held in memory just for that."""
+
+Feed = Mapping[str, ArrayLike]
+Results = dict[str, Array]
+
+
+class Compiler(Protocol):
+    def __call__(self, source: object, *, shapes: Shapes | None) -> Model: ...
+
+
+def compile_flexibly(source: object, shapes: Shapes | None, compiler: Compiler, has_rules: bool) -> Model:
+    """`compiler(source)`, also where an input has no rank, or where axes of one name are fed different sizes."""
+    try:
+        model = compiler(source, shapes=shapes)
+    except UnknownRankError as problem:
+        signature = Signature.of(problem.interface)
+        return ModelByRank(signature, problem.names, Recipe.of(source, signature, shapes, compiler, keep=True))
+    sizes = [size for type in model.inputs.values() if isinstance(type, TensorType) for size in type.shape]
+    named = [size for size in sizes if isinstance(size, Polynomial)]
+    rereadable = isinstance(source, (str, os.PathLike, bytes)) or type(source).__name__ == "ModelProto"
+    if (
+        len({*named}) == len(named)
+        or not rereadable
+        or "onnx" not in model.metadata
+        or isinstance(model, StatefulModel)
+    ):
+        return model
+    return ModelWithSharedNames(model, Recipe.of(source, model.signature, shapes, compiler), has_rules)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return ((status := path.stat()).st_size, status.st_mtime_ns) if path.is_file() else None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What it takes to compile again. `source` is a copy of the model, or a path whose files have these `stamps`."""
+
+    source: object
+    stamps: dict[Path, tuple[int, int] | None]
+    shapes: Shapes
+    compiler: Compiler
+
+    @classmethod
+    def of(
+        cls, source: object, signature: Signature, shapes: Shapes | None, compiler: Compiler, keep: bool = False
+    ) -> Recipe:
+        shapes = copy.deepcopy(shapes or {})
+        if not isinstance(source, (str, os.PathLike)):
+            return cls(copy.deepcopy(source), {}, shapes, compiler)
+        path, external = Path(source).absolute(), signature.metadata["onnx"]["external_files"]
+        if not external and (keep or path.stat().st_size <= LARGEST_KEPT_BYTES):
+            return cls(path.read_bytes(), {}, shapes, compiler)
+        return cls(path, {file: _stamp(file) for file in (path, *external)}, shapes, compiler)
+
+    def checked_source(self) -> object:
+        for path, stamp in self.stamps.items():
+            if _stamp(path) != stamp:
+                raise Error(f"these inputs need another compile, but {path} has changed or gone since the first")
+        return self.source
+
+
+class ModelByRank(Model):
+    """It compiles once for each combination of ranks in which the inputs of these `names` are given."""
+
+    def __init__(self, signature: Signature, names: tuple[str, ...], recipe: Recipe) -> None:
+        super().__init__(signature, self._run)
+        self._names, self._recipe, self._lock = names, recipe, threading.Lock()
+        self._compiled: dict[tuple[int, ...], Model] = {}
+
+    def _run(self, feed: Feed) -> Results:
+        if not isinstance(feed, Mapping) or not all(name in feed for name in self._names):
+            raise InputError(f"expected a dict with the inputs {list(self.inputs)}")
+        ranks = tuple(np.ndim(feed[name]) for name in self._names)
+        if ranks not in self._compiled:
+            with self._lock:
+                self._compiled[ranks] = self._compiled.get(ranks) or self._compile(ranks)
+        return self._compiled[ranks].run(feed)
+
+    def _compile(self, ranks: tuple[int, ...]) -> Model:
+        shapes = {**self._recipe.shapes, **{name: [None] * rank for name, rank in zip(self._names, ranks, strict=True)}}
+        model = compile_flexibly(self._recipe.checked_source(), shapes, self._recipe.compiler, False)
+        if isinstance(model, StatefulModel):
+            raise Error(f"a model with state needs shapes= for {list(self._names)}, which have no rank")
+        self.host_nodes = model.host_nodes
+        return model
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ModelByRank, (self.signature, self._names, self._recipe)
+
+
+class ModelWithSharedNames(Model):
+    """Axes of one name are compiled as one size. If a call gives them different sizes, a second compile serves it."""
+
+    def __init__(self, compiled: Model, recipe: Recipe, has_rules: bool = False) -> None:
+        super().__init__(compiled.signature, self._run, compiled.host_nodes)
+        self.compiled, self._recipe, self._has_rules, self._lock = compiled, recipe, has_rules, threading.Lock()
+        self._unrelated: Model | None = None
+
+    def _run(self, feed: Feed) -> Results:
+        try:
+            return self.compiled.run(feed)
+        except InputError:
+            if not isinstance(feed, Mapping) or not self._has_unequal_namesakes(feed):
+                raise
+        from fusewright.frontends.onnx_import.model import read_model
+
+        with self._lock:
+            if self._unrelated is None:
+                graph = read_model(self._recipe.checked_source(), shapes=self._recipe.shapes, name_sizes=False)
+                self._unrelated = self._recipe.compiler(graph, shapes=None)
+        return self._unrelated.run(feed)
+
+    def _has_unequal_namesakes(self, feed: Feed) -> bool:
+        sizes: dict[Dimension, int] = {}
+        return any(
+            isinstance(declared, Polynomial) and sizes.setdefault(declared, size) != size
+            for name, type in self.inputs.items()
+            if isinstance(type, TensorType)
+            for declared, size in zip(type.shape, getattr(feed.get(name), "shape", ()), strict=False)
+        )
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.compiled, name)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A user's rules may not pickle, so a model that has them travels without its second compile."""
+        return (_itself, (self.compiled,)) if self._has_rules else (type(self), (self.compiled, self._recipe))
+
+
+def _itself(model: Model) -> Model:
+    return model
