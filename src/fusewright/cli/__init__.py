@@ -63,7 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # Importing only the command that was asked for keeps the start quick.
     for name in [name for name in arguments[:1] if name in modules] or modules:
         module = importlib.import_module(f"{commands.__name__}.{modules[name]}")
-        app.command(name)(_with_groups_spread(getattr(module, modules[name])))
+        command = _with_groups_spread(getattr(module, modules[name]))
+        app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(command)
     try:
         app(arguments, prog_name="fusewright")
     except (Error, OSError, MemoryError) as problem:
