@@ -32,7 +32,7 @@ def main(folder):
     pictures, labels = load_digits(return_X_y=True)
     pictures = (pictures / 16).astype(np.float32)
     model = trained_model(pictures[:-SHOWN], labels[:-SHOWN])
-    quantised = fw.quantize(model, [{"picture": picture[None]} for picture in pictures[:100]])
+    quantised = fw.quantize(model, [{"picture": picture[None]} for picture in pictures[:100]], max_error=None)
     emitted = fw.emit_c(quantised, folder, name="digits", cpu="cortex-m4")
     print(f"{emitted.arena_bytes} bytes of arena, {emitted.constant_bytes} of constants")
 

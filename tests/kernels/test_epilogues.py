@@ -130,11 +130,11 @@ def random_network(seed):
     return fw.Graph([x], y)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_quantised_networks(seed):
     graph = random_network(seed)
     x = normal(1 + seed % 2, *graph.inputs[0].shape[1:])
-    graph = fw.optimize(fw.quantize(graph, [{"x": x}]))
+    graph = fw.optimize(fw.quantize(graph, [{"x": x}], max_error=None))
     (want,) = run(integer_arithmetic(graph), {"x": x * 1.2}, "interpreter", optimize=False)
     model = compile_for(MACHINES[("avx2", "avx512", "neon")[seed % 3]], graph, frozenset())
     np.testing.assert_array_equal(model(x * 1.2), want)

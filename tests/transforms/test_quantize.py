@@ -1,5 +1,7 @@
 """Calibration, the report, and accuracy beside ONNX Runtime's quantiser."""
 
+import tracemalloc
+
 import numpy as np
 import onnx
 import pytest
@@ -153,3 +155,119 @@ def test_biases_undo_the_rounding_of_a_channel_that_hardly_varies():
     graph = fw.Graph([x], ops.conv(uneven, np.float32([0.01, 5]).reshape(2, 1, 1, 1), np.zeros(2, "f4"), groups=2))
     got = run(fw.quantize(graph, samples(4, 0, x.shape)), samples(1, 9, x.shape)[0], "cpu")[0]
     np.testing.assert_allclose(got[0, 1], 2, atol=0.03)
+
+
+def relative_error(graph, quantised, feed):
+    want, got = (run(item, feed, "interpreter", optimize=False)[0] for item in (graph, quantised))
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def layers_of(graph):
+    return {layer.name: layer for layer in graph.metadata["quantisation_report"]}
+
+
+UNEVEN = np.geomspace(0.003, 30, 32, dtype=np.float32)
+
+
+@pytest.mark.parametrize("second", ["conv", "depthwise", "transposed", "dense"])
+def test_channels_are_equalised_with_no_further_node(second):
+    """The second layer reads most of its result from channels that one scale would round to zero."""
+    x = ops.input("x", [4, 3, 12, 12])
+    if second == "dense":
+        y = ops.relu(x @ (normal(12, 32) * UNEVEN) + UNEVEN) @ (normal(32, 8) / UNEVEN[:, None])
+    else:
+        y = ops.max_pool(ops.relu(ops.conv(x, normal(32, 3, 3, 3) * UNEVEN.reshape(-1, 1, 1, 1), UNEVEN)), window=2)
+        weights = normal(32, 1 if second == "depthwise" else 8, 3, 3) / UNEVEN.reshape(-1, 1, 1, 1)
+        if second == "conv":
+            y = ops.conv(y, weights.swapaxes(0, 1), low=1)
+        else:
+            y = ops.conv(y, weights, groups=32) if second == "depthwise" else ops.conv_transpose(y, weights, strides=2)
+    quantised = fw.quantize(graph := fw.Graph([x], y), samples(4, 0), max_error=None)
+    assert ops.multiply not in {node.op for node in quantised.nodes}
+    assert relative_error(graph, quantised, samples(1, 99)[0]) < 0.15
+
+
+def test_offsets_and_sizes_are_evened_out_after_a_float_layer():
+    x = ops.input("x", [40, 32])
+    hidden = ops.tanh(named("first", lambda: x @ (normal(32, 32) / 6))) * UNEVEN[::-1] ** 0.25 + normal(32) * 20
+    weights = normal(32, 32, seed=1) / UNEVEN[::-1, None] ** 0.25
+    y = named("second", lambda: hidden @ weights - normal(32) * 20 @ weights)
+    quantised = fw.quantize(graph := fw.Graph([x], y), samples(8, 0, x.shape))
+    report = quantised.metadata["quantisation_report"]
+    assert report.error_before > 0.1 and layers_of(quantised)["second"].quantised
+    assert relative_error(graph, quantised, samples(1, 99, x.shape)[0]) < 0.05
+
+
+def fragile_network(ending=lambda x: x):
+    """The fragile layer takes the difference of two nearly equal channels."""
+    x, common = ops.input("x", [40, 32]), normal(32, 32) / 6
+    pairs = np.concatenate([common, common + normal(32, 32, seed=1) / 300], 1)
+    hidden = ops.tanh(named("/block/fragile", lambda: x @ pairs))
+    hidden = (ops.slice_axis(hidden, 1, 0, 32) - ops.slice_axis(hidden, 1, 32, 64)) * 50
+    robust = named("/head/robust", lambda: hidden @ ops.constant(normal(32, 32, seed=2), name="head.weight"))
+    return fw.Graph([x], ending(robust))
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    return fw.quantize(fragile_network(), samples(8, 0, (40, 32)))
+
+
+def test_the_sensitive_layer_is_left_in_float(mixed):
+    report, layers = mixed.metadata["quantisation_report"], layers_of(mixed)
+    assert [(layers[name].form, layers[name].share) for name in ("/block/fragile", "/head/robust")] == [
+        ("float", 0),
+        ("int8", 1),
+    ]
+    assert "alone in int8" in layers["/block/fragile"].reason
+    unseen = relative_error(fragile_network(), mixed, samples(1, 99, (40, 32))[0])
+    assert report.error_before > 0.2 and report.error_after == pytest.approx(unseen, rel=0.3) and unseen < 0.05
+    assert report.bytes_before - report.bytes_after == pytest.approx(3 * 32 * 32, rel=0.2)
+
+
+def test_onnxruntime_runs_a_mixed_model_alike(mixed, tmp_path):
+    fw.save(mixed, tmp_path / "model.onnx")
+    (feed,) = samples(1, 99, (40, 32))
+    assert_close(run_onnxruntime(tmp_path / "model.onnx", feed)[0], run(mixed, feed, "cpu")[0], 0.01)
+
+
+def test_a_label_is_judged_by_its_scores():
+    quantised = fw.quantize(fragile_network(lambda x: ops.argmax(x, axis=1)), samples(4, 0, (40, 32)))
+    assert not layers_of(quantised)["/block/fragile"].quantised
+
+
+def test_an_error_that_no_layer_can_meet_gives_the_float_answers():
+    quantised = fw.quantize(fragile_network(), samples(2, 0, (40, 32)), max_error=1e-4)
+    assert not any(layer.quantised for layer in layers_of(quantised).values())
+    assert relative_error(fragile_network(), quantised, samples(1, 99, (40, 32))[0]) < 1e-4
+
+
+@pytest.mark.parametrize("pattern", ["/head/robust", "head*", ["*.weight"]])
+def test_layers_are_excluded_by_name(pattern):
+    layers = layers_of(fw.quantize(fragile_network(), samples(1, 0, (40, 32)), max_error=None, exclude=pattern))
+    assert layers["/block/fragile"].quantised and layers["/head/robust"].reason == "it is excluded"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"exclude": ["head*", "/head/robot"]}, "no node matches '/head/robot'.*did you mean '/head/robust'"),
+        ({"exclude": [3]}, "names of nodes"),
+        ({"max_error": 0}, "positive"),
+        ({"max_error": float("nan")}, "positive"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(fw.Error, match=message):
+        fw.quantize(fragile_network(), samples(1, 0, (40, 32)), **options)
+
+
+def test_samples_are_not_held_in_memory():
+    x = ops.input("x", [1024, 64])
+    graph, sample = fw.Graph([x], x @ normal(64, 4)), normal(1024, 64)
+    fw.quantize(graph, [{"x": sample}])
+    tracemalloc.start()
+    fw.quantize(graph, ({"x": sample + number / 100} for number in range(100)))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 40 * sample.nbytes

@@ -63,7 +63,9 @@ class Quantisation:
         """The finest that has a code for zero and covers the range, which must hold zero, to half a step."""
         limits, width = ml_dtypes.iinfo(dtype), np.subtract(high, low, dtype=np.float64)
         scale = np.where(width > 1e-30, width / (limits.max - limits.min), 1).astype(np.float32)
-        return Quantisation(scale, np.asarray(limits.min - np.rint(low / scale.astype(np.float64))).astype(dtype))
+        return Quantisation(
+            scale, np.asarray(limits.min - np.rint(np.divide(low, scale, dtype=np.float64))).astype(dtype)
+        )
 
     @staticmethod
     def of(node: Node | None) -> Quantisation | None:

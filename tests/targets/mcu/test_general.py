@@ -86,7 +86,7 @@ def test_a_quantised_model_has_only_integers_and_the_answers_of_the_cpu(build, t
     y = ops.relu(y + ops.conv(y, normal(8, 1, 3, 3), groups=8, low=1, high=1))
     y = ops.softmax(ops.reduce_mean(y, axes=(2, 3)) @ (normal(8, 5) / 20) + normal(5))
     samples = [{"x": normal(*x.shape, seed=seed)} for seed in range(4)]
-    fw.save(fw.quantize(fw.Graph([x], y), samples), path := tmp_path / "int8.onnx")
+    fw.save(fw.quantize(fw.Graph([x], y), samples, max_error=None), path := tmp_path / "int8.onnx")
     model, reference = build(path, tmp_path), fw.compile(path)
     (source,), (result,) = model.emitted.inputs, model.emitted.outputs
     assert "float" not in model.emitted.source
@@ -127,7 +127,9 @@ ENDINGS = {
 @pytest.mark.parametrize("name", ENDINGS)
 def test_however_a_quantised_model_ends_its_integers_are_the_answers_of_the_cpu(name, tmp_path):
     x, sample = ops.input("x", (1, 3, 4, 4)), normal(1, 3, 4, 4)
-    fw.save(fw.quantize(fw.Graph([x], ENDINGS[name](x)), [{"x": sample}]), path := tmp_path / "int8.onnx")
+    fw.save(
+        fw.quantize(fw.Graph([x], ENDINGS[name](x)), [{"x": sample}], max_error=None), path := tmp_path / "int8.onnx"
+    )
     model = on_host(path, tmp_path)
     (source,), (result,) = model.emitted.inputs, model.emitted.outputs
     steps = np.clip(np.rint(sample / np.float32(source.scale)) + source.zero_point, -128, 127).astype(np.int8)

@@ -27,12 +27,13 @@ def quantize(
     seed: options.Seed = 0,
 ) -> None:
     """Calibrate on samples, and save an int8 model as QDQ ONNX."""
-    from fusewright.transforms.quantize import quantize_with_report
+    from fusewright.transforms.quantize import quantize as quantize_graph
 
     graph = source.load()
     random = (sample_inputs(graph, seed + number) for number in range(RANDOM_SAMPLES))
     samples = list(read_samples(graph, inputs) if inputs else random)
-    result, layers = quantize_with_report(graph, samples)
+    result = quantize_graph(graph, samples)
+    layers = result.metadata["quantisation_report"]
     if output:
         api.save(result, output)
     if json:

@@ -67,7 +67,7 @@ class Scaled(Quantisation):
         return ops.dequantize(self.centred(), self.scale.astype(np.float32))
 
 
-def in_int32(steps: Value, scale: Array, bound: float, error: float = 0.0) -> Scaled:
+def in_int32(steps: Value, scale: Array, bound: float, error: Array | float = 0.0) -> Scaled:
     need(bound <= LARGEST_SUM and np.all(scale > 1e-36))
     return Scaled(compact(scale), np.zeros((), np.int32), steps, int(bound), float(error))
 

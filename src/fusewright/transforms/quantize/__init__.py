@@ -1,71 +1,51 @@
-"""Static quantisation: int8 weights with a scale for each channel, and int8 activations."""
+"""Quantisation of a float graph, for speed and size."""
 
 from __future__ import annotations
 
-import copy
+import tempfile
 from collections.abc import Iterable, Mapping
-from typing import Any
+from numbers import Real
 
 from fusewright.errors import InputError
-from fusewright.evaluate import prepare_inputs
-from fusewright.ir import Array, Graph, Node, Value
+from fusewright.ir import Graph
 from fusewright.rules import optimize
-from fusewright.transforms.quantize.calibration import Range, gather_statistics, least_error_ranges
-from fusewright.transforms.quantize.drift import FEWEST_SAMPLES, measure_drifts
-from fusewright.transforms.quantize.insertion import Candidate, insert_quantisation
-from fusewright.transforms.quantize.plan import Plan
-from fusewright.transforms.quantize.report import Layer, describe_layers, measure_errors
+from fusewright.transforms.quantize.exclusion import excluded_names, with_named_nodes
+from fusewright.transforms.quantize.samples import Feed, Samples
+from fusewright.transforms.quantize.static import quantize_statically
+from fusewright.transforms.quantize.successive_calls import with_state_filled
 
-Samples = Iterable[Mapping[str, Any]]
-
+MAX_ERROR = 0.05
 PER_CHANNEL_OPSET = 13
 
 
-def quantize(graph: Graph, samples: Samples) -> Graph:
-    """An int8 graph, calibrated on `samples`, with a list of `Layer` in `metadata["quantisation_report"]`."""
-    return quantize_with_report(graph, samples)[0]
+def quantize(
+    graph: Graph, samples: Iterable[Feed], *, max_error: float | None = MAX_ERROR, exclude: Iterable[str] | str = ()
+) -> Graph:
+    """An int8 graph, calibrated on `samples`, with a `Report` in `metadata["quantisation_report"]`.
 
-
-def quantize_with_report(graph: Graph, samples: Samples) -> tuple[Graph, list[Layer]]:
-    """The quantised graph, and each layer's error against the float one on the samples."""
+    Layers are left in float until the relative error of each output is within `max_error`. With None, all that can
+    work on integers does. `exclude` names nodes to leave in float, and may use `*` and `?`.
+    """
     if not isinstance(graph, Graph):
         raise InputError(f"quantising needs a graph from fusewright.load, not {type(graph).__name__}")
-    if isinstance(samples, Mapping) or not isinstance(samples, Iterable):
+    if max_error is not None and not (isinstance(max_error, Real) and max_error > 0):
+        raise InputError(
+            f"max_error must be a positive number, or None for a model that is all integers, not {max_error!r}"
+        )
+    if isinstance(samples, (Mapping, str)) or not isinstance(samples, Iterable):
         raise InputError("the samples must be an iterable of input dicts")
-    # A generator may fill the same buffers again, and the samples are read more than once.
-    feeds = [_copied(graph, sample) for sample in samples]
-    if not feeds:
-        raise InputError("quantising needs at least one sample")
-    graph = optimize(graph)
-    statistics = gather_statistics(graph, feeds)
-    plan = Plan(graph, statistics)
-    whole = {value: (statistics[value].low, statistics[value].high) for value in plan.range_sources.values()}
-    # Clipping rare values helps most models, but some depend on exactly those. The outputs decide.
-    choices = whole, least_error_ranges(graph, feeds, whole)
-    candidates = [insert_quantisation(plan, statistics, ranges, {}) for ranges in choices]
-
-    def output_error(trial: tuple[Any, Candidate, Mapping[Value, float]]) -> float:
-        return sum(trial[2].get(value, 0) for value in graph.outputs.values())
-
-    best = min(zip(choices, candidates, measure_errors(graph, candidates, feeds), strict=True), key=output_error)
-    if len(feeds) >= FEWEST_SAMPLES and (drifts := measure_drifts(graph, best[1], feeds)):
-        steadied = insert_quantisation(plan, statistics, best[0], drifts)
-        best = min(best, (best[0], steadied, measure_errors(graph, [steadied], feeds)[0]), key=output_error)
-    _, (result, *_), errors = best
-    layers = describe_layers(plan, errors)
-    return result.replace(metadata={**_with_per_channel_opset(result.metadata), "quantisation_report": layers}), layers
+    graph = with_named_nodes(graph)
+    excluded = excluded_names(graph, exclude)
+    graph = with_named_nodes(optimize(graph), graph)
+    with tempfile.TemporaryFile() as file:
+        stored = Samples(graph, with_state_filled(graph, samples), file)
+        result, report = quantize_statically(graph, stored, excluded, max_error)
+    return _with_opset(result.replace(metadata={**result.metadata, "quantisation_report": report}), PER_CHANNEL_OPSET)
 
 
-def _with_per_channel_opset(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A graph is saved in the opset of its source, and older ones cannot say that weights are quantised by channel."""
-    opsets = metadata.get("onnx", {}).get("opsets", {})
-    if opsets.get("", PER_CHANNEL_OPSET) >= PER_CHANNEL_OPSET:
-        return metadata
-    return {**metadata, "onnx": {**metadata["onnx"], "opsets": {**opsets, "": PER_CHANNEL_OPSET}}}
-
-
-def _copied(graph: Graph, sample: Mapping[str, Any]) -> dict[str, Any]:
-    arguments, _ = prepare_inputs(graph, sample)
-    return {
-        value.name: copy.copy(item) for value, item in zip(graph.inputs, arguments, strict=True) if value.name in sample
-    }
+def _with_opset(graph: Graph, least: int) -> Graph:
+    """A graph is saved in the opset of its source, and older ones cannot say how these weights are quantised."""
+    source = graph.metadata.get("onnx", {})
+    if source.get("opsets", {}).get("", least) >= least:
+        return graph
+    return graph.replace(metadata={**graph.metadata, "onnx": {**source, "opsets": {**source["opsets"], "": least}}})

@@ -3,82 +3,99 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
-from fusewright import ops
-from fusewright.errors import InputError
-from fusewright.evaluate import interpret
-from fusewright.ir import Array, Graph, TensorType, Value
+from fusewright.ir import Array, Value
+from fusewright.transforms.quantize.samples import Observer, Samples
 
-Feeds = Sequence[Mapping[str, Any]]
-Range = tuple[float, float]
+Range: TypeAlias = tuple[float, float]
 BINS = 2048
+MOST_COUNTED = 2**19
+"""About so many elements of a tensor in one sample go into its histogram."""
 SHARES = np.linspace(1, 0.3, 29)
 """The parts of a range's ends that are tried."""
 
 
-@dataclass
-class Statistics:
-    """The range always holds zero. `means` has, for some axes, the mean at each position along that axis."""
+@dataclass(frozen=True)
+class Channels:
+    """For each channel of a tensor: its extremes, and the sums of its `count` values and of their squares."""
 
-    low: float = 0.0
-    high: float = 0.0
-    means: dict[int, Array] = field(default_factory=dict)
+    low: Array
+    high: Array
+    total: Array
+    squares: Array
+    count: int
+
+    @staticmethod
+    def of(array: Array, axis: int) -> Channels:
+        others = tuple(other for other in range(array.ndim) if other != axis)
+        with np.errstate(all="ignore"):
+            sums = array.sum(others, np.float64), np.square(array).sum(others, np.float64)
+        return Channels(array.min(others), array.max(others), *sums, array.size // array.shape[axis])
+
+    def __or__(self, other: Channels) -> Channels:
+        extremes = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        with np.errstate(all="ignore"):
+            return Channels(*extremes, self.total + other.total, self.squares + other.squares, self.count + other.count)
 
     @property
-    def finite(self) -> bool:
-        return math.isfinite(self.high - self.low)
+    def mean(self) -> Array:
+        return self.total / self.count
+
+    @property
+    def variance(self) -> Array:
+        return np.maximum(self.squares / self.count - self.mean**2, 0)
 
 
-def is_activation(value: Value) -> bool:
-    return isinstance(value.type, TensorType) and value.dtype == np.float32 and value.constant is None
+@dataclass(frozen=True)
+class Statistics:
+    ranges: dict[Value, Range]
+    """Each holds zero."""
+    inner_ranges: dict[Value, Range]
+    """The same, less the sample that sets each end."""
+    sizes: dict[Value, float]
+    """The mean number of elements."""
+    channels: dict[tuple[Value, int], Channels]
+    """By value and axis."""
+
+    def is_finite(self, value: Value) -> bool:
+        low, high = self.ranges.get(value, (0, 0))
+        return math.isfinite(high - low)
 
 
-def gather_statistics(graph: Graph, feeds: Feeds) -> dict[Value, Statistics]:
-    statistics: dict[Value, Statistics] = defaultdict(Statistics)
-    summed_axes: dict[Value, set[int]] = defaultdict(set)
-    for node in graph.nodes:
-        if node.op in (ops.conv, ops.matmul) and node.inputs[1].constant is not None:
-            summed_axes[node.inputs[0]].add(1 if node.op is ops.conv else node.inputs[0].rank - 1)
-
-    def observe(value: Value, array: Any) -> None:
-        if not is_activation(value) or not array.size:
-            return
-        if value.node is None and np.isnan(array).any():
-            raise InputError(f"a sample of the input {value.name!r} holds NaN")
-        seen = statistics[value]
-        seen.low, seen.high = float(array.min(initial=seen.low)), float(array.max(initial=seen.high))
-        for axis in summed_axes[value] if seen.finite else ():
-            mean = array.mean(tuple(other for other in range(array.ndim) if other != axis), np.float64)
-            seen.means[axis] = seen.means.get(axis, 0) + mean / len(feeds)
-
-    for feed in feeds:
-        interpret(graph, feed, observe)
-    return statistics
+def gather_statistics(observe: Observer, samples: Samples, axes: set[tuple[Value, int]]) -> Statistics:
+    """Of all that is observed, and by channel along these axes of some values."""
+    found = Statistics({}, {}, {}, {})
+    for feed in samples.read("Measuring ranges"):
+        arrays = observe(feed)
+        for value, array in arrays.items():
+            seen = [found.ranges.get(value, (0, 0)), found.inner_ranges.get(value, (0, 0))]
+            lows, highs = np.sort([*seen, (array.min(initial=0), array.max(initial=0))], 0).T.tolist()
+            found.ranges[value], found.inner_ranges[value] = (lows[0], highs[2]), (lows[1], highs[1])
+            found.sizes[value] = found.sizes.get(value, 0) + array.size / len(samples)
+        for value, axis in axes:
+            if arrays[value].size:
+                before, new = found.channels.get((value, axis)), Channels.of(arrays[value], axis)
+                found.channels[value, axis] = before | new if before else new
+    return found
 
 
-def grid_for(low: Any, high: Any) -> tuple[Any, Any]:
-    """The scale and zero point of the finest int8 grid that holds zero and covers the range to half a step."""
-    scale = np.where(high - low > 1e-30, (high - low) / 255, 1).astype(np.float32)
-    return scale, (np.rint(-low / scale) - 128).astype(np.int8)
-
-
-def least_error_ranges(graph: Graph, feeds: Feeds, whole: Mapping[Value, Range]) -> dict[Value, Range]:
-    """The parts of the `whole` ranges for which rounding and clipping together have the least squared error."""
-    counts = {value: np.zeros(BINS) for value, (low, high) in whole.items() if high > low}
-
-    def observe(value: Value, array: Any) -> None:
-        if value in counts:  # Zeros are always exact.
-            counts[value] += np.histogram(array[array != 0].astype(np.float64), BINS, whole[value])[0]
-
-    for feed in feeds:
-        interpret(graph, feed, observe)
-    return {value: _best_range(counts[value], *ends) if value in counts else ends for value, ends in whole.items()}
+def least_error_ranges(observe: Observer, samples: Samples, full: Mapping[Value, Range]) -> dict[Value, Range]:
+    """The parts of the `full` ranges for which rounding and clipping together have the least squared error."""
+    counts = {value: np.zeros(BINS) for value, (low, high) in full.items() if high - low > 1e-30}
+    for feed in samples.read("Choosing ranges"):
+        arrays = observe(feed)
+        for value, histogram in counts.items():
+            (low, high), array = full[value], arrays[value].ravel()
+            width = np.float32((high - low) / (BINS - 0.01))
+            part = array[:: (stride := array.size // MOST_COUNTED | 1)]
+            bins = (part / width - np.float32(low) / width).astype(np.int16).clip(0, BINS - 1)
+            histogram += np.bincount(bins, part != 0, BINS) * stride  # Zeros are always exact.
+    return {value: _best_range(counts[value], *ends) if value in counts else ends for value, ends in full.items()}
 
 
 def _best_range(counts: Array, low: float, high: float) -> Range:

@@ -1,22 +1,13 @@
-"""How far each layer of a quantised graph is from the float one."""
+"""What quantisation did to each layer and to the whole model."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
-import numpy as np
+import ml_dtypes
 
-from fusewright import ops
-from fusewright.evaluate import interpret
-from fusewright.ir import Array, Graph, Value
-from fusewright.transforms.quantize.calibration import Feeds, is_activation
-from fusewright.transforms.quantize.insertion import Candidate
-from fusewright.transforms.quantize.plan import Plan, activations, moves_elements
+from fusewright.ir import Graph, Node, subgraphs
 
 
 @dataclass(frozen=True)
@@ -30,41 +21,35 @@ class Layer:
     """The RMS error of its result over the RMS of the float result. It includes that of the layers before."""
     reason: str
     """Why it is left in float, if it is."""
+    form: str
+    share: float
+    """The part of the outputs' squared error that its own rounding causes. The shares add up to 1."""
+
+    @staticmethod
+    def of(node: Node, form: str | None, reason: str, error: float = 0, share: float = 0) -> Layer:
+        """Without a `form`, it is left in float."""
+        return Layer(node.origins[0], node.op.name, form is not None, error, reason, form or "float", share)
 
 
-def measure_errors(graph: Graph, candidates: Sequence[Candidate], feeds: Feeds) -> list[dict[Value, float]]:
-    """For each candidate, the relative error of each float value."""
-    expected: dict[Value, Array] = {}
-    totals: list[dict[Value, Array]] = [defaultdict(partial(np.zeros, 2)) for _ in candidates]
+class Report(list[Layer]):
+    """The layers, with figures for the whole model. Without samples its errors are unknown, and None."""
 
-    def remember(value: Value, array: Any) -> None:
-        if is_activation(value):
-            expected[value] = array
-
-    def compare(sums: dict[Value, Array], originals: Mapping[Value, Value], value: Value, array: Any) -> None:
-        want = expected.get(originals.get(value, value)) if value in originals else None
-        if want is not None and want.shape == array.shape:
-            if not (finite := np.isfinite(want)).all():
-                want, array = want[finite], array[finite]
-            sums[originals[value]] += [np.square(part, dtype=np.float64).sum() for part in (array - want, want)]
-
-    for feed in feeds:
-        interpret(graph, feed, remember)
-        for (quantised, counterparts, _), sums in zip(candidates, totals, strict=True):
-            interpret(quantised, feed, partial(compare, sums, {new: old for old, new in counterparts.items()}))
-    return [{value: math.sqrt(wrong / (whole or 1)) for value, (wrong, whole) in sums.items()} for sums in totals]
+    def __init__(
+        self,
+        layers: Iterable[Layer],
+        bytes_before: int,
+        bytes_after: int,
+        error_before: float | None = None,
+        error_after: float | None = None,
+    ) -> None:
+        super().__init__(layers)
+        self.bytes_before, self.bytes_after = bytes_before, bytes_after
+        """Of the constants, in the float graph and in the quantised one."""
+        self.error_before, self.error_after = error_before, error_after
+        """Of the worst output: all in integers, and once `max_error` has left some layers in float."""
 
 
-def describe_layers(plan: Plan, errors: Mapping[Value, float]) -> list[Layer]:
-    layers: list[Layer] = []
-    for node in plan.graph.nodes:
-        computes = not moves_elements(node) and node.op not in (ops.concatenate, ops.dequantize)
-        if not activations(node) or not computes or plan.continues(node, plan.integer):
-            continue
-        last = node
-        while (user := plan.only_user(last.output)) and plan.continues(user, plan.integer):
-            last = user
-        name = node.origins[0] if node.origins else node.output.name or f"{node.op.name}_{len(layers)}"
-        error = errors.get(last.output, 0.0)
-        layers.append(Layer(name, node.op.name, node in plan.integer, error, plan.reasons.get(node, "")))
-    return layers
+def constant_bytes(graph: Graph) -> int:
+    arrays = [array for node in graph.nodes if (array := node.output.constant) is not None]
+    own = sum(array.nbytes // (2 if array.dtype in (ml_dtypes.int4, ml_dtypes.uint4) else 1) for array in arrays)
+    return own + sum(constant_bytes(body) for node in graph.nodes for body in subgraphs(node).values())

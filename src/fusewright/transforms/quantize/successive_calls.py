@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from numpy.typing import ArrayLike
 
 from fusewright.errors import InputError
-from fusewright.evaluate import interpret
 from fusewright.ir import Array, Graph
 from fusewright.ir.state import state_pairs
 from fusewright.targets.state.planning import plan_state
 from fusewright.targets.state.session import Session
+from fusewright.transforms.quantize.samples import observer
 
 
 def with_state_filled(graph: Graph, samples: Iterable[Mapping[str, ArrayLike]]) -> Iterator[Mapping[str, ArrayLike]]:
@@ -23,10 +23,11 @@ def with_state_filled(graph: Graph, samples: Iterable[Mapping[str, ArrayLike]]) 
         yield from samples
         return
     planned, feed = plan_state(graph, in_place=False), dict[str, ArrayLike]()
+    observe = observer(planned, planned.outputs.values())
 
     def call(*arrays: ArrayLike) -> tuple[Array, ...] | Array:
         feed.update(zip((value.name for value in planned.inputs), arrays, strict=True))
-        results = tuple(interpret(planned, feed).values())
+        results = tuple(map(observe(feed).__getitem__, planned.outputs.values()))
         return results[0] if len(results) == 1 else results
 
     session = Session(call, planned.metadata["state_plan"])
