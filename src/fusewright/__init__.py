@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fusewright.api import compile, emit_c, load, optimize, save
+from fusewright.api import compile, emit_c, export, load, optimize, save
 from fusewright.errors import Error
 from fusewright.ir import Graph
 from fusewright.targets.model import Model

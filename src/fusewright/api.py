@@ -1,4 +1,4 @@
-"""The public functions: load, optimize, compile, save and emit_c."""
+"""The public functions: load, optimize, compile, save, export and emit_c."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fusewright.errors import Error
@@ -17,6 +18,7 @@ from fusewright.targets.recompiling import compile_flexibly
 from fusewright.targets.state.model import with_sessions
 
 if TYPE_CHECKING:
+    from fusewright.targets.cpu.export.exporting import ExportedModel
     from fusewright.targets.mcu import EmittedModel
 
 TARGETS = ("cpu", "interpreter", "cuda")
@@ -93,34 +95,94 @@ def compile(
     return compile_flexibly(source, shapes, compiler, bool(rules))
 
 
+def fill_cache(
+    source: str | os.PathLike[str],
+    *,
+    cpu: str | None = None,
+    shapes: Shapes | None = None,
+    signature: str | None = None,
+    state: StateOption = None,
+    strict: bool = False,
+    optimize: bool = True,
+    rules: Any = (),
+    skip: Iterable[str] = (),
+) -> None:
+    """Compile into the cache, for a later `compile` with the same options on any machine that can run `cpu`'s code."""
+    options = Options(None, strict, optimize, _names(skip), ahead_of_time=True, cpu=cpu)
+    _compile(source, target="cpu", options=options, rules=rules, shapes=shapes, signature=signature, state=state)
+
+
 @delaying_forks()
-def _compile(source: object, *, target: str, options: Options, rules: Any, **reading: object) -> Model:
-    optimised = _graph_maker(source, options, rules, **reading)
+def _compile(
+    source: Any,
+    *,
+    target: str,
+    options: Options,
+    rules: Any,
+    shapes: Shapes | None,
+    signature: str | None,
+    state: StateOption,
+) -> Model:
+    optimised = _optimiser(options, rules)
 
     def make_graph() -> Graph:
         from fusewright.targets.state.planning import plan_state
 
-        return plan_state(optimised(), in_place=target == "cpu")
+        return plan_state(
+            optimised(load(source, shapes=shapes, signature=signature, state=state)), in_place=target == "cpu"
+        )
 
     if target != "cpu":
         return with_sessions(importlib.import_module(f"fusewright.targets.{target}").build(make_graph(), options))
     from fusewright.targets.cpu.compiling import compile_source
 
     # A user's rule can depend on anything, so only the graph that it produces can be the key.
-    return with_sessions(compile_source(None if rules else source, reading, make_graph, options))
+    return with_sessions(compile_source(None if rules else source, (shapes, signature, state), make_graph, options))
 
 
 def _names(skip: Iterable[str]) -> frozenset[str]:
     return frozenset([skip] if isinstance(skip, str) else skip)
 
 
-def _graph_maker(source: Any, options: Options, rules: Any, **reading: Any) -> Callable[[], Graph]:
-    """A function that loads the source with the options `reading`, and optimises it."""
+def _optimiser(options: Options, rules: Any) -> Callable[[Graph], Graph]:
     if rules and not options.optimize:
         raise Error("rules cannot run with optimize=False")
-    if options.optimize:
-        return lambda: optimize(load(source, **reading), rules=rules, skip=options.skip)
-    return lambda: load(source, **reading)
+    return lambda graph: optimize(graph, rules=rules, skip=options.skip) if options.optimize else graph
+
+
+@delaying_forks()
+def export(
+    source: Any,
+    folder: str | os.PathLike[str],
+    platform: str | None = None,
+    cpu: str | None = None,
+    name: str = "model",
+    *,
+    threads: int | None = None,
+    shapes: Shapes | None = None,
+    signature: str | None = None,
+    state: StateOption = None,
+    strict: bool = True,
+    optimize: bool = True,
+    rules: Any = (),
+    skip: Iterable[str] = (),
+) -> ExportedModel:
+    """Write the cpu target's code as NAME.o, NAME.h and NAME.weights, for a program in C or any other language.
+
+    `platform` is linux-x86_64, linux-arm64, macos-arm64 or windows-x86_64, and by default this machine's. `cpu` names
+    the oldest processor that must run it. `threads` is what a caller gets by asking for 0. The other options are those
+    of `compile`, but that an export is always `strict`.
+    """
+    from fusewright.targets.cpu.export.boundary import with_defaults_fixed
+    from fusewright.targets.cpu.export.exporting import export_graph
+
+    options = Options(checked_threads(threads), strict, optimize, _names(skip))
+    optimised = _optimiser(options, rules)
+
+    def make_graph() -> Graph:
+        return optimised(with_defaults_fixed(load(source, shapes=shapes, signature=signature, state=state)))
+
+    return export_graph(make_graph, Path(folder), platform, cpu, name, options)
 
 
 @delaying_forks()
@@ -147,15 +209,9 @@ def emit_c(
     from fusewright.frontends.selection import with_stored_sizes
     from fusewright.targets.mcu import RAM_HEAVY_RULES, emit
 
-    if rules and not optimize:
-        raise Error("rules cannot run with optimize=False")
-    graph = with_stored_sizes(load(source, shapes=shapes, signature=signature, state=state))
-    skipped = {*_names(skip), *RAM_HEAVY_RULES}
-    graph = _optimize(graph, rules=rules, skip=skipped) if optimize else graph
+    optimised = _optimiser(Options(optimize=optimize, skip=_names(skip) | {*RAM_HEAVY_RULES}), rules)
+    graph = optimised(with_stored_sizes(load(source, shapes=shapes, signature=signature, state=state)))
     emitted = emit(graph, name=name, cpu=cpu, max_ram=max_ram, float_io=float_io)
     if folder is not None:
         emitted.write(folder)
     return emitted
-
-
-_optimize = optimize

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +40,24 @@ def missing_features(machine: Machine) -> list[str]:
     """The features of a machine that this processor lacks."""
     here = host()
     return [name[1:] for name in machine.features.split(",") if name.startswith("+") and not here.has(name[1:])]
+
+
+def described(triple: str, processor: str, features: Iterable[str]) -> Machine:
+    """The processor that has these features, with caches of the usual sizes."""
+    names = sorted(features)
+    vector_bytes = 64 if "avx512bw" in names else 32 if "avx2" in names else 16
+    registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
+    listed = ",".join(f"+{name}" for name in names)
+    sizes = {"vector_bytes": vector_bytes, "registers": registers, "level1_bytes": 32 << 10, "level2_bytes": 512 << 10}
+    return replace(host(), **sizes, triple=triple, processor=processor, features=listed)
+
+
+def can_run(machine: Machine) -> bool:
+    """Whether this process can run the machine's code."""
+    here = host()
+    return machine.triple == here.triple and all(
+        here.has(name[1:]) for name in machine.features.split(",") if name.startswith("+")
+    )
 
 
 def baseline(machine: Machine) -> Machine:

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 from fusewright.ir.types import LARGEST_RANK
 
-MOST_THREADS = 4096
+MOST_THREADS = 2048
 MAILBOX_WORDS = 32
 """Processors fetch cache lines in pairs, so each half of a mailbox fills a pair."""
 POOL_BYTES = 8 * MOST_THREADS * MAILBOX_WORDS

@@ -23,6 +23,10 @@ class Options:
     skip: frozenset[str] = frozenset()
     precision: str = "float32"
     cache: bool = True
+    ahead_of_time: bool = False
+    """Whether the compile is only meant to fill the cache, so that a failure to write there is an error."""
+    cpu: str | None = None
+    """Ahead of time: a named processor to compile for, in place of this one."""
 
 
 def checked_threads(threads: object) -> int | None:

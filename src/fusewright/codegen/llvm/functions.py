@@ -14,6 +14,7 @@ import numpy as np
 
 from fusewright.codegen.language import BOOL, BYTE, Block, Function, Instruction, walk
 from fusewright.codegen.llvm.values import ValuePrinter, literal, suffix, type_name
+from fusewright.codegen.llvm.x86_helpers import CPUID, PROBE_STACK, SAVED_STATE
 from fusewright.machine import CACHE_LINE, Machine
 
 ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "no-builtins"'
@@ -24,9 +25,9 @@ def attributes_for(machine: Machine) -> str:
     # Without fast-dpwssd, LLVM would split half of VNNI's multiply-adds into two instructions.
     features = machine.features + ",+fast-dpwssd" * (machine.has("avx512vnni") or machine.has("avxvnni"))
     tuning = f' "tune-cpu"="{machine.processor}"' * bool(machine.processor)
-    # kernel32 exports this stack probe, so objects link with MinGW and with Microsoft's tools alike.
-    probe = ' "probe-stack"="__chkstk"' * ("windows" in machine.triple)
-    return f'{ATTRIBUTES} "target-features"="{features}"{tuning}{probe}'
+    probe = ' "probe-stack"="probe_stack"' * ("windows" in machine.triple)
+    frames = ' "frame-pointer"="non-leaf"' * ("apple" in machine.triple)  # Apple's conventions ask for them.
+    return f'{ATTRIBUTES} "target-features"="{features}"{tuning}{probe}{frames}'
 
 
 class Module:
@@ -37,6 +38,8 @@ class Module:
         self.declarations: dict[str, str] = {}
 
     def add(self, function: Function, machine: Machine, exported: bool = True, optimised: bool = True) -> None:
+        if "windows" in machine.triple:
+            self.declarations["probe_stack"] = PROBE_STACK
         for helper in function.helpers:
             if helper.name not in self.declarations:
                 self.add(helper, machine, exported=False)
@@ -179,6 +182,16 @@ class FunctionPrinter(ValuePrinter):
             self.call("void", "llvm.x86.sse2.pause")
         elif self.machine.triple.startswith(("aarch64", "arm64")):
             self.call("void", "llvm.aarch64.hint", "i32 1")
+
+    def print_cpuid(self, item: Instruction, registers: Instruction, leaf: Instruction, subleaf: Instruction) -> None:
+        self.declarations["cpuid"] = CPUID
+        unused = ["i64 poison"] * 3
+        arguments = self.typed(registers), *unused, *unused, self.typed(subleaf), *unused, self.typed(leaf)
+        self.lines.append(f"call preserve_nonecc void @cpuid({', '.join(arguments)})")
+
+    def print_saved_state(self, item: Instruction) -> str:
+        self.declarations["saved_state"] = SAVED_STATE
+        return self.invoke("i64", "@saved_state", ())
 
     def print_call(self, item: Instruction, *operands: Instruction) -> str:
         if item.detail is None:

@@ -37,8 +37,8 @@ def build(make_graph: Callable[[], Graph], machine: Machine, options: Options, c
     remaining: list[Callable[[], None]] = []
 
     def compile_part(graph: Graph) -> Model:
-        entry = cache.entry_for(graph, ("optimised", sorted(skip)), machine) if cache_parts else None
-        if entry and (found := entry.read(options.threads)):
+        entry = cache.entry_for(graph, ("optimised", sorted(skip)), machine, options) if cache_parts else None
+        if entry and (found := entry.read()):
             return found
         executable, weights = generate(Signature.of(graph), lower(graph, machine, skip), machine, store)
         model = NativeModel(executable, options.threads)

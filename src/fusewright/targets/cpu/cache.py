@@ -6,7 +6,9 @@ Files appear by renaming and carry checksums, so concurrent and killed writers h
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
+import stat
 import time
 import zlib
 from collections.abc import Iterable, Iterator
@@ -15,11 +17,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from fusewright.errors import Error
 from fusewright.ir import Graph
 from fusewright.machine import Machine
+from fusewright.machine.presets import runnable_processors
 from fusewright.targets.cpu import fingerprints
 from fusewright.targets.cpu.cache_entry import read_model, write_model
-from fusewright.targets.model import Model
+from fusewright.targets.model import Model, Options
 
 LARGEST_CACHE_BYTES = 4 << 30
 LARGEST_KERNELS_BYTES = 256 << 20
@@ -95,42 +99,58 @@ def _digest(key: object) -> str:
     return hashlib.sha256(repr(key).encode()).hexdigest()
 
 
-@dataclass
 class Entry:
-    """The place of one source's model. `file` is the source's path if it has one, and `changed` its last change."""
+    """The place of one source's model. The `repr` of `settings` must say all else that its code depends on."""
 
-    folder: Path
-    key: str
-    machine: Machine
-    file: Path | None
-    changed: int
-    started: int
-    may_have_external_files: bool
+    def __init__(self, source: object, settings: object, machine: Machine, options: Options) -> None:
+        self.machine, self.options, self.is_graph = machine, options, isinstance(source, Graph)
+        self.file = Path(source) if isinstance(source, (str, os.PathLike)) else None
+        self.started, self.changed = time.time_ns(), _last_change(self.file)
+        self.key = _digest((fingerprints.of_model(source), settings, fingerprints.of_compiler()))
 
-    def path(self, is_external: bool) -> Path:
+    def _path(self, machine: Machine, has_external_data: bool) -> Path:
         """External data lies beside the model, so equal files in two folders may then be different models."""
-        place = (self.file.absolute().parent if self.file else Path.cwd()) if is_external else None
-        return self.folder / f"{_digest((self.key, self.machine, place))}.model"
+        place = (self.file.absolute().parent if self.file else Path.cwd()) if has_external_data else None
+        return cache_folder() / "models" / f"{_digest((self.key, machine, place))}.model"
 
-    def read(self, threads: int | None) -> Model | None:
-        for is_external in (False, True):
-            with suppress(OSError, ValueError), _reading(self.path(is_external)) as file:
-                return read_model(file, threads, lambda digests: digests == _digests_of(digests))
+    def read(self) -> Model | None:
+        """If nothing was compiled for this very processor, what was compiled ahead of time for a named one will do."""
+        others = [] if self.options.ahead_of_time else runnable_processors()
+        for machine, has_external_data in itertools.product([self.machine, *others], (False, True)):
+            with suppress(OSError, ValueError), _reading(path := self._path(machine, has_external_data)) as file:
+                model = read_model(file, self.options.threads, lambda digests: digests == _digests_of(digests))
+                self._share(path, model)
+                return model
         return None
 
-    def write(self, model: Model) -> Path | None:
-        external = model.metadata.get("onnx", {}).get("external_files", ()) if self.may_have_external_files else ()
-        with suppress(OSError, ValueError):
-            digests = _digests_of(external)
-            # A file that changed during the compile must not get this code.
-            if _last_change(self.file) == self.changed and all(
-                _last_change(Path(name)) < self.started for name in external
-            ):
-                with _writing(path := self.path(bool(external))) as file:
-                    write_model(file, model, digests, LARGEST_CACHE_BYTES)
-                evict("models", LARGEST_CACHE_BYTES)
-                return path
-        return None
+    def _external_files(self, model: Model) -> list[str]:
+        return [] if self.is_graph else list(model.metadata.get("onnx", {}).get("external_files", ()))
+
+    def write(self, model: Model) -> None:
+        external = self._external_files(model)
+        try:
+            digests, changes = _digests_of(external), [_last_change(Path(name)) for name in external]
+            if _last_change(self.file) != self.changed or max(changes, default=0) >= self.started:
+                raise ValueError("its file changed during the compile")
+            with _writing(path := self._path(self.machine, bool(external))) as file:
+                write_model(file, model, digests, LARGEST_CACHE_BYTES)
+            self._share(path, model)
+            evict("models", LARGEST_CACHE_BYTES)
+        except (OSError, ValueError) as problem:
+            _give_up(self.options, problem)
+
+    def _share(self, path: Path, model: Model) -> None:
+        """What root compiles ahead of time is for other users. They may read it if they may read its source."""
+        if not (self.options.ahead_of_time and self.file and hasattr(os, "geteuid") and os.geteuid() == 0):
+            return
+        if all(os.stat(source).st_mode & stat.S_IROTH for source in (self.file, *self._external_files(model))):
+            path.parent.chmod(0o755)
+            path.chmod(0o644)
+
+
+def _give_up(options: Options, problem: Exception) -> None:
+    if options.ahead_of_time:
+        raise Error(f"the model cannot be kept in the cache, {cache_folder()}: {problem}") from None
 
 
 def _digests_of(names: Iterable[str]) -> dict[str, bytes]:
@@ -142,15 +162,18 @@ def _last_change(file: Path | None) -> int:
     return max((status := file.stat()).st_ctime_ns, status.st_mtime_ns) if file else 0
 
 
-def entry_for(source: object, settings: object, machine: Machine) -> Entry | None:
-    """None if the source has no fingerprint or there is no usable cache. The `repr` of `settings` is in the key."""
-    file, started = Path(source) if isinstance(source, (str, os.PathLike)) else None, time.time_ns()
-    try:
-        changed = _last_change(file)
-        key = _digest((fingerprints.of_model(source), settings, fingerprints.of_compiler()))
-        return Entry(_trusted_folder("models"), key, machine, file, changed, started, not isinstance(source, Graph))
-    except (OSError, ValueError):
+def entry_for(source: object, settings: object, machine: Machine, options: Options) -> Entry | None:
+    """None if there is no usable cache, or the source has no fingerprint."""
+    if not options.cache:
         return None
+    try:
+        _trusted_folder("models")
+    except OSError as problem:
+        _give_up(options, problem)
+        return None
+    with suppress(OSError, ValueError):
+        return Entry(source, settings, machine, options)
+    return None
 
 
 @dataclass

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from fusewright.errors import Error
 from fusewright.ir import Graph
 from fusewright.machine import host
+from fusewright.machine.presets import named_processor
 from fusewright.targets.cpu import cache
 from fusewright.targets.model import Model, Options
 
@@ -20,12 +21,13 @@ def compile_source(source: object, settings: object, make_graph: Callable[[], Gr
         raise Error(f"the cpu target has no precision {options.precision!r}; it computes in the model's own")
     machine = host(options.threads)
     settings = settings, options.strict, options.optimize, sorted(map(str, options.skip))
-    entry = cache.entry_for(source, settings, machine) if options.cache else None
-    if entry and (found := entry.read(options.threads)):
+    machine = named_processor(options.cpu, machine.triple) if options.cpu not in (None, "native") else machine
+    entry = cache.entry_for(source, settings, machine, options)
+    if entry and (found := entry.read()):
         return found
     from fusewright.targets.cpu.building import build  # A cache hit does not wait for the compiler's imports.
 
-    model = build(make_graph, machine, options, cache_parts=options.cache and entry is None)
+    model = build(make_graph, machine, options, cache_parts=entry is None)
     if entry:
         entry.write(model)
     return model

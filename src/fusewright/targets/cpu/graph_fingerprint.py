@@ -44,7 +44,7 @@ class GraphDescriber:
                 return [self.describe(part) for part in item]
             case Mapping():
                 return "mapping", self.describe(list(item.items()))
-            case Op() if item.__module__.startswith("fusewright."):
+            case Op() if str(item.__module__).startswith("fusewright."):
                 return "op", item.__module__, item.name
             case Polynomial():
                 return "size", self.describe(item.ordered_terms)
@@ -66,7 +66,7 @@ class GraphDescriber:
         if (
             dataclasses.is_dataclass(item)
             and not isinstance(item, type)
-            and type(item).__module__.startswith("fusewright.")
+            and str(type(item).__module__).startswith("fusewright.")
         ):
             return type(item).__name__, self.describe([getattr(item, field.name) for field in dataclasses.fields(item)])
         if (protobuf := sys.modules.get("google.protobuf.message")) and isinstance(item, protobuf.Message):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from fusewright.codegen.language import BOOL, INDEX, INT, POINTER, Expression, Function, builder, define, lift
-from fusewright.ir import Dimension, Graph, TensorType
+from fusewright.ir import Dimension, TensorType
 from fusewright.ir.dimensions import LARGEST_SIZE, as_symbol
 from fusewright.lower import Program
 from fusewright.lower.program import depends_on_data
@@ -13,11 +15,17 @@ from fusewright.runtime.words import words
 from fusewright.runtime.workspace import output_record
 from fusewright.targets.cpu import guards
 
+Comparison = tuple[str, int, Expression, Dimension]
+"""How a message starts, an axis, its size, and the size that it must have."""
+
 
 def check_function(program: Program, layout: Layout) -> Function:
     def check_inputs(workspace: Expression, inputs: Expression) -> None:
         graph = program.graph
-        _bind_sizes(graph, workspace, inputs)
+        inputs_by_name = {value.name: value.tensor for value in graph.inputs}
+        for subject, axis, size, declared in bind_sizes(inputs_by_name, workspace, inputs):
+            message = f"{subject}, but its axis \1 is \2 and not \3"
+            insist(workspace, size.equals(declared), message, axis, size, declared)
         guards.check_known(workspace, program.requirements)
         types = [type for type in guards.symbolic_types(program) if guards.can_be_checked(type)]
         insist(workspace, guards.within_limits(types), f"with these inputs, a tensor would be {guards.PAST_THE_LIMIT}")
@@ -39,17 +47,17 @@ def describe_output(workspace: Expression, position: int, type: TensorType) -> N
         output[Output.SHAPE + axis] = size
 
 
-def _bind_sizes(graph: Graph, workspace: Expression, inputs: Expression) -> None:
-    """The first axis that has a symbol gives its value. The other axes are compared once all symbols have one."""
+def bind_sizes(types: Mapping[str, TensorType], workspace: Expression, inputs: Expression) -> list[Comparison]:
+    """The first axis that has a symbol gives its value. Returns the other axes, which have yet to be compared."""
     bound = builder().bound
-    comparisons: list[tuple[str, int, Expression, Dimension]] = []
-    for position, value in enumerate(graph.inputs):
-        tensor, subject = words(inputs) + position * Tensor.WORDS, f"the input {value.name!r} must be {value.type}"
+    comparisons: list[Comparison] = []
+    for position, (name, type) in enumerate(types.items()):
+        tensor, subject = words(inputs) + position * Tensor.WORDS, f"the input {name!r} must be {type}"
         rank = (tensor + Tensor.RANK).view(INT)[0].to(INDEX)
-        insist(workspace, rank.equals(value.rank), f"{subject}, but its rank is \1", rank)
-        insist(workspace, value.rank == 0 or tensor[Tensor.SHAPE].differs(0), f"{subject}, but its shape is null")
+        insist(workspace, rank.equals(len(type.shape)), f"{subject}, but its rank is \1", rank)
+        insist(workspace, not type.shape or tensor[Tensor.SHAPE].differs(0), f"{subject}, but its shape is null")
         is_empty = lift(False, BOOL)
-        for axis, declared in enumerate(value.shape):
+        for axis, declared in enumerate(type.shape):
             size, symbol = words(tensor[Tensor.SHAPE])[axis], as_symbol(declared)
             is_empty |= size.equals(0)
             if symbol and symbol not in bound:
@@ -59,5 +67,4 @@ def _bind_sizes(graph: Graph, workspace: Expression, inputs: Expression) -> None
             else:
                 comparisons.append((subject, axis, size, declared))
         insist(workspace, is_empty | tensor[Tensor.DATA].differs(0), f"{subject}, but its data is null")
-    for subject, axis, size, declared in comparisons:
-        insist(workspace, size.equals(declared), f"{subject}, but its axis \1 is \2 and not \3", axis, size, declared)
+    return comparisons

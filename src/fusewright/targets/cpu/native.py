@@ -13,7 +13,7 @@ import numpy as np
 from fusewright.errors import Error, InputError
 from fusewright.ir import Array, TensorType
 from fusewright.ir.types import LARGEST_TENSOR_BYTES
-from fusewright.machine import host, missing_features
+from fusewright.machine.detection import can_run
 from fusewright.runtime import memory
 from fusewright.runtime.forking import delaying_forks
 from fusewright.runtime.layout import Table, Word
@@ -152,7 +152,7 @@ def _with_defaults(
 def _restore(executable: Executable, threads: int | None, runtime: object) -> NativeModel:
     if runtime != fingerprints.of_runtime():
         raise Error("this model was pickled by another version of Fusewright or of Python; compile it again")
-    if executable.machine.triple != host().triple or missing_features(executable.machine):
+    if not can_run(executable.machine):
         processor = executable.machine.processor
         raise Error(f"this model was compiled for {processor}, whose code this processor cannot run; compile it here")
     weights = memory.allocate(len(executable.weights))
