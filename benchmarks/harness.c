@@ -1,5 +1,5 @@
-/* Runs a model on each arena in arenas.bin, and writes them to results.bin.
- * On the emulated board it prints the instructions and the bytes of stack that each run took. */
+/* Runs a model on the arena in arena.bin, after a reset if there is a file named reset, and writes it back.
+ * On the emulated board it prints the instructions and the bytes of stack that the run took. */
 #include <stdio.h>
 
 #include "model.h"
@@ -33,11 +33,10 @@ static void run(void)
 
 int main(void)
 {
-    FILE *arenas = fopen("arenas.bin", "rb"), *results = fopen("results.bin", "wb");
-    if (!arenas || !results) return 1;
-    while (fread(arena, sizeof arena, 1, arenas) == 1) {
-        run();
-        fwrite(arena, sizeof arena, 1, results);
-    }
-    return fclose(arenas) | fclose(results);
+    FILE *file = fopen("arena.bin", "rb");
+    if (!file || fread(arena, sizeof arena, 1, file) != 1 || fclose(file)) return 1;
+    if ((file = fopen("reset", "rb")) && !fclose(file)) model_reset(arena);
+    run();
+    file = fopen("arena.bin", "wb");
+    return !file || fwrite(arena, sizeof arena, 1, file) != 1 || fclose(file);
 }

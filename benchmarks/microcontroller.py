@@ -31,6 +31,7 @@ def main(
         with tempfile.TemporaryDirectory() as folder:
             board = Board(emitted, folder, [f"-O{level}"])
             for x, expected in zip(samples["inputs"], samples["expected"], strict=True):
+                board.reset()
                 (got,) = board.run({emitted.inputs[0].name: x}).values()
                 right &= np.allclose(got, expected, 0, FLOAT_TOLERANCE)
                 instructions = max(instructions, board.instructions)

@@ -23,6 +23,6 @@ def on_host(graph, folder, **options):
     return Host(fw.emit_c(graph, **options), folder)
 
 
-def on_board(graph, folder, flags=("-O2",), **options):
+def on_board(graph, folder, flags=("-O2",), linked=(), **options):
     need_board()
-    return Board(fw.emit_c(graph, cpu="cortex-m4", **options), folder, flags)
+    return Board(fw.emit_c(graph, cpu="cortex-m4", **options), folder, flags, linked)

@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Graph, Node, Op
+from fusewright.ir import Node, Op
 from fusewright.kernels.conv.winograd.kernel import transform_filters
 from fusewright.kernels.reduce.softmax_and_norms import ROW_OPS
 from fusewright.lower import products, windows
 from fusewright.lower.layouts import sink_transposes
-from fusewright.lower.passes import Lowering, Pass, by_op, run_passes
+from fusewright.lower.passes import Lowering, Pass, by_op
 from fusewright.lower.quantised import lower_quantised
 from fusewright.lower.quantised.epilogues import shorten_epilogues
 from fusewright.lower.reductions import in_two_stages
@@ -81,7 +81,3 @@ def selection_passes(machine: Machine, skip: frozenset[str], defer_packing: bool
         Pass("split_reductions", by_op(dict.fromkeys(COMBINERS, in_two_stages), machine)),
         Pass("fold_constants", fold),
     ]
-
-
-def select_kernels(graph: Graph, machine: Machine, skip: frozenset[str]) -> Graph:
-    return run_passes(graph, selection_passes(machine, skip), skip)

@@ -108,3 +108,25 @@ def test_every_run_writes_the_same_bytes(tmp_path):
     line = [sys.executable, "-m", "fusewright.cli", "emit-c", path, "-o", tmp_path]
     subprocess.run(line, check=True, env=os.environ | {"PYTHONHASHSEED": "1"})
     assert (tmp_path / "model.c").read_text() == fw.emit_c(path).source
+
+
+def test_macros_carry_names_and_shapes(tmp_path):
+    need_tools("cc")
+    odd = 'a "b"\\\n??/é'
+    inputs = [
+        ops.input(name, shape) for name, shape in (("image:0", (2, 3)), ("image/0", ()), ("0", (3,)), (odd, (3,)))
+    ]
+    emitted = fw.emit_c(fw.Graph(inputs, {"scores": sum(inputs)}), tmp_path)
+    (tmp_path / "main.c").write_text("""
+#include <stdio.h>
+#include "model.h"
+int main(void) {
+    int shape[MODEL_OUTPUT_SCORES_RANK] = MODEL_OUTPUT_SCORES_SHAPE;
+    model_reset(0);
+    printf("%d %d %d ", shape[0], MODEL_INPUT_IMAGE_0_DIM_1, MODEL_OUTPUT_SCORES_OFFSET);
+    printf("%d %d %s", MODEL_INPUT_IMAGE_0_1_INDEX, MODEL_INPUT_0_2_INDEX, MODEL_INPUT_3_NAME);
+}
+""")
+    subprocess.run(["cc", "-std=c99", "-Wall", "-Werror", "-pedantic", "main.c"], cwd=tmp_path, check=True)
+    printed = subprocess.run([tmp_path / "a.out"], capture_output=True).stdout.decode()
+    assert printed == f"2 3 {emitted.outputs[0].offset} 1 2 {odd}"

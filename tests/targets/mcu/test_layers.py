@@ -8,7 +8,16 @@ from tflite_models import random_array
 
 import fusewright as fw
 from fusewright import ops
-from fusewright.ops.fixed_point import centred, narrowed, scale_by, split_factor
+from fusewright.ops.fixed_point import scale_by, split_factor
+from fusewright.ops.quantisation import Quantisation
+
+
+def centred(x, zero_point):
+    return ops.as_dtype(x, np.int32) - zero_point if zero_point else ops.as_dtype(x, np.int32)
+
+
+def saturated(steps, dtype, zero_point, low=None):
+    return Quantisation(np.array(1.0), np.array(zero_point, dtype)).saturate(steps, low)
 
 
 class Network:
@@ -35,7 +44,7 @@ class Network:
     def stored(self, total, factor):
         zero, rounding = self.zero(), self.pick("twice", "twice", "even")
         steps = scale_by(total, *split_factor(factor), rounding)
-        return narrowed(steps, self.dtype, zero, self.pick(None, zero))
+        return saturated(steps, self.dtype, zero, self.pick(None, zero))
 
     def conv(self, x, filters=None, window=None, groups=1, **placement):
         filters, window = (
@@ -128,7 +137,7 @@ def test_rescaling_is_exact_at_ties_and_at_every_shift(rounding, tmp_path):
     outputs = [scale_by(words, *split_factor(factors[factors < 1]), rounding)]
     for chosen in (factors, factors[factors < 0.5]):
         steps = [scale_by(centred(x, shift), *split_factor(chosen), rounding) for shift in (0, 1, 2)]
-        outputs += [steps[0], narrowed(steps[1], np.int8, 5), narrowed(steps[2], np.int8, -128)]
+        outputs += [steps[0], saturated(steps[1], np.int8, 5), saturated(steps[2], np.int8, -128)]
     graph = fw.Graph([x, words], outputs)
     feed = {
         "x": np.r_[-2048:2048, -(2**15) : 2**15 : 16].astype(np.int16)[:, None],
@@ -151,3 +160,14 @@ def test_a_layer_whose_result_only_padding_hides_is_never_run(tmp_path):
     assert_close(
         on_host(fw.Graph([x], y), tmp_path).run({"x": np.ones(x.shape, "f4")})["output"], np.ones(y.shape, "f4")
     )
+
+
+def test_long_float_sums_do_not_drift(tmp_path):
+    """One running total of so many equal terms would be off by about 1e-3."""
+    count = 70_001
+    x = ops.input("x", (1, count))
+    row, column = ops.reshape(x, shape=(1, 1, 1, count)), ops.reshape(x, shape=(1, count, 1, 1))
+    sums = [x @ np.ones((count, 2), np.float32), ops.sum_pool(row, window=(1, count))]
+    sums += [ops.reduce_sum(column, axes=(1, 2))]
+    for got in on_host(fw.Graph([x], sums), tmp_path).run({"x": np.full((1, count), 0.1, np.float32)}).values():
+        np.testing.assert_allclose(got, count * 0.1, rtol=1e-5)

@@ -9,7 +9,7 @@ from support import normal
 import fusewright as fw
 from fusewright import ops
 from fusewright.targets.mcu.lower.arena import plan_arena
-from fusewright.targets.mcu.lower.generation import lower_to_tasks
+from fusewright.targets.mcu.lower.pipeline import lower_to_tasks
 
 IMAGE_BYTES = 64 * 16 * 8 * 4
 
@@ -31,8 +31,8 @@ def test_a_chain_holds_less_than_half_of_any_of_its_images():
 
 
 def test_no_row_is_computed_twice():
-    graph, tasks = lower_to_tasks(chain(), has_pairs=False)
-    calls = plan_arena(tasks, graph.inputs, list(graph.outputs.values())).schedule.calls
+    graph, tasks = lower_to_tasks(chain(), has_dsp=False)
+    calls = plan_arena(tasks, graph.inputs, list(graph.outputs.values()), {}).schedule.calls
     assert set(Counter(calls).values()) == {1}
 
 
@@ -47,10 +47,10 @@ def test_elementwise_steps_work_in_place():
     assert fw.emit_c(fw.Graph([x], ops.tanh(x - ops.reduce_max(x)))).arena_bytes < 4100
 
 
-def test_the_hungriest_operand_goes_first():
+def test_the_operand_that_needs_most_memory_goes_first():
     x = ops.input("x", (1, 4))
-    large, hungry = ops.tanh(x @ normal(4, 1000)), ops.tanh(x @ normal(4, 2000)) @ normal(2000, 1)
-    joined = ops.cumulative(ops.concatenate(large, hungry, axis=1), axis=1, combiner="add")
+    large, costly = ops.tanh(x @ normal(4, 1000)), ops.tanh(x @ normal(4, 2000)) @ normal(2000, 1)
+    joined = ops.cumulative(ops.concatenate(large, costly, axis=1), axis=1, combiner="add")
     assert fw.emit_c(fw.Graph([x], joined)).arena_bytes < 2200 * 4
 
 

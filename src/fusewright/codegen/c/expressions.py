@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ def type_name(dtype: DType) -> str:
     return special.get(dtype) or f"{dtype.name}_t"
 
 
-def literal(value: Any, dtype: DType) -> str:
+def literal(value: float, dtype: DType) -> str:
     if dtype.kind == "f":
         if math.isfinite(value):
             text = str(dtype.type(abs(value))) + "f" * (dtype == np.float32)
@@ -46,8 +45,8 @@ class ExpressionPrinter:
     def held_as(self, item: Instruction) -> DType:
         """The dtype of its C variable: 32 bits if these are enough, as 64-bit arithmetic is slow on small cores."""
         if item.dtype.kind in "iu" and item.dtype.itemsize == 8:
-            narrow = np.dtype(f"{item.dtype.kind}4")
-            return narrow if within(self.intervals[item], limits(narrow)) else item.dtype
+            short = np.dtype(f"{item.dtype.kind}4")
+            return short if within(self.intervals[item], limits(short)) else item.dtype
         return item.dtype
 
     def name(self, item: Instruction) -> str:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 from fusewright.codegen.c.expressions import ExpressionPrinter, literal, type_name
 from fusewright.codegen.c.intrinsics import DotPairs, Intrinsic
@@ -29,7 +28,9 @@ class FunctionPrinter(ExpressionPrinter):
     `name_of` gives the name of a table's bytes or of an intrinsic. `printed` are the functions that it may call.
     """
 
-    def __init__(self, function: Function, name_of: Callable[[Any], str], printed: dict[str, FunctionPrinter]) -> None:
+    def __init__(
+        self, function: Function, name_of: Callable[[bytes | Intrinsic], str], printed: dict[str, FunctionPrinter]
+    ) -> None:
         super().__init__(function)
         self.function, self.name_of, self.printed = function, name_of, printed
         self.scratch_bytes, self.can_fail, self.depth = 0, False, 1
@@ -150,7 +151,9 @@ class FunctionPrinter(ExpressionPrinter):
     def print_assign(self, item: Instruction, slot: Instruction, value: Instruction) -> None:
         self.line(f"{self.name(slot)} = {self.name(value)};")
 
-    def print_store(self, item: Instruction, pointer: Instruction, value: Instruction, count: Any = None) -> None:
+    def print_store(
+        self, item: Instruction, pointer: Instruction, value: Instruction, count: Instruction | None = None
+    ) -> None:
         guard = "" if count is None else f"if ({self.name(count)} > 0) "
         self.line(f"{guard}{self.element(pointer, value.dtype)} = {self.name(value)};")
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -52,7 +51,7 @@ class Intervals:
             return int(item.detail), int(item.detail)
         return self.known.get(item) or limits(item.dtype)
 
-    def _compute(self, item: Instruction, *operands: Interval) -> Any:
+    def _compute(self, item: Instruction, *operands: Interval) -> Interval | None:
         opcode = item.opcode
         if opcode == "convert":
             return operands[0]

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fusewright.codegen.language import VOID, Effect, Expression, Function, clamp, define, emit, lift
-from fusewright.ir import DType
+from fusewright.ir import Dimension, DType
 
 WORD: DType = np.dtype(np.int32)
 
@@ -32,7 +32,7 @@ class Intrinsic:
     def traced(self) -> Function:
         return define(self.name, self.parameters, self.define, self.result)
 
-    def __call__(self, *arguments: Any) -> Expression:
+    def __call__(self, *arguments: Expression | Dimension) -> Expression:
         operands = [lift(argument, dtype) for argument, dtype in zip(arguments, self.parameters, strict=True)]
         return emit("intrinsic", self.result, 1, operands, self, Effect.ORDERED if self.result == VOID else Effect.NONE)
 

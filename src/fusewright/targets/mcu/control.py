@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from fusewright import ops
 from fusewright.codegen.language import (
@@ -22,6 +21,7 @@ from fusewright.codegen.language import (
     when,
 )
 from fusewright.ir import Graph, Value
+from fusewright.kernels.context import Source
 from fusewright.kernels.fusion.composition import Fusion
 from fusewright.lower import Step
 from fusewright.lower.generation import buffer_of
@@ -52,8 +52,7 @@ def control_bytes(bodies: Mapping[str, Body]) -> int:
 def _operands(step: Step, places: Places) -> list[Expression]:
     assert step.anchor is not None
     fusion = Fusion({value: buffer_of(value, places[value]) for value in step.inputs})
-    located: list[Any] = [fusion.locate(value, (0,) * value.rank) for value in step.anchor.inputs]
-    return [place.address() for place in located]
+    return [Source(fusion, value).memory.address() for value in step.anchor.inputs]
 
 
 def _copy(target: Buffer, source: Buffer, like: Value) -> None:

@@ -12,7 +12,7 @@ from functools import singledispatch
 from fusewright.codegen.c import intrinsics
 from fusewright.codegen.c.expressions import type_name
 from fusewright.codegen.c.intrinsics import Intrinsic
-from fusewright.targets.mcu.kernels.tiles import MERGED_ADDEND, MERGED_MASK, MultiplyTile
+from fusewright.targets.mcu.kernels.microkernel import MERGED_ADDEND, MERGED_MASK, MultiplyTile
 from fusewright.targets.mcu.kernels.windows import SlideThree
 
 INSTRUCTIONS = {
@@ -31,7 +31,7 @@ UNROLLED_QUADS = 18
 
 
 @singledispatch
-def spell(intrinsic: Intrinsic) -> str:
+def spell(intrinsic: Intrinsic, model: str) -> str:
     """The C definition of an intrinsic."""
     names = [f"p{position}" for position in range(len(intrinsic.parameters))]
     instruction = INSTRUCTIONS[type(intrinsic)].format(**vars(intrinsic))
@@ -42,11 +42,17 @@ def spell(intrinsic: Intrinsic) -> str:
     )
 
 
-def _routine(intrinsic: Intrinsic, lines: Iterator[str]) -> str:
-    parameters = (f"MAYBE_UNUSED {type_name(dtype)} p{number}" for number, dtype in enumerate(intrinsic.parameters))
-    header = f"__attribute__((naked, unused)) APART static void {intrinsic.name}({', '.join(parameters)})"
-    text = "\n".join(f'        "{line}\\n"' for line in (".syntax unified", *lines))
-    return f"{header}\n{{\n    __asm__(\n{text});\n}}"
+def _routine(intrinsic: Intrinsic, model: str, body: Iterator[str]) -> str:
+    """It is no C function, not even a naked one: stack protectors, profilers and sanitizers add code to those.
+
+    Its symbol is global because link-time optimisation may put its callers in another object.
+    """
+    symbol = f"{model}_{intrinsic.name}"
+    lines = [f'.pushsection .text.{symbol}, \\"ax\\", %progbits', ".syntax unified", ".thumb", ".balign 2"]
+    lines += [f".global {symbol}", f".hidden {symbol}", f".type {symbol}, %function", ".thumb_func", f"{symbol}:"]
+    text = "\n".join(f'    "{line}\\n"' for line in (*lines, *body, f".size {symbol}, . - {symbol}", ".popsection"))
+    parameters = ", ".join(map(type_name, intrinsic.parameters))
+    return f'void {intrinsic.name}({parameters}) __asm__("{symbol}");\n__asm__(\n{text});'
 
 
 def _set(register: str, value: int) -> list[str]:
@@ -169,8 +175,8 @@ def _slide_three(slide: SlideThree) -> Iterator[str]:
                 yield _move("st", target, [total])
     if slide.pitch > finished:
         yield from [*_set("r12", 4 * (slide.pitch - finished)), f"add {target}, r12"]
-    yield from [*(f"adds {row}, #1" for row in rows), "ldr r12, [sp, #44]", "cmp r0, r12", "bne 1b", "pop {r3-r11, pc}"]
+    yield from [*(f"adds {row}, #1" for row in rows), "ldr r3, [sp, #44]", "cmp r0, r3", "bne 1b", "pop {r3-r11, pc}"]
 
 
-spell.register(MultiplyTile, lambda tile: _routine(tile, _multiply_tile(tile)))
-spell.register(SlideThree, lambda slide: _routine(slide, _slide_three(slide)))
+spell.register(MultiplyTile, lambda tile, model: _routine(tile, model, _multiply_tile(tile)))
+spell.register(SlideThree, lambda slide, model: _routine(slide, model, _slide_three(slide)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -26,17 +25,26 @@ from fusewright.codegen.language import (
     table,
     when,
 )
-from fusewright.ir import DType, Graph, Value, subgraphs
+from fusewright.ir import Dimension, DType, Graph, Value, subgraphs
+from fusewright.ir.state import initial_value, state_pairs
 from fusewright.lower.generation import structure
 from fusewright.targets.mcu.control import CONTROL, Body, control_bytes
-from fusewright.targets.mcu.lower.arena import Arena, plan_arena
-from fusewright.targets.mcu.lower.generation import function_of_task, lower_to_tasks
-from fusewright.targets.mcu.lower.tasks import PADDING, Task, Use
+from fusewright.targets.mcu.lower.arena import plan_arena
+from fusewright.targets.mcu.lower.functions import function_of_task
+from fusewright.targets.mcu.lower.pipeline import lower_to_tasks
+from fusewright.targets.mcu.lower.schedule import Call
+from fusewright.targets.mcu.lower.tasks import PADDING, Task, Use, bytes_of
 from fusewright.targets.mcu.source import Source
 
 
 class OutOfReach(Exception):
     """An offset is too large for the tables."""
+
+
+def _updated_state(graph: Graph) -> dict[Value, Value]:
+    """For each output that is new state, the input that it replaces."""
+    pairs = state_pairs(graph)
+    return {graph.outputs[pairs[value.name]]: value for value in graph.inputs if value.name in pairs}
 
 
 @dataclass
@@ -52,10 +60,12 @@ class Driver:
 
     def add(self, graph: Graph, outermost: bool = True) -> Body:
         """Adds a function of the arena and the status. That of a subgraph takes the addresses of its inputs too."""
-        graph, tasks = lower_to_tasks(graph, has_pairs=self.source.spelling is not None)
+        graph, tasks = lower_to_tasks(graph, has_dsp=self.source.spelling is not None)
         for task in tasks:
             self._prepare(task)
-        arena = plan_arena(tasks, graph.inputs if outermost else (), list(graph.outputs.values()))
+        arena = plan_arena(
+            tasks, graph.inputs if outermost else (), list(graph.outputs.values()), _updated_state(graph)
+        )
         body = Body(f"run_{len(self.source.functions)}", graph, arena)
         spans = (use.row_bytes * use.parts for task in tasks for use in task.sources if use.parts > 1)
         if max([arena.bytes, *spans, *(task.calls for task in tasks), len(tasks)]) >= np.iinfo(self.offset_dtype).max:
@@ -63,6 +73,18 @@ class Driver:
         parameters = [POINTER] * (2 if outermost else 2 + len(graph.inputs))
         self.source.add(define(body.name, parameters, lambda *pointers: _Run(self, body, *pointers).emit()))
         return body
+
+    def add_reset(self, body: Body) -> str:
+        """Adds a function of the arena that gives all state its initial value, and returns its name."""
+
+        def reset(memory: Expression) -> None:
+            for value in _updated_state(body.graph).values():
+                initial = np.frombuffer(initial_value(body.graph, value).tobytes(), BYTE)
+                for byte in loop(len(initial)):
+                    content = int(initial[0]) if np.all(initial == initial[0]) else table(initial)[byte]
+                    Buffer(memory, BYTE)[body.arena.offsets[value] + byte] = content
+
+        return self.source.add(define("reset_state", [POINTER], reset)).function.name
 
     def _prepare(self, task: Task) -> None:
         anchor = task.step.anchor
@@ -84,11 +106,26 @@ class _Run:
 
     def __init__(self, driver: Driver, body: Body, memory: Expression, status: Expression, *inputs: Expression) -> None:
         self.driver, self.memory, self.status = driver, memory, status
-        self.arena: Arena = body.arena
+        self.arena, self.state = body.arena, _updated_state(body.graph)
         self.outside: Mapping[Value, Expression] = dict(zip(body.graph.inputs, inputs, strict=False))
 
     def emit(self) -> None:
-        timed = enumerate(self.arena.schedule.calls)
+        timed, copies, start = list(enumerate(self.arena.schedule.calls)), self.arena.schedule.copies, 0
+        for update in sorted(copies, key=copies.__getitem__):
+            self._calls(timed[start : copies[update] + 1])
+            self._copy_state(update)
+            start = copies[update] + 1
+        self._calls(timed[start:])
+
+    def _copy_state(self, update: Value) -> None:
+        words, rest = divmod(bytes_of(update), WORD.itemsize)
+        source, target = (Buffer(self.memory, BYTE) + self.arena.offsets[x] for x in (update, self.state[update]))
+        for word in loop(words):
+            target.view(WORD)[word] = source.view(WORD)[word]
+        for byte in range(4 * words, 4 * words + rest):
+            target[byte] = source[byte]
+
+    def _calls(self, timed: Sequence[tuple[int, Call]]) -> None:
         for by_rows, calls in itertools.groupby(timed, lambda item: item[1][0].calls > 1):
             if by_rows:
                 self._from_table([(task, self._entry(time, task, number)) for time, (task, number) in calls])
@@ -137,7 +174,7 @@ class _Run:
         constant = use.value.constant
         return self.outside.get(use.value, self.memory) if constant is None else table(constant).pointer
 
-    def _call(self, task: Task, fields: Sequence[Any], window: Buffer | None) -> None:
+    def _call(self, task: Task, fields: Sequence[Dimension], window: Buffer | None) -> None:
         scratch, number, *offsets = fields
         room = Buffer(self.memory, BYTE) + scratch
         uses = (*task.reads, *task.writes)

@@ -5,7 +5,7 @@
 #error "The constants are laid out for a little-endian processor."
 #endif
 
-#if defined(__GNUC__) && defined(__thumb2__) && defined(__ARM_FEATURE_SIMD32)
+#if defined(__GNUC__) && defined(__ELF__) && defined(__thumb2__) && defined(__ARM_FEATURE_SIMD32)
 #define HAS_DSP 1
 #else
 #define HAS_DSP 0

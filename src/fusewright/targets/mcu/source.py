@@ -12,15 +12,15 @@ from fusewright.codegen.c.functions import FunctionPrinter, memory_type
 from fusewright.codegen.c.intrinsics import Intrinsic
 from fusewright.codegen.language import VOID, Function
 
-Spelling = Callable[[Intrinsic], str]
-"""Gives a processor's own definition of an intrinsic, which stands under `#if HAS_DSP`."""
+Spelling = Callable[[Intrinsic, str], str]
+"""Given the model's name, gives a processor's own definition of an intrinsic, which stands under `#if HAS_DSP`."""
 
 STATEMENT_BYTES, INSTRUCTION_BYTES = 3, 4
 
 
 class Source:
-    def __init__(self, spelling: Spelling | None) -> None:
-        self.spelling = spelling
+    def __init__(self, name: str, spelling: Spelling | None) -> None:
+        self.name, self.spelling = name, spelling
         self.tables: dict[bytes, str] = {}
         self.intrinsics: dict[Intrinsic, FunctionPrinter] = {}
         self.functions: dict[str, FunctionPrinter] = {}
@@ -44,7 +44,9 @@ class Source:
     def code_bytes(self) -> int:
         """An estimate for Thumb-2, from the number of statements and of instructions."""
         portable = [*self.functions.values(), *(() if self.spelling else self.intrinsics.values())]
-        instructions = sum(self.spelling(item).count("\n") for item in self.intrinsics) if self.spelling else 0
+        instructions = (
+            sum(self.spelling(item, self.name).count("\n") for item in self.intrinsics) if self.spelling else 0
+        )
         return STATEMENT_BYTES * sum(len(printer.lines) for printer in portable) + INSTRUCTION_BYTES * instructions
 
     def sections(self) -> Iterator[str]:
@@ -59,7 +61,11 @@ class Source:
             yield _table(name, content, 8 if wide and len(content) % 8 == 0 else 4)
         for intrinsic, printer in self.intrinsics.items():
             portable = _definition("MAYBE_UNUSED static" + " inline" * (intrinsic.result != VOID), printer, True)
-            yield f"#if HAS_DSP\n{self.spelling(intrinsic)}\n#else\n{portable}\n#endif" if self.spelling else portable
+            yield (
+                f"#if HAS_DSP\n{self.spelling(intrinsic, self.name)}\n#else\n{portable}\n#endif"
+                if self.spelling
+                else portable
+            )
         for printer in self.functions.values():
             yield _definition("MAYBE_UNUSED APART static", printer)
 
@@ -71,7 +77,7 @@ def _definition(qualifiers: str, printer: FunctionPrinter, every_parameter: bool
 
 
 def _table(name: str, content: bytes, width: int) -> str:
-    """Whole words are aligned in any C compiler, and hold every float exactly."""
+    """Words are aligned in any C compiler, and hold every float exactly."""
     words = np.frombuffer(content + bytes(-len(content) % width if content else width), f"<u{width}")
     digits = words.astype(f">u{width}").tobytes()
     lines = (digits[start : start + 32].hex(",", -width).replace(",", ", 0x") for start in range(0, len(digits), 32))

@@ -1,14 +1,15 @@
-"""One row of a convolution. The patches of a few pixels are gathered once, and meet every filter."""
+"""One row of a convolution. The patches of a few pixels are gathered once (im2col), and meet every filter."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fusewright.codegen.c.intrinsics import WORD
 from fusewright.codegen.language import (
     Buffer,
+    Expression,
     Variable,
     all_of,
     below,
@@ -25,8 +26,8 @@ from fusewright.ir import Dimension, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, minimum
 from fusewright.kernels.context import kernel
 from fusewright.kernels.conv.input_bands import Placement
-from fusewright.targets.mcu.kernels.rows import RowContext, unrolled, words_of
-from fusewright.targets.mcu.kernels.tiles import MultiplyTile, widen_inputs
+from fusewright.targets.mcu.kernels.microkernel import MultiplyTile, widen_inputs
+from fusewright.targets.mcu.kernels.rows import RowContext, Sizes, blocked_sums, unrolled, words_of
 
 FILTERS_AT_ONCE = 32
 """So many filters' sums wait in scratch memory for the epilogue."""
@@ -35,7 +36,7 @@ UNROLLED_COPIES = 40
 
 
 class Tiling(NamedTuple):
-    """The sums that stay in registers. `by_words` reads four int8 channels at once; `merged` is as in `tiles`."""
+    """The sums that stay in registers. `by_words` reads four int8 channels at once; `merged` is as in `microkernel`."""
 
     pixels: int
     filters: int
@@ -44,7 +45,9 @@ class Tiling(NamedTuple):
 
 
 @primitive
-def row_conv(x: Value, weights: Value, *, shape: Shape, placement: Placement, fill: Any, tiling: Tiling) -> TensorType:
+def row_conv(
+    x: Value, weights: Value, *, shape: Shape, placement: Placement, fill: float, tiling: Tiling
+) -> TensorType:
     """`weights` are [groups of filters, depth, filters]: for floats any numbers, or else words from `pack_words`."""
     return TensorType(x.dtype if x.dtype.kind == "f" else WORD, shape)
 
@@ -65,7 +68,8 @@ class Patches:
 
     def gather(self, first: Dimension) -> None:
         context, units, pixels = self.context, self.units, self.tiling.pixels
-        (height, taps), (_, stride), (_, gap), (_, low), (_, high) = context.placement
+        height, taps = context.placement.window
+        stride, gap, low, high = (pair[1] for pair in context.placement[1:])
         if height == taps == 1 and not low and not high:
             for unit in unrolled(units, 2):
                 for place in range(pixels):
@@ -99,35 +103,35 @@ class Patches:
         else:
             self.memory[place * pixels + pixel] = source[unit]
 
-    def _store_half(self, pixel: Dimension, place: Dimension, element: Any) -> None:
+    def _store_half(self, pixel: Dimension, place: Dimension, element: Expression | int) -> None:
         self.memory.view(np.int16)[(place // 2 * self.tiling.pixels + pixel) * 2 + place % 2] = element
 
 
 def _multiply_floats(
-    patches: Buffer, weights: Buffer, sums: Buffer, groups: Dimension, depth: Any, tiling: Tiling
+    patches: Buffer, weights: Buffer, sums: Buffer, groups: Dimension, depth: int, tiling: Tiling
 ) -> None:
     for group in loop(groups):
-        totals = [Variable(0, sums.dtype) for _ in range(tiling.filters * tiling.pixels)]
-        for step in unrolled(depth, 4):
+
+        def add_products(step: Dimension, totals: list[Variable]) -> None:
             inputs = [patches[step * tiling.pixels + pixel] for pixel in range(tiling.pixels)]
             first = (group * depth + step) * tiling.filters
             factors = [weights[first + number].to(sums.dtype) for number in range(tiling.filters)]
             for place, total in enumerate(totals):
                 total.value = multiply_add(inputs[place % tiling.pixels], factors[place // tiling.pixels], total.value)
+
+        totals = blocked_sums(depth, tiling.filters * tiling.pixels, sums.dtype, add_products, unroll=4)
         for place, total in enumerate(totals):
             sums[group * len(totals) + place] = total.value
 
 
 @kernel(row_conv, in_memory=[0, 1])
-def convolve_row(context: Any, *, shape: Any, placement: Placement, fill: Any, tiling: Tiling) -> None:
+def convolve_row(context: RowContext, *, shape: Sizes, placement: Placement, fill: float, tiling: Tiling) -> None:
     weights, depth = context.inputs[1].memory, context.inputs[1].shape[1]
     (_, _, width, filters), pixels = shape, tiling.pixels
     in_place = pixels == 1 and placement.is_pointwise and (tiling.by_words or weights.dtype != WORD)
     patches = None if in_place else Patches(context, tiling)
-    batch: Any = ceil_divide(
-        filters if filters <= FILTERS_AT_ONCE * min(pixels, 2) else FILTERS_AT_ONCE, tiling.filters
-    )
-    batch *= tiling.filters
+    batch = filters if filters <= FILTERS_AT_ONCE * min(pixels, 2) else FILTERS_AT_ONCE
+    batch += -batch % tiling.filters
     sums = scratch(context.node.output.dtype, batch * pixels)
     for tile in loop(ceil_divide(width, pixels)):
         # A last tile that would overhang moves back.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -29,7 +28,7 @@ from fusewright.kernels.context import kernel
 from fusewright.kernels.conv.input_bands import Placement
 from fusewright.kernels.scalar.table import SCALARS
 from fusewright.ops.reductions import identity_element
-from fusewright.targets.mcu.kernels.rows import unrolled, words_of
+from fusewright.targets.mcu.kernels.rows import FixedPlacement, RowContext, Sizes, blocked_sums, unrolled, words_of
 
 UNROLLED_TAPS = 9
 LONGEST_SPAN, LARGEST_OFFSET = 48, 4095
@@ -44,7 +43,7 @@ def row_windows(
     *,
     shape: Shape,
     placement: Placement,
-    fill: Any,
+    fill: float,
     combiner: str,
     dtype: DType,
     by_words: bool = False,
@@ -58,13 +57,22 @@ def row_windows(
 
 @kernel(row_windows, in_memory=[0, 1])
 def slide_row(
-    context: Any, *, shape: Any, placement: Any, fill: Any, combiner: str, dtype: DType, by_words: bool
+    context: RowContext,
+    *,
+    shape: Sizes,
+    placement: FixedPlacement,
+    fill: float,
+    combiner: str,
+    dtype: DType,
+    by_words: bool,
 ) -> None:
     """A few taps at a time go over all the channels, so that their addresses are found once."""
     weights, (_, _, width, filters), (height, taps) = context.inputs[1], shape, placement.window
     combine, together = SCALARS[getattr(ops, combiner)], 4 if by_words else 1
 
-    def combined(pixel: Dimension, unit: Dimension, places: Iterable[Any], totals: list[Any]) -> list[Expression]:
+    def combined(
+        pixel: Dimension, unit: Dimension, places: Iterable[Shape], totals: list[Expression]
+    ) -> list[Expression]:
         for row, tap in places:
             source = context.pixel(
                 row, let(pixel * placement.strides[1] + tap * placement.dilations[1] - placement.low[1])
@@ -75,12 +83,12 @@ def slide_row(
                 continue
             element = source[unit // (filters // context.source_shape[3])].to(dtype)
             element = element * factors[unit].to(dtype) if factors else element
-            totals = [element if totals[0] is None else combine(totals[0], element)]
+            totals = [combine(totals[0], element) if totals else element]
         return totals
 
     if height * taps <= UNROLLED_TAPS and not by_words:
         for pixel, channel in loops((width, filters)):
-            context.write_pixel(pixel, channel, *combined(pixel, channel, np.ndindex(height, taps), [None]))
+            context.write_pixel(pixel, channel, *combined(pixel, channel, np.ndindex(height, taps), []))
         return
     waiting, (blocks, rest) = scratch(dtype, filters), divmod(taps, UNROLLED_TAPS)
     for pixel in loop(width):
@@ -106,18 +114,25 @@ def _add_four_products(inputs: Expression, weights: Expression, totals: list[Exp
 
 @primitive
 def row_totals(x: Value, *, placement: Placement, combiner: str, dtype: DType) -> TensorType:
-    """Combines all the pixels of each image. A call adds one row of `x`, so the image is never stored whole."""
+    """Combines all the pixels of each image. A call adds one row of `x`, so the image is never all in memory."""
     return TensorType(dtype, (x.shape[0], 1, 1, x.shape[3]))
 
 
 @kernel(row_totals, in_memory=[0], epilogue=False)
-def add_row(context: Any, *, placement: Placement, combiner: str, dtype: DType) -> None:
+def add_row(context: RowContext, *, placement: Placement, combiner: str, dtype: DType) -> None:
     _, height, width, channels = context.source_shape
     totals = context.outputs[0] + context.row // height * channels
     with when(same(context.row % height, 0)):
         for channel in loop(channels):
             totals[channel] = identity_element(combiner, dtype)
     for channel in loop(channels):
+        if combiner == "add" and dtype.kind == "f":
+
+            def add_pixel(pixel: Dimension, sums: list[Variable]) -> None:
+                sums[0].value += context.pixel(0, pixel)[channel]
+
+            totals[channel] += blocked_sums(width, 1, dtype, add_pixel, unroll=8)[0].value
+            continue
         total = Variable(totals[channel])
         for pixel in unrolled(width, 8):
             total.value = SCALARS[getattr(ops, combiner)](total.value, context.pixel(0, pixel)[channel].to(dtype))
@@ -154,7 +169,7 @@ class SlideThree(Intrinsic):
             if used := [(pixel, tap) for pixel, tap in taps if 0 <= tap < 3]:
                 yield place - self.low, used
 
-    def define(self, *arguments: Any) -> None:
+    def define(self, *arguments: Expression) -> None:
         rows, weights = [Buffer(row, np.dtype(np.int8)) for row in arguments[:3]], Buffer(arguments[3], np.dtype("i2"))
         sums = Buffer(arguments[4], WORD)
         for channel in loop(let(arguments[5].to(np.int64))):
@@ -178,7 +193,7 @@ def row_three_by_three(x: Value, weights: Value, *, shape: Shape, placement: Pla
 
 
 @kernel(row_three_by_three, in_memory=[0, 1])
-def slide_three(context: Any, *, shape: Any, placement: Any, fill: int) -> None:
+def slide_three(context: RowContext, *, shape: Sizes, placement: FixedPlacement, fill: int) -> None:
     (_, _, width, channels), stride = shape, placement.strides[1]
     span = min(LONGEST_SPAN, (LARGEST_OFFSET // channels - 2) // stride + 1)
     batch = max(size for size in range(1, max(WAITING_SUMS // width, 1) + 1) if channels % size == 0)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fusewright.ir import Array, Value
 from fusewright.targets.mcu.lower.schedule import Schedule, Scheduler
-from fusewright.targets.mcu.lower.tasks import Task, Use
+from fusewright.targets.mcu.lower.tasks import Task, Use, bytes_of
 
 ALIGNMENT = 4
 SCRATCH_ALIGNMENT = 8
@@ -43,20 +42,20 @@ class Arena:
         """The values with rows alive when most bytes are, and the task if it has scratch memory. Largest first."""
         time = int(self.schedule.live_bytes().argmax())
         task = self.schedule.calls[time][0]
-        live: list[Any] = [(task, task.scratch)]
+        live: list[tuple[Value | Task, int]] = [(task, task.scratch)]
         for value, spans in self.schedule.lives.items():
             rows = int(((spans[:, 0] <= time) & (time <= spans[:, 1])).sum())
-            live.append((value, rows * value.tensor.bytes // len(spans)))
+            live.append((value, rows * bytes_of(value) // len(spans)))
         return sorted((item for item in live if item[1]), key=lambda item: -item[1])
 
 
-def _blocks(schedule: Schedule, whole: set[Value]) -> list[Block]:
+def _blocks(schedule: Schedule, contiguous: set[Value]) -> list[Block]:
     blocks: list[Block] = []
     homes: dict[Value, Block] = {}
     for value, spans in schedule.lives.items():
-        size: Any = value.tensor.bytes // len(spans)
+        size = bytes_of(value) // len(spans)
         alignment = max(ALIGNMENT, value.dtype.itemsize)
-        if value in whole:
+        if value in contiguous:
             starts = np.arange(len(spans))[:, None] * size
             homes[value] = Block([value], np.hstack([spans, starts, starts + size]), alignment)
         else:
@@ -65,8 +64,13 @@ def _blocks(schedule: Schedule, whole: set[Value]) -> list[Block]:
         if task.scratch:
             blocks.append(Block([time], np.array([[time, time, 0, task.scratch]]), SCRATCH_ALIGNMENT))
         result = task.step.outputs[0]
-        for old in task.step.overwritable if task.calls == 1 and not task.window else ():
-            if old in homes and old.tensor.bytes == result.tensor.bytes and schedule.lives[old].max() == time:
+        for old in task.step.overwritable if task.calls == 1 and not task.window and result in homes else ():
+            if (
+                old in homes
+                and old not in schedule.copies
+                and old.tensor.bytes == result.tensor.bytes
+                and schedule.lives[old].max() == time
+            ):
                 shared, own = homes[old], homes[result]
                 # The earlier values' pieces merge, so that a long chain in place stays small.
                 if len(shared.pieces) > 64:
@@ -95,11 +99,16 @@ def _place(schedule: Schedule, blocks: Sequence[Block]) -> Arena:
     return Arena(schedule, offsets, int(placed[3].max(initial=0)))
 
 
-def plan_arena(tasks: Sequence[Task], inputs: Sequence[Value], outputs: Sequence[Value]) -> Arena:
-    """The smallest arena found. It holds `inputs` at the start and `outputs` at the end, each in one piece."""
-    scheduler = Scheduler(tasks, inputs, outputs)
+def plan_arena(
+    tasks: Sequence[Task], inputs: Sequence[Value], outputs: Sequence[Value], state: Mapping[Value, Value]
+) -> Arena:
+    """The smallest arena found. It holds `inputs` at the start and `outputs` at the end, each in one piece.
+
+    An output in `state` ends in the place of the input that it maps to.
+    """
+    scheduler = Scheduler(tasks, inputs, outputs, state)
     uses = (use for task in tasks for use in (*task.sources, *task.writes) if use.value in scheduler.parts)
-    whole = {
+    contiguous = {
         *inputs,
         *outputs,
         *(use.value for use in uses if use.parts == 1 or use.parts != scheduler.parts[use.value]),
@@ -109,6 +118,8 @@ def plan_arena(tasks: Sequence[Task], inputs: Sequence[Value], outputs: Sequence
         lambda block: (len(block.pieces) == 1, block.pieces[:, 0].min(), -block.pieces[:, 3].max()),
         lambda block: (len(block.pieces) == 1, -block.pieces[:, 1].max(), -block.pieces[:, 3].max()),
     )
-    plans = ((schedule, _blocks(schedule, whole)) for schedule in scheduler.candidates())
+    plans = ((schedule, _blocks(schedule, contiguous)) for schedule in scheduler.candidates())
     arenas = (_place(schedule, sorted(blocks, key=key)) for schedule, blocks in plans for key in priorities)
-    return min(arenas, key=lambda arena: arena.bytes)
+    best = min(arenas, key=lambda arena: arena.bytes)
+    best.offsets |= {update: best.offsets[old] for update, old in state.items() if update not in best.schedule.copies}
+    return best

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fusewright import ops
 from fusewright.ir import Array, Graph, Node, Value, rebuild
-from fusewright.lower.qdq.scaled_integers import compact
 from fusewright.lower.quantised.ranges import Range, find_ranges, is_fixed_rescaling, range_of, requantized
 from fusewright.ops.fixed_point import TIE_BITS, requantize
+from fusewright.ops.quantisation import compact
 from fusewright.targets.mcu.kernels.scalars import drop_zeros, high_product, saturate, shift_down
 
+SATURATIONS: dict[tuple[int | None, int | None], int] = {(-128, 127): 8, (-32768, 32767): 16}
+"""The limits of a signed integer of so many bits."""
 
-def _scalar(value: Value | None) -> Any:
+
+def _scalar(value: Value | None) -> int | None:
     return value.constant.item() if value and value.constant is not None and value.size == 1 else None
 
 
@@ -26,13 +28,13 @@ def _destination(graph: Graph, value: Value) -> tuple[int, bool]:
         return users[0] if len(users) == 1 and value not in graph.roots and users[0].inputs[0] is value else None
 
     zero, user = 0, only_user(value)
-    if user and user.op is ops.add and _scalar(user.inputs[1]) is not None:
-        zero, user = _scalar(user.inputs[1]), only_user(user.output)
+    if user and user.op is ops.add and (addend := _scalar(user.inputs[1])) is not None:
+        zero, user = addend, only_user(user.output)
     low = _scalar(user.inputs[1]) if user and user.op is ops.clip else None
     return (zero, low is not None and low >= zero) if abs(zero) < 2**16 else (0, False)
 
 
-def _word(array: Any) -> Value:
+def _word(array: ArrayLike) -> Value:
     return ops.constant(compact(np.asarray(array).astype(np.int32)))
 
 
@@ -72,20 +74,20 @@ def _rounded_to_even(node: Node, x: Value) -> Value | None:
 def shorten_rescaling(graph: Graph) -> Graph:
     known = find_ranges(graph) if any(node.op is requantize for node in graph.nodes) else {}
 
-    def transform(node: Node, inputs: list[Any]) -> Value | None:
+    def transform(node: Node, inputs: list[Value]) -> Value | None:
         if node.op is ops.clip and node.output.dtype == np.int32 and inputs[0].shape == node.output.shape:
-            bits = {(-128, 127): 8, (-32768, 32767): 16}.get((_scalar(inputs[1]), _scalar(inputs[2])))
+            bits = SATURATIONS.get((_scalar(inputs[1]), _scalar(inputs[2])))
             return saturate(inputs[0], bits=bits) if bits else None
         if not is_fixed_rescaling(node) or inputs[0].shape != node.output.shape or not node.output.size:
             return None
         if node.attributes["rounding"] != "twice":
-            return _rounded_to_even(node, inputs[0])
+            return _rounded_to_even(node, inputs[0]) if node.attributes["rounding"] in ("exact", "even") else None
         return _rounded_twice(node, inputs[0], range_of(node.inputs[0], known), *_destination(graph, node.output))
 
     return rebuild(graph, transform)
 
 
-def gather_constants(graph: Graph) -> Graph:
+def merge_constants(graph: Graph) -> Graph:
     """Merges chains of int32 additions and multiplications by constants. Wrapping does not change their result."""
 
     def plus(x: Value, addend: Array) -> Value:
@@ -101,7 +103,7 @@ def gather_constants(graph: Graph) -> Graph:
             return drop_zeros(x.node.inputs[0], bits=x.node.attributes["bits"] - 1)
         return x * factor
 
-    def transform(node: Node, inputs: list[Any]) -> Value | None:
+    def transform(node: Node, inputs: list[Value]) -> Value | None:
         if node.op not in (ops.add, ops.subtract, ops.multiply) or node.output.dtype != np.int32:
             return None
         x, other = inputs[0], inputs[1].constant

@@ -7,14 +7,13 @@ holds a few rows of each layer. Some tasks are goals, which run to their end bef
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fusewright.ir import Array, Value
-from fusewright.targets.mcu.lower.tasks import PADDING, Task, Use
+from fusewright.targets.mcu.lower.tasks import PADDING, Task, Use, bytes_of
 
 Call = tuple[Task, int]
 SEARCH_CALLS = 400_000
@@ -23,15 +22,19 @@ SEARCH_CALLS = 400_000
 
 @dataclass
 class Schedule:
-    """Calls in order, and for each row of each value the first and the last call at which it is alive."""
+    """Calls in order, and for each row of each value the first and the last call at which it is alive.
+
+    New state that cannot be written in the old state's place is copied there, after its call in `copies`.
+    """
 
     calls: list[Call]
     lives: dict[Value, Array]
+    copies: dict[Value, int]
 
     def live_bytes(self) -> Array:
         changes = np.zeros(len(self.calls) + 2, np.int64)
         for value, spans in self.lives.items():
-            size: Any = value.tensor.bytes // len(spans)
+            size = bytes_of(value) // len(spans)
             np.add.at(changes, spans[:, 0], size)
             np.add.at(changes, spans[:, 1] + 1, -size)
         return changes.cumsum()[: len(self.calls)] + [task.scratch for task, _ in self.calls]
@@ -43,10 +46,15 @@ class Schedule:
 
 
 class Scheduler:
-    """`inputs` are alive from the start, and `outputs` to the end. Other values that no task makes take no room."""
+    """`inputs` are alive from the start, and `outputs` to the end. Other values that no task makes take no room.
 
-    def __init__(self, tasks: Sequence[Task], inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
-        self.tasks, self.inputs, self.outputs = tasks, inputs, outputs
+    `state` maps outputs to the inputs that they replace. These inputs are always alive.
+    """
+
+    def __init__(
+        self, tasks: Sequence[Task], inputs: Sequence[Value], outputs: Sequence[Value], state: Mapping[Value, Value]
+    ) -> None:
+        self.tasks, self.inputs, self.outputs, self.state = tasks, inputs, outputs, state
         self.makers = {use.value: (task, use.parts) for task in tasks for use in task.writes}
         self.parts = dict.fromkeys((*inputs, *self.makers), 1)
         for task in tasks:
@@ -99,17 +107,33 @@ class Scheduler:
                 np.minimum.at(lives[value][:, 0], rows[ran], moments[numbers[ran]])
                 np.maximum.at(lives[value][:, 1], rows[ran], moments[numbers[ran]])
         for value, spans in lives.items():
-            spans[:, 1] = end if value in self.outputs else spans.max(1)
-        return Schedule(calls, lives)
+            spans[:, 1] = end if value in self.outputs and value not in self.state else spans.max(1)
+        copies = {}
+        for update, old in self.state.items():
+            last_read = int(lives[old].max())
+            if lives[update].min() > last_read:
+                del lives[update]
+            else:
+                lives[update][:, 1] = copies[update] = max(int(lives[update].max()), last_read)
+            lives[old][:, 1] = end
+        return Schedule(calls, lives, copies)
+
+    def _with_early_updates(self, order: Sequence[Task]) -> tuple[Task, ...]:
+        """A task that gives new state runs right after its operands are made, so that these need not wait for it."""
+        places = {task: float(place) for place, task in enumerate(order)}
+        for task in order:
+            if self.needs[task][0] and any(use.value in self.state for use in task.writes):
+                places[task] = max(places[maker] for maker, _ in self.needs[task][0]) + 1 / (len(order) + 1)
+        return tuple(sorted(order, key=places.__getitem__))
 
     def _orders(self) -> Iterator[Sequence[Task]]:
-        """The model's own order, and one that finishes the hungriest operand of each task first."""
+        """The model's own order, and one that finishes first the operand of each task that needs most memory."""
         yield self.tasks
         peaks: dict[Task, int] = {}
         operands: dict[Task, list[Task]] = {}
 
-        def size(task: Task) -> Any:
-            return sum(use.value.tensor.bytes for use in task.writes)
+        def size(task: Task) -> int:
+            return sum(bytes_of(use.value) for use in task.writes)
 
         for task in self.tasks:
             operands[task] = sorted(dict(self.needs[task][0]), key=lambda maker: size(maker) - peaks[maker])
@@ -130,7 +154,7 @@ class Scheduler:
     def candidates(self) -> Iterator[Schedule]:
         """For each order of the tasks, the best schedule that adding and removing single goals finds."""
         last = {self.makers[value][0] for value in self.outputs}
-        orders = list(dict.fromkeys(map(tuple, self._orders())))
+        orders = list(dict.fromkeys(map(self._with_early_updates, self._orders())))
         for order in orders:
             free = [task for task in order if task.calls > 1 and task not in last]
             starts = [(self.run([task for task in order if task not in lazy]), lazy) for lazy in ({*free}, set())]

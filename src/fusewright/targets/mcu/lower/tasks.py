@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from fusewright import ops
 from fusewright.ir import Node, Value
@@ -12,10 +12,15 @@ from fusewright.ir.dimensions import product
 from fusewright.kernels.fusion.views import keeps_order
 from fusewright.lower.grouping import Step
 from fusewright.targets.mcu.kernels.convolution import row_conv
+from fusewright.targets.mcu.kernels.rows import fixed
 from fusewright.targets.mcu.kernels.windows import row_three_by_three, row_totals, row_windows
 
 WINDOW_OPS = (row_conv, row_windows, row_three_by_three, row_totals)
 PADDING = -1
+
+
+def bytes_of(value: Value) -> int:
+    return math.prod(fixed(value.shape)) * value.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -27,8 +32,8 @@ class Use:
     rows: Callable[[int], Sequence[int]] = lambda call: (0,)
 
     @property
-    def row_bytes(self) -> Any:
-        return self.value.tensor.bytes // self.parts
+    def row_bytes(self) -> int:
+        return bytes_of(self.value) // self.parts
 
 
 @dataclass(eq=False)
@@ -78,14 +83,14 @@ def _reads(step: Step, rows: int) -> list[Use]:
 
 
 def _window_task(step: Step, node: Node) -> Task:
-    source: Any = node.inputs[0]
-    batch, height = source.shape[:2]
+    source = node.inputs[0]
+    batch, height = fixed(source.shape[:2])
     while source not in step.inputs:
         source = source.node.inputs[0]
     if node.op is row_totals:
         totals = Use(step.outputs[0], batch, lambda call: (call // height,))
         return Task(step, batch * height, [], [totals], _row_by_row(source, batch * height))
-    count: Any = node.output.shape[1]
+    count = fixed(node.output.shape)[1]
     taps, stride, gap, low, _ = (item[0] for item in node.attributes["placement"])
 
     def under(call: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Products of a few pixels and int8 filters, two multiplications to an instruction.
+"""The int8 GEMM microkernel: products of a few pixels and filters, two multiplications to an instruction.
 
 The weights stay bytes, four to a word. Each four inputs become two words of int16 pairs, in one of two ways:
 
@@ -11,7 +11,6 @@ The weights stay bytes, four to a word. Each four inputs become two words of int
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -61,13 +60,13 @@ class MultiplyTile(Intrinsic):
     parameters = (POINTER, POINTER, POINTER, WORD)
     result = VOID
 
-    def define(self, *arguments: Any) -> None:
+    def define(self, *arguments: Expression) -> None:
         inputs, weights, sums = (Buffer(pointer, WORD) for pointer in arguments[:3])
         for group in loop(let(arguments[3].to(np.int64))):
             totals = [Variable(0, WORD) for _ in range(self.filters * self.pixels)]
             for quad in loop(self.quads):
                 if self.raw:
-                    pairs: Any = widen_inputs(inputs[quad], self.merged)
+                    pairs = list(widen_inputs(inputs[quad], self.merged))
                 else:
                     pairs = [inputs[2 * quad * self.pixels + place] for place in range(2 * self.pixels)]
                 for number in range(self.filters):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -14,20 +13,22 @@ from fusewright.evaluate import widen_half_floats
 from fusewright.ir import Graph, Value
 from fusewright.ir.attributes import symbols_in
 from fusewright.ir.node import describe
+from fusewright.ir.state import state_pairs
 from fusewright.lower.qdq.conversion import integer_arithmetic
 from fusewright.targets.hybrid import refuse_host_nodes, refuse_unknown_ops
 from fusewright.targets.mcu import cortex_m4
-from fusewright.targets.mcu.boundary import Scaling, with_integer_ends
 from fusewright.targets.mcu.control import Body
 from fusewright.targets.mcu.driver import Driver, OutOfReach
-from fusewright.targets.mcu.emitted import BANNER, EmittedModel, Port
+from fusewright.targets.mcu.emitted import EmittedModel
+from fusewright.targets.mcu.header import ARENA_ALIGNMENT, BANNER, Port
+from fusewright.targets.mcu.kernels.rows import fixed
+from fusewright.targets.mcu.lower.integer_ports import Scaling, with_integer_ports
 from fusewright.targets.mcu.lower.tasks import Task
 from fusewright.targets.mcu.source import Source, Spelling
 
 CPUS: dict[str, Spelling | None] = {"generic": None, "cortex-m4": cortex_m4.spell}
-RAM_HEAVY_RULES = HUNGRY_RULES = ("merge_sibling_matmuls",)
+RAM_HEAVY_RULES = ("merge_sibling_matmuls",)
 """The rules that buy speed with RAM."""
-ARENA_ALIGNMENT = 16
 
 
 def _check(graph: Graph, name: str, cpu: str) -> None:
@@ -41,20 +42,31 @@ def _check(graph: Graph, name: str, cpu: str) -> None:
         raise Error(f"C needs fixed shapes, but the input {' and '.join(unfixed)}; fix them with --shape or shapes=")
     if not graph.outputs:
         raise Error("the model has no outputs")
+    for value in graph.inputs:
+        if (update := graph.outputs.get(state_pairs(graph).get(value.name, ""))) and update.type != value.type:
+            raise Error(f"C needs state of a fixed shape, but {value.name!r} goes from {value.type} to {update.type}")
 
 
-def _drive(graph: Graph, cpu: str) -> tuple[Driver, Body]:
+def _drive(graph: Graph, name: str, cpu: str) -> tuple[Driver, Body]:
     """Tables hold 16-bit offsets if these reach."""
     for dtype in (np.uint16, np.uint32):
         with suppress(OutOfReach):
-            driver = Driver(Source(CPUS[cpu]), np.dtype(dtype))
+            driver = Driver(Source(name, CPUS[cpu]), np.dtype(dtype))
             return driver, driver.add(graph)
     raise Error("the model needs an arena of more than 4 GiB")
 
 
 def _ports(values: Mapping[str, Value], body: Body, scalings: Mapping[str, Scaling]) -> list[Port]:
-    named: Any = values.items()
-    return [Port(name, x.dtype, x.shape, body.arena.offsets[x], *scalings.get(name, ())) for name, x in named]
+    offsets = body.arena.offsets
+    return [Port(name, x.dtype, fixed(x.shape), offsets[x], *scalings.get(name, ())) for name, x in values.items()]
+
+
+def _entry_point(name: str, source: Source, function: str, status: int | None = None) -> str:
+    """A public function of the arena. It clears the status byte, if there is one, and calls `function`."""
+    arguments = ["(address)arena", f"(address)arena + {status or 0}"]
+    start = "(void)arena" if status is None else f"*({arguments[1]}) = 0"
+    kept = ", ".join(arguments[position] for position in source.functions[function].kept)
+    return f"void {name}(void *arena)\n{{\n    {start};\n    {function}({kept});\n}}"
 
 
 def _label(item: Value | Task, graph: Graph) -> str:
@@ -73,21 +85,26 @@ def emit(
     scalings = graph.metadata.get("quantisation")
     # A file that states its scales has chosen the types of its ends, unless it was quantised afterwards.
     if not float_io and (scalings is None or "quantisation_report" in graph.metadata):
-        graph, scalings = with_integer_ends(graph)
-    driver, body = _drive(widen_half_floats(graph), cpu)
+        graph, scalings = with_integer_ports(graph)
+    driver, body = _drive(widen_half_floats(graph), name, cpu)
     status = body.arena.bytes if driver.can_fail else None
     size = -(-max(body.arena.bytes + driver.can_fail, 1) // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
     peak = [(_label(item, body.graph), count) for item, count in body.arena.live_at_peak()]
     if max_ram is not None and size > max_ram:
         rows = "".join(f"\n{count:>12,}  {label}" for label, count in peak)
         raise Error(f"the arena needs {size:,} bytes, more than the limit of {max_ram:,}. Live at the peak:{rows}")
-    arguments = ["(address)arena", f"(address)arena + {status or 0}"]
-    start = "(void)arena" if status is None else f"*({arguments[1]}) = 0"
-    kept = ", ".join(arguments[position] for position in driver.source.functions[body.name].kept)
-    entry = f"void {name}_run(void *arena)\n{{\n    {start};\n    {body.name}({kept});\n}}\n"
-    text = "\n\n".join([f'{BANNER}\n#include "{name}.h"', *driver.source.sections(), entry])
-    inputs = _ports({value.name: value for value in body.graph.inputs}, body, scalings or {})
-    outputs = _ports(body.graph.outputs, body, scalings or {})
+    source, pairs = driver.source, state_pairs(graph)
+    entries = [_entry_point(f"{name}_reset", source, driver.add_reset(body))] if pairs else []
+    entries.append(_entry_point(f"{name}_run", source, body.name, status))
+    text = "\n\n".join([f'{BANNER}\n#include "{name}.h"', *source.sections(), *entries]) + "\n"
+    inputs, outputs, state = (
+        _ports(values, body, scalings or {})
+        for values in (
+            {value.name: value for value in body.graph.inputs if value.name not in pairs},
+            {key: value for key, value in body.graph.outputs.items() if key not in pairs.values()},
+            {value.name: value for value in body.graph.inputs if value.name in pairs},
+        )
+    )
     return EmittedModel(
-        name, size, driver.source.constant_bytes, driver.source.code_bytes, inputs, outputs, status, peak, text
+        name, size, source.constant_bytes, source.code_bytes, inputs, outputs, state, status, peak, text
     )
