@@ -16,14 +16,15 @@ from support import assert_close
 from tflite_models import Builder
 
 import fusewright as fw
+from fusewright.ir.state import state_pairs
 
 RUNNERS = {
-    "interpreter": lambda graph, folder: fw.compile(graph, target="interpreter").run,
-    "cpu": lambda graph, folder: fw.compile(graph, target="cpu", strict=True).run,
-    "c": lambda graph, folder: on_host(graph, folder).run,
-    "c-cortex-m4": lambda graph, folder: on_board(graph, folder).run,
+    "interpreter": lambda graph, folder: fw.compile(graph, target="interpreter"),
+    "cpu": lambda graph, folder: fw.compile(graph, target="cpu", strict=True),
+    "c": lambda graph, folder: on_host(graph, folder),
+    "c-cortex-m4": lambda graph, folder: on_board(graph, folder),
 }
-"""Each takes a graph and an empty folder, and returns a function from named inputs to named outputs."""
+"""Each takes a graph and an empty folder, and returns a model with `run`, and `reset` if it has state."""
 
 FLOAT_TOLERANCE, HYBRID_TOLERANCE = 1e-4, 2e-2
 ROOTS = [Path(root) for root in os.environ.get("FUSEWRIGHT_CASES", "").split(os.pathsep) if root]
@@ -37,16 +38,18 @@ def load_case(model):
         shapes = {name: array.shape for name, array in feed.items()}
         return fw.load(model, shapes=shapes, outputs=list(expected)), [(feed, expected)]
     graph, samples = fw.load(model), np.load(model.with_name("samples.npz"))
-    (source,), (result,) = graph.inputs, graph.outputs
+    source, result = graph.inputs[0], next(iter(graph.outputs))
     return graph, [({source.name: x}, {result: y}) for x, y in zip(samples["inputs"], samples["expected"], strict=True)]
 
 
 def check_case(model, runner, folder):
     graph, samples = load_case(model)
     hybrid = any(node.op is fw.ops.dequantize and node.inputs[0].constant is not None for node in graph.nodes)
-    run = RUNNERS[runner](graph, folder)
+    compiled = RUNNERS[runner](graph, folder)
     for feed, expected in samples:
-        outputs = run(feed)
+        if state_pairs(graph):
+            compiled.reset()
+        outputs = compiled.run(feed)
         for name, want in expected.items():
             assert_close(outputs[name], want, HYBRID_TOLERANCE if hybrid else FLOAT_TOLERANCE)
 

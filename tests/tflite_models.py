@@ -1,11 +1,14 @@
-"""Small TFLite models, and TFLite Micro's answers for them."""
+"""Small TFLite models, and the answers of TFLite Micro and LiteRT for them."""
 
+import copy
 from dataclasses import dataclass
 
 import flatbuffers
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from flatbuffers import flexbuffers
 from tflite_micro.python.tflite_micro import runtime
-from tflite_micro.tensorflow.lite.micro.python import schema_py_generated as schema
 
 SAME, VALID = 0, 1
 RELU, RELU_N1_TO_1, RELU6, TANH = 1, 2, 3, 4
@@ -17,6 +20,10 @@ class Tensor:
     shape: tuple
     dtype: np.dtype
     scale: object
+    given: object = None
+
+    def example(self, random):
+        return random_array(random, self.shape, self.dtype) if self.given is None else self.given
 
 
 def random_array(random, shape, dtype):
@@ -58,10 +65,37 @@ class Builder:
         self.graph.tensors.append(entry)
         return Tensor(index, tuple(shape), dtype, scale)
 
+    def entry(self, tensor):
+        """The file's table for a tensor, to change it."""
+        return self.graph.tensors[tensor.index]
+
+    def handle(self, name):
+        handle = self.tensor([], np.int32)
+        self.entry(handle).type = schema.TensorType.RESOURCE
+        return self.add("VAR_HANDLE", [], handle, "VarHandle", sharedName=name)
+
+    def subgraph(self, build):
+        """Adds a subgraph whose outputs are what `build(builder)` returns, and gives its index."""
+        inner = copy.copy(self)
+        inner.graph, inner.inputs = schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[]), []
+        self.model.subgraphs.append(inner.graph)
+        index, outputs = len(self.model.subgraphs) - 1, build(inner)
+        inner.graph.outputs = [tensor.index for tensor in outputs]
+        return index
+
+    def floats(self, data):
+        return self.tensor(np.shape(data), np.float32, data=data)
+
     def input(self, *shape, **options):
         self.inputs.append(self.tensor(shape, **options))
         self.graph.inputs.append(self.inputs[-1].index)
         return self.inputs[-1]
+
+    def given(self, data, dtype=np.int32):
+        """An input that is always fed this."""
+        tensor = self.input(*np.shape(data), dtype=dtype)
+        tensor.given = np.array(data, dtype)
+        return tensor
 
     def integers(self, data):
         return self.tensor(np.shape(data), np.int32, data=data)
@@ -85,15 +119,21 @@ class Builder:
 
     def add(self, kind, inputs, outputs, table=None, **options):
         """The last operator that is added gives the model's outputs."""
-        code = getattr(schema.BuiltinOperator, kind)
+        code = getattr(schema.BuiltinOperator, kind, schema.BuiltinOperator.CUSTOM)
         self.model.operatorCodes.append(schema.OperatorCodeT(deprecatedBuiltinCode=min(code, 127), builtinCode=code))
         self.graph.outputs = [tensor.index for tensor in (outputs if isinstance(outputs, list) else [outputs])]
         operator = schema.OperatorT(
             len(self.model.operatorCodes) - 1, [tensor.index if tensor else -1 for tensor in inputs], self.graph.outputs
         )
-        if table:
-            operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
-            operator.builtinOptions = getattr(schema, f"{table}OptionsT")(**options)
+        if code == schema.BuiltinOperator.CUSTOM:
+            self.model.operatorCodes[-1].customCode = kind
+            raw = options.get("raw") or (flexbuffers.Dumps(options) if options else b"")
+            operator.customOptions = np.frombuffer(raw, np.uint8)
+        elif table:
+            union = "" if hasattr(schema.BuiltinOptions, f"{table}Options") else "2"
+            number = getattr(getattr(schema, f"BuiltinOptions{union}"), f"{table}Options")
+            setattr(operator, f"builtinOptions{union}Type", number)
+            setattr(operator, f"builtinOptions{union}", getattr(schema, f"{table}OptionsT")(**options))
         self.graph.operators.append(operator)
         return outputs
 
@@ -107,11 +147,38 @@ class Builder:
         return path
 
     def feed(self):
-        return {f"t{x.index}": random_array(self.random, x.shape, x.dtype) for x in self.inputs}
+        return {f"t{x.index}": x.example(self.random) for x in self.inputs}
 
     def run_micro(self, feed):
+        return self.micro()(feed)
+
+    def micro(self):
+        """A function from a feed to the outputs, which keeps its state."""
         interpreter = runtime.Interpreter.from_bytes(self.bytes(), arena_size=2**22)
-        for position, array in enumerate(feed.values()):
-            interpreter.set_input(array, position)
-        interpreter.invoke()
-        return [interpreter.get_output(position).copy() for position in range(len(self.graph.outputs))]
+
+        def run(feed):
+            for position, array in enumerate(feed.values()):
+                interpreter.set_input(array, position)
+            interpreter.invoke()
+            return [interpreter.get_output(position).copy() for position in range(len(self.graph.outputs))]
+
+        return run
+
+    def litert(self, kernels=OpResolverType.BUILTIN_REF):
+        """The same with LiteRT. The inputs take the shapes of the first feed."""
+        interpreter = Interpreter(model_content=self.bytes(), experimental_op_resolver_type=kernels, num_threads=1)
+
+        def run(feed):
+            for details, array in zip(interpreter.get_input_details(), feed.values(), strict=True):
+                if tuple(details["shape"]) != array.shape:
+                    interpreter.resize_tensor_input(details["index"], array.shape)
+            if not calls:
+                interpreter.allocate_tensors()
+            calls.append(feed)
+            for index, array in zip(self.graph.inputs, feed.values(), strict=True):
+                interpreter.set_tensor(index, array)
+            interpreter.invoke()
+            return [interpreter.get_tensor(index) for index in self.graph.outputs]
+
+        calls = []
+        return run

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from fusewright.errors import Error
 from fusewright.ir import Dimension, Graph, Shape, Symbol, TensorType, specialise
 from fusewright.ir.dimensions import LARGEST_SIZE, as_dimension, as_symbol
+from fusewright.ir.state import state_updates
 
 Shapes = Mapping[str, Sequence[int | str | None]]
 
@@ -49,7 +50,9 @@ def select(graph: Graph, shapes: Shapes | None, outputs: Sequence[str] | None) -
         values = (*(value for node in graph.nodes for value in node.outputs), *graph.inputs)
         named = {value.name: value for value in values if value.name} | graph.outputs
         check_outputs(outputs, named)
-        graph = without_unused_inputs(graph.replace(outputs={name: named[name] for name in outputs}, requirements=()))
+        chosen = {name: named[name] for name in outputs}
+        chosen |= state_updates(graph, chosen.values())
+        graph = without_unused_inputs(graph.replace(outputs=chosen, requirements=()))
     if not shapes:
         return graph
     declared = {value.name: value.shape for value in graph.inputs if isinstance(value.type, TensorType)}

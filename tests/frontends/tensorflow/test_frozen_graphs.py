@@ -26,7 +26,7 @@ class Frozen:
             node = self.proto.node.add(name=name or f"n{len(self.proto.node)}", op=op, input=inputs)
             for key, item in attributes.items():
                 field = node.attr[key]
-                if key in ("dtype", "DstT"):
+                if key in ("dtype", "DstT", "T", "Tout"):
                     field.type = item
                 elif key == "value":
                     field.tensor.CopyFrom(item)
@@ -260,3 +260,37 @@ def test_damaged_files_are_refused(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(fw.Error, match="damaged"):
         fw.load(tmp_path / name)
+
+
+def test_a_range_of_float32_counts_in_float32(tf):
+    tf.Add(tf.input(1), tf.Range(0.0, 0.3, 0.1))
+    assert_close(tf.result([0]), np.float32([0, 0.1, 0.2]))
+
+
+def test_squeeze_without_axes_never_keeps_an_axis_of_one(tf):
+    tf.Squeeze(tf.input(-1, 1, 1, 5))
+    assert tf.result(normal(2, 1, 1, 5)).shape == (2, 5)
+    assert tf.result(normal(1, 1, 1, 5), shapes={"x": (1, 1, 1, 5)}).shape == (5,)
+    with pytest.raises(fw.Error, match="pass it in shapes="):
+        tf.result(normal(1, 1, 1, 5))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda tf, x: tf.Cast(x, DstT=FLOAT, Truncate=True), "Truncate"),
+        (lambda tf, x: tf.Relu(x, invented=3), "invented"),
+        (lambda tf, x: tf.BatchMatMulV3(x, x, Tout=INT32), "Tout"),
+        (lambda tf, x: tf.BiasAdd(x, [1.0, 2.0], data_format="NCHW_VECT_C"), "NCHW_VECT_C"),
+        (lambda tf, x: tf.EnsureShape(x, shape=[3, -1]), "must equal"),
+    ],
+)
+def test_an_attribute_is_honoured_or_refused(tf, build, message):
+    build(tf, tf.input(2, 2))
+    with pytest.raises(fw.Error, match=message):
+        tf.load()
+
+
+def test_attributes_that_change_nothing_are_accepted(tf):
+    tf.Cast(tf.MatMul(tf.input(2, 2), "x", T=FLOAT, grad_a=True, _class="loc"), DstT=FLOAT, Truncate=False)
+    assert tf.result([[3, 0], [0, 3]]).tolist() == [[9, 0], [0, 9]]

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 from support import assert_close, run, run_onnxruntime
-from tflite_models import RELU, SAME, Builder
+from tflite_models import RELU, SAME, Builder, random_array, schema
 
 import fusewright as fw
 
@@ -95,8 +95,8 @@ def test_an_enormous_resize_is_refused(tmp_path):
 
 def test_unsupported_operators_are_all_named(tmp_path):
     b = Builder("float32")
-    b.add("SVDF", [b.add("RFFT2D", [b.input(2)], b.tensor([2]))], b.tensor([2]))
-    with pytest.raises(fw.Error, match="RFFT2D, SVDF"):
+    b.add("SKIP_GRAM", [b.add("Mine", [b.input(2)], b.tensor([2]))], b.tensor([2]))
+    with pytest.raises(fw.Error, match="CUSTOM Mine, SKIP_GRAM"):
         fw.load(b.save(tmp_path))
 
 
@@ -127,3 +127,79 @@ def test_changed_bytes_give_a_graph_or_an_error(tmp_path):
         with contextlib.suppress(fw.Error):
             loaded += bool(fw.load(path).outputs)
     assert 0 < loaded < 150
+
+
+def blockwise(b, bits, shape, block, zero_points=False):
+    """A tensor that is quantised in blocks, and the numbers that it stands for."""
+    codes = b.random.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), shape)
+    counts = [size // step for size, step in zip(shape, block, strict=True)]
+    scales, zeros = b.random.uniform(0.1, 1, counts).astype(np.float16), b.random.integers(-2, 2, counts) * zero_points
+    fields = (codes & 2**bits - 1).reshape(-1, 8 // bits) << np.arange(0, 8, bits)
+    tensor = b.tensor(shape, np.int8, data=fields.sum(1).astype(np.int8))
+    details = schema.BlockwiseQuantizationT(b.tensor(counts, np.float16, data=scales).index, -1, block[-1])
+    details.zeroPoints = b.integers(zeros).index if zero_points else -1
+    details.blockShape = block if block[0] > 1 else None
+    b.entry(tensor).type = getattr(schema.TensorType, f"INT{bits}")
+    b.entry(tensor).quantization = schema.QuantizationParametersT(detailsType=2, details=details)
+    return tensor, ((codes - np.kron(zeros, np.ones(block))) * np.kron(scales, np.ones(block))).astype(np.float32)
+
+
+@pytest.mark.parametrize(("bits", "block"), [(8, [1, 4]), (4, [1, 2]), (2, [2, 4])])
+@pytest.mark.parametrize("zero_points", [False, True])
+def test_dequantize_takes_a_scale_for_each_block(bits, block, zero_points, tmp_path):
+    b = Builder("float32")
+    weights, want = blockwise(b, bits, (4, 8), block, zero_points)
+    b.add("DEQUANTIZE", [weights], b.tensor([4, 8]))
+    assert_close(run(b.save(tmp_path), {}, "interpreter")[0], want)
+
+
+@pytest.mark.parametrize("zero_points", [False, True])
+def test_a_dense_layer_keeps_blocks_of_four_bits_packed(zero_points, target, tmp_path):
+    b = Builder("float32")
+    x, (weights, real) = b.input(3, 64), blockwise(b, 4, (5, 64), [1, 32], zero_points)
+    b.add("FULLY_CONNECTED", [x, weights], b.tensor([3, 5]), "FullyConnected")
+    graph, feed = fw.load(b.save(tmp_path)), b.feed()
+    assert graph.nodes[-1].op is fw.ops.packed_matmul
+    assert_close(run(graph, feed, target)[0], feed["t0"] @ real.T)
+
+
+def test_a_signature_picks_a_function_and_names_its_ends(tmp_path):
+    b = Builder("float32")
+    b.add("NEG", [b.input(2)], b.tensor([2]))
+    second = b.subgraph(lambda s: [s.add("SUB", [s.input(2), s.input(2)], s.tensor([2]), "Sub")])
+    b.model.signatureDefs = [
+        schema.SignatureDefT([schema.TensorMapT("x", 0)], [schema.TensorMapT("x", 1)], "negate", 0),
+        schema.SignatureDefT(
+            [schema.TensorMapT("b", 1), schema.TensorMapT("a", 0)], [schema.TensorMapT("y", 2)], "less", second
+        ),
+    ]
+    path = b.save(tmp_path)
+    assert fw.compile(path, signature="less").run({"a": [5, 5], "b": [1, 2]})["y"].tolist() == [4, 3]
+    assert fw.compile(path, signature="negate").run({"x": [1, 2]})["x"].tolist() == [-1, -2]
+    with pytest.warns(UserWarning, match="'negate', 'less'"):
+        assert list(fw.load(path).outputs) == ["t1"]
+    with pytest.raises(fw.Error, match="'negate', 'less'"):
+        fw.load(path, signature="more")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_sizes_that_the_file_leaves_open_are_open_but_in_c(dtype, tmp_path):
+    b = Builder(dtype)
+    x = b.input(1, 2, 2, 3)
+    b.entry(x).shapeSignature = [-1, -1, -1, 3]
+    shape = b.add("SHAPE", [x], b.tensor([4], np.int32), "Shape", outType=2)
+    space = b.add("SLICE", [shape, b.integers([1]), b.integers([2])], b.tensor([2], np.int32))
+    size = b.add("MUL", [space, b.integers([2, 3])], b.tensor([2], np.int32), "Mul")
+    large = b.add("RESIZE_BILINEAR", [x, size], b.tensor([], like=x), "ResizeBilinear", halfPixelCenters=True)
+    larger = b.add("RESIZE_NEAREST_NEIGHBOR", [large, size], b.tensor([], like=x), "ResizeNearestNeighbor")
+    b.add("MEAN", [larger, b.integers([1, 2])], b.tensor([], reach=2), "Reducer")
+    graph, feed = fw.load(b.save(tmp_path)), {"t0": random_array(b.random, (2, 3, 5, 3), dtype)}
+    assert_close(run(graph, feed)[0], b.litert()(feed)[0])
+    assert fw.emit_c(graph).inputs[0].shape == (1, 2, 2, 3)
+
+
+def test_a_subgraph_that_calls_itself_is_refused(tmp_path):
+    b = Builder("float32")
+    b.add("STABLEHLO_COMPOSITE", [b.input(2)], b.tensor([2]), "StableHLOComposite", decompositionSubgraphIndex=0)
+    with pytest.raises(fw.Error, match="may nest"):
+        fw.load(b.save(tmp_path))

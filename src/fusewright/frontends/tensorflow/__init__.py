@@ -1,4 +1,4 @@
 """Reading frozen TensorFlow graphs, binary or text."""
 
-from fusewright.frontends.tensorflow import arithmetic, layers, movement
-from fusewright.frontends.tensorflow.conversion import read
+from fusewright.frontends.tensorflow import layers
+from fusewright.frontends.tensorflow.conversion import list_nodes, read

@@ -40,7 +40,7 @@ def _truth(nodes: Mapping[str, SourceNode], condition: Port) -> bool | None:
     seen = set()
     while (node := nodes.get(condition[0])) and node not in seen:
         if node.kind == "Const":
-            return bool(node.attribute("value").all())
+            return bool(node.option("value").all())
         if node.kind not in ("Identity", "IdentityN", "Switch", "PlaceholderWithDefault"):
             break
         seen.add(node)

@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import graphlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.errors import Error, GraphError, UnsupportedError
 from fusewright.frontends.selection import Shapes, check_outputs, sizes_fixed_by
+from fusewright.frontends.shape_arithmetic import ShapeEvaluator
 from fusewright.frontends.tensorflow.conditions import settle_conditions
 from fusewright.frontends.tensorflow.dropout import DropoutFinder
 from fusewright.frontends.tensorflow.graph_file import Port, SourceNode, parse, port
-from fusewright.frontends.tensorflow_common.contents import contents
-from fusewright.frontends.tensorflow_common.failures import converting
+from fusewright.frontends.tensorflow_common import SHARED
+from fusewright.frontends.tensorflow_common.operators import MALFORMED, Converters, Results, converting, listed
 from fusewright.ir import Array, Graph, Shape, Value, unknown
 from fusewright.ir.dimensions import substitute
+from fusewright.ir.requirements import collecting
 
-Converter = Callable[..., Any]
-CONVERTERS: dict[str, Converter] = {}
+CONVERTERS: Converters[Callable[..., Results]] = Converters(SHARED)
+WITHOUT_EFFECT = {
+    *("N", "use_cudnn_on_gpu", "grad_a", "grad_b", "grad_x", "grad_y", "message", "debug_name", "validate_indices"),
+    *("sorted", "incompatible_shape_error", "exponential_avg_factor"),
+}
+"""Attributes that count operands, are hints, ask for a check or an order that holds anyway, or concern training."""
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
 NO_RESULTS = (*PLACEHOLDERS, "Const", "NoOp", "Assert")
 VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
@@ -30,19 +36,41 @@ SCALAR_SHAPES_SINCE = 22
 """Before this version, an empty shape on a placeholder meant an unknown one."""
 
 
-def converts(*kinds: str) -> Callable[[Converter], Converter]:
-    """Decorates `converter(node, *inputs)`, which returns a value, or a list of them."""
-
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(kinds, converter))
-        return converter
-
-    return register
+@CONVERTERS("Const")
+def _constant(node: SourceNode) -> Value:
+    array = node.option("value")
+    is_filled = array.size > 1 and not any(array.strides)
+    return ops.full(array.shape, array.flat[0], array.dtype) if is_filled else ops.constant(array)
 
 
-def read(path: Any, shapes: Shapes | None = None, outputs: Sequence[str] | None = None) -> Graph:
+@CONVERTERS("Identity", "IdentityN", "Snapshot", "StopGradient", "PreventGradient", "CheckNumerics")
+def _identity(_: SourceNode, *operands: Value) -> Results:
+    return operands
+
+
+@CONVERTERS("EnsureShape")
+def _ensure_shape(node: SourceNode, x: Value) -> Value:
+    if (stated := node.option("shape", None)) is None:
+        return x
+    return ops.assume_shape(x, shape=[own if size < 0 else size for own, size in zip(x.shape, stated, strict=True)])
+
+
+def list_nodes(path: Path) -> list[tuple[str, str, dict[str, object]]]:
+    """The name, the kind and the plain attributes of each node of the file."""
+
+    def attributes(node: SourceNode) -> dict[str, object]:
+        found = {}
+        for name in set(node.options) - {"value"}:
+            with suppress(Error, *MALFORMED):
+                found[name] = node.options[name]
+        return dict(sorted(found.items()))
+
+    return [(node.name, node.kind, attributes(node)) for node in parse(Path(path))[0].values()]
+
+
+def read(path: Path, shapes: Shapes | None, outputs: Sequence[str] | None) -> Graph:
     """The graph of a .pb or .pbtxt file. By default its outputs are the nodes that nothing reads."""
-    nodes, version = parse(Path(path))
+    nodes, version = parse(path)
     outputs = _unread(nodes) if outputs is None else outputs
     check_outputs([port(str(name))[0] for name in outputs], nodes)
     with converting("the graph", str(path)):
@@ -55,15 +83,16 @@ def read(path: Any, shapes: Shapes | None = None, outputs: Sequence[str] | None 
     inputs = _inputs(placeholders, shapes or {}, version)
     values: dict[Port, Value] = {(value.name, 0): value for value in inputs}
     defaults: dict[str, Array] = {}
-    for node in order:
-        with converting(node.kind, node.name):
-            operands = [_look_up(values, item) for item in node.inputs]
-            if node.kind not in PLACEHOLDERS:
-                _record(node, CONVERTERS[node.kind](node, *operands), values)
-            elif operands and (default := contents(operands[0])) is not None and default.dtype != object:
-                defaults[node.name] = default
+    with collecting() as requirements:
+        for node in order:
+            with converting(node.kind, node.name):
+                operands = [_look_up(values, item) for item in node.inputs]
+                if node.kind not in PLACEHOLDERS:
+                    values |= _converted(node, operands)
+                elif operands and (default := ShapeEvaluator().constant(operands[0])) is not None:
+                    defaults[node.name] = default
     results = {name: _look_up(values, port(name)) for name in outputs}
-    return Graph(inputs, results, name=Path(path).stem, defaults=defaults)
+    return Graph(inputs, results, name=path.stem, defaults=defaults, requirements=requirements)
 
 
 def _unread(nodes: Mapping[str, SourceNode]) -> list[str]:
@@ -85,10 +114,17 @@ def _look_up(values: Mapping[Port, Value], at: Port) -> Value:
     return values[at]
 
 
-def _record(node: SourceNode, result: Any, values: dict[Port, Value]) -> None:
-    for index, value in enumerate([result] if isinstance(result, Value) else result):
+def _converted(node: SourceNode, operands: Sequence[Value]) -> dict[Port, Value]:
+    results = listed(CONVERTERS[node.kind](node, *operands))
+    dtypes = {value.dtype for value in (*operands, *results)}
+    # Most attributes that hold a dtype only repeat that of an operand or a result.
+    for name in set(node.options) - node.options_read - WITHOUT_EFFECT:
+        if isinstance(node.options[name], np.dtype) and node.option(name) not in dtypes:
+            raise UnsupportedError(f"the option {name} = {node.option(name)} is not supported")
+    node.refuse_unread_options(WITHOUT_EFFECT)
+    for index, value in enumerate(results):
         value.name = value.name or (f"{node.name}:{index}" if index else node.name)
-        values[node.name, index] = value
+    return {(node.name, index): value for index, value in enumerate(results)}
 
 
 def _remove_dropout(nodes: Mapping[str, SourceNode]) -> None:
@@ -116,7 +152,7 @@ def _needed(nodes: Mapping[str, SourceNode], results: Iterable[str]) -> list[Sou
         raise GraphError(f"the node {cycle.args[1][0]!r} depends on itself") from None
 
 
-def _check_supported(nodes: Sequence[SourceNode], path: Any) -> None:
+def _check_supported(nodes: Sequence[SourceNode], path: Path) -> None:
     missing = sorted({node.kind for node in nodes} - {*CONVERTERS, *PLACEHOLDERS})
     if quantised := [kind for kind in missing if kind.startswith(QUANTISED_PREFIXES)]:
         raise UnsupportedError(
@@ -134,13 +170,11 @@ def _inputs(placeholders: Sequence[SourceNode], shapes: Shapes, version: int) ->
     dtypes = {}
     for node in placeholders:
         with converting(node.kind, node.name):
-            shape, dtypes[node.name] = node.attribute("shape", None), node.attribute("dtype")
-            if not isinstance(dtypes[node.name], np.dtype) or not (
-                shape is None or node.fields["shape"].HasField("shape")
-            ):
+            shape, dtypes[node.name] = node.option("shape", None), node.option("dtype")
+            if not isinstance(dtypes[node.name], np.dtype) or not isinstance(shape, list | None):
                 raise GraphError("its dtype or its shape is an attribute of another kind")
             given = shapes.get(node.name) if isinstance(shapes, Mapping) else None
-            if given is not None and (shape is None or (shape == () and version < SCALAR_SHAPES_SINCE)):
+            if given is not None and (shape is None or (shape == [] and version < SCALAR_SHAPES_SINCE)):
                 shape = (-1,) * len(given)
         if shape is None:
             raise Error(f"the file gives no shape for the input {node.name!r}; pass one in shapes=")

@@ -51,7 +51,7 @@ class DropoutFinder:
 
     def _constant(self, at: Port) -> float | None:
         node = self.nodes.get(at[0])
-        array = node.attribute("value") if node and node.kind == "Const" else None
+        array = node.option("value") if node and node.kind == "Const" else None
         return float(array.item()) if array is not None and array.size == 1 else None
 
     def _is_noise(self, at: Port) -> bool:

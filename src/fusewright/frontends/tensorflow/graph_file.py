@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
-from fusewright.errors import Error, GraphError, UnsupportedError
-from fusewright.frontends.tensorflow_common.failures import optional_module
+from fusewright.errors import Error, UnsupportedError
+from fusewright.frontends.tensorflow_common.operators import SourceOperator, optional_module
 from fusewright.ir import Array, DType, TensorType
 
+Message = Any
+"""A protobuf message, whose class comes from an optional package."""
 LARGEST_REPEAT = 2**26
-REQUIRED: Any = object()
-TYPES: dict[int, tuple[Any, str]] = {
+TYPES: dict[int, tuple[DTypeLike, str]] = {
     1: (np.float32, "float_val"),
     2: (np.float64, "double_val"),
     3: (np.int32, "int_val"),
@@ -43,23 +46,32 @@ def port(reference: str) -> Port:
 
 
 @dataclass(eq=False)
-class SourceNode:
-    name: str
-    kind: str
+class SourceNode(SourceOperator):
     inputs: list[Port]
     controls: list[str]
-    fields: Any
 
-    def attribute(self, name: str, default: Any = REQUIRED) -> Any:
-        """Lists are tuples, types are dtypes, tensors are arrays, and a shape of unknown rank is None."""
-        if name not in self.fields:
-            if default is REQUIRED:
-                raise GraphError(f"the attribute {name!r} is missing")
-            return default
+
+@dataclass(eq=False)
+class Attributes(Mapping[str, object]):
+    """Decodes each when it is read. Types are dtypes, tensors are arrays, and a shape of unknown rank is None."""
+
+    fields: Mapping[str, Message]
+
+    def __getitem__(self, name: str) -> object:
+        if name not in self.fields:  # A protobuf map would make the entry.
+            raise KeyError(name)
         kind = self.fields[name].WhichOneof("value")
         item = getattr(self.fields[name], kind)
-        readers: dict[str, Any] = {"s": bytes.decode, "type": _dtype, "tensor": _array, "shape": _shape}
-        return (*item.i, *item.f) if kind == "list" else readers[kind](item) if kind in readers else item
+        if kind == "list":
+            return (*item.i, *item.f, *item.s, *item.b)
+        return DECODERS[kind](item) if kind in DECODERS else item
+
+    def __iter__(self) -> Iterator[str]:
+        """Names that start with an underscore are notes that TensorFlow's own tools leave."""
+        return iter(sorted(name for name in self.fields if not name.startswith("_")))
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
 
 
 def _dtype(code: int) -> DType:
@@ -68,12 +80,12 @@ def _dtype(code: int) -> DType:
     return np.dtype(TYPES[code][0])
 
 
-def _shape(shape: Any) -> tuple[int, ...] | None:
-    return None if shape.unknown_rank else tuple(axis.size for axis in shape.dim)
+def _shape(shape: Message) -> list[int] | None:
+    return None if shape.unknown_rank else [axis.size for axis in shape.dim]
 
 
-def _array(tensor: Any) -> Array:
-    dtype, shape, content = _dtype(tensor.dtype), _shape(tensor.tensor_shape) or (), tensor.tensor_content
+def _array(tensor: Message) -> Array:
+    dtype, shape, content = _dtype(tensor.dtype), _shape(tensor.tensor_shape) or [], tensor.tensor_content
     TensorType(dtype, shape)  # Refuses negative and enormous sizes.
     if content:
         return np.frombuffer(content, dtype).reshape(shape)
@@ -86,9 +98,18 @@ def _array(tensor: Any) -> Array:
     return np.pad(listed, (0, math.prod(shape) - listed.size), "edge").reshape(shape)  # The last element repeats.
 
 
-def _source_node(node: Any) -> SourceNode:
+DECODERS: dict[str, Callable[[Message], object]] = {
+    "s": bytes.decode,
+    "type": _dtype,
+    "tensor": _array,
+    "shape": _shape,
+}
+
+
+def _source_node(node: Message) -> SourceNode:
     inputs = [port(item) for item in node.input if not item.startswith("^")]
-    return SourceNode(node.name, node.op, inputs, [item[1:] for item in node.input if item.startswith("^")], node.attr)
+    controls = [item[1:] for item in node.input if item.startswith("^")]
+    return SourceNode(node.name, node.op, Attributes(node.attr), inputs, controls)
 
 
 def parse(path: Path) -> tuple[dict[str, SourceNode], int]:

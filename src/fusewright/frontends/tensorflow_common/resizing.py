@@ -3,66 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.errors import UnsupportedError
-from fusewright.frontends.tensorflow_common.contents import integers
-from fusewright.ir import Array, Value, is_float
+from fusewright.errors import GraphError, UnsupportedError
+from fusewright.frontends.shape_arithmetic import sizes
+from fusewright.frontends.tensorflow_common.operators import SHARED, SourceOperator
+from fusewright.ir import Dimension, Value
+from fusewright.ir.dimensions import maximum, minimum
 
 LARGEST_SIDE = 2**20
 FRACTION_BITS = 10
 """The precision of the coordinates when an integer image is interpolated."""
 
 
-def _axes(x: Value, size: Value) -> Iterator[tuple[int, int, int]]:
-    for axis, new in zip((1, 2), integers(size, "the new size"), strict=True):
-        if not isinstance(old := x.shape[axis], int):
-            raise UnsupportedError("it needs an image of fixed height and width; pass shapes=")
-        if not 0 < new <= LARGEST_SIDE:
-            raise UnsupportedError(f"the new size must be from 1 to {LARGEST_SIDE}, not {new}")
-        yield axis, old, new
+def _new_sizes(size: Value) -> list[Dimension]:
+    height, width = sizes(size)
+    for side in (height, width):
+        if isinstance(side, int) and not 0 < side <= LARGEST_SIDE:
+            raise UnsupportedError(f"the new size must be from 1 to {LARGEST_SIDE}, not {side}")
+    return [height, width]
 
 
-def _ratio(old: int, new: int, align_corners: bool) -> np.float32:
-    corner = int(align_corners and new > 1)
-    return np.float32(old - corner) / np.float32(new - corner)
+def _sampling(operator: SourceOperator) -> tuple[bool, bool]:
+    return bool(operator.option("align_corners", False)), bool(operator.option("half_pixel_centers", False))
 
 
-def _pick(x: Value, places: Array, axis: int) -> Value:
-    last: Any = x.shape[axis] - 1
-    return ops.gather(x, places.clip(0, last).astype(np.int32), axis=axis)
+def _axes(x: Value, size: Value, align_corners: bool) -> Iterator[tuple[int, Value, Dimension, Dimension]]:
+    """Each spatial axis, the positions of its result, and the old and new lengths whose ratio is the step."""
+    for axis, new in zip((1, 2), _new_sizes(size), strict=True):
+        corner = minimum(maximum(new - 1, 0), 1) if align_corners else 0
+        yield axis, ops.iota(size=new), x.shape[axis] - corner, new - corner
 
 
-def nearest(x: Value, size: Value, align_corners: bool, half_pixel: bool) -> Value:
-    for axis, old, new in _axes(x, size):
-        places = (np.arange(new, dtype=np.float32) + 0.5 * half_pixel) * _ratio(old, new, align_corners)
-        x = _pick(x, np.floor(places.astype(np.float64) + 0.5 * align_corners), axis)
+def _pick(x: Value, places: Value, axis: int) -> Value:
+    return ops.gather(x, ops.clip(ops.as_dtype(places, np.int32), 0, x.shape[axis] - 1), axis=axis)
+
+
+@SHARED("ResizeNearestNeighbor")
+def _nearest(operator: SourceOperator, x: Value, size: Value) -> Value:
+    align_corners, half_pixel = _sampling(operator)
+    for axis, positions, old, new in _axes(x, size, align_corners):
+        step = ops.as_value(old, np.float32) / ops.as_value(new, np.float32)
+        places = (ops.as_dtype(positions, np.float32) + 0.5 * half_pixel) * step
+        x = _pick(x, ops.floor(ops.as_dtype(places, np.float64) + 0.5 * align_corners), axis)
     return x
 
 
-def bilinear(x: Value, size: Value, align_corners: bool, half_pixel: bool) -> Value:
-    if not is_float(x.dtype):
-        return _integer_bilinear(x, size, align_corners, half_pixel)
-    for axis, old, new in _axes(x, size):
-        offset = 0.5 * half_pixel
-        places = (np.arange(new, dtype=np.float32) + offset) * _ratio(old, new, align_corners) - offset
-        x = _blend(x, axis, np.floor(places), np.ceil(places), places - np.floor(places), 1)
-    return x
+@SHARED("ResizeBilinear")
+def _bilinear(operator: SourceOperator, x: Value, size: Value) -> Value:
+    align_corners, half_pixel = _sampling(operator)
+    if align_corners and half_pixel:
+        raise GraphError("it cannot have both align_corners and half_pixel_centers")
+    coordinates = "align_corners" if align_corners else "half_pixel" if half_pixel else "asymmetric"
+    image, new = ops.as_dtype(x, np.float32), _new_sizes(size)
+    return ops.resize(image, axes=(1, 2), sizes=new, mode="linear", coordinate_transformation_mode=coordinates)
 
 
-def _blend(x: Value, axis: int, lower: Array, upper: Array, weights: Array, one: int) -> Value:
-    weights = weights.astype(x.dtype).reshape(-1, *[1] * (x.rank - 1 - axis))
-    return _pick(x, lower, axis) * (one - weights) + _pick(x, upper, axis) * weights
-
-
-def _integer_bilinear(x: Value, size: Value, align_corners: bool, half_pixel: bool) -> Value:
+def integer_bilinear(operator: SourceOperator, x: Value, size: Value) -> Value:
+    """TFLite's resizing of quantised images."""
+    align_corners, half_pixel = _sampling(operator)
     one, total = 1 << FRACTION_BITS, ops.cast(x, dtype=np.int32 if x.dtype.itemsize == 1 else np.int64)
-    for axis, old, new in _axes(x, size):
-        corner = int(align_corners and new > 1)
-        ratio = (one * (old - corner) + (new - corner) // 2) // (new - corner)
-        places = np.arange(new) * ratio + (ratio // 2 - one // 2) * half_pixel
-        total = _blend(total, axis, places // one, -(-places // one), places % one, one)
+    for axis, positions, old, new in _axes(x, size, align_corners):
+        step = (one * old + new // 2) // new
+        places = positions * step + (step // 2 - one // 2) * half_pixel
+        below, above = (_pick(total, ops.shift_right(places + up, FRACTION_BITS), axis) for up in (0, one - 1))
+        weights = ops.along_axis(ops.as_dtype(places & one - 1, total.dtype), axis, x.rank)
+        total = below * (one - weights) + above * weights
     return ops.cast((total + ops.sign(total) * (one * one // 2)) / (one * one), dtype=x.dtype)

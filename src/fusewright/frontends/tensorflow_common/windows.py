@@ -3,11 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 from fusewright import ops
 from fusewright.ir import Dimension, Shape, Value
 from fusewright.ir.dimensions import ceil_divide, maximum
+
+
+class Placement(TypedDict):
+    """The attributes of a convolution or pool."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    low: Shape
+    high: Shape
+
+
+def permuted(x: Value, *permutation: int) -> Value:
+    """A transpose. A constant stays one, as a view."""
+    if x.constant is not None and len(permutation) == x.rank:
+        return ops.constant(x.constant.transpose(permutation))
+    return ops.transpose(x, permutation=permutation)
+
+
+def filters_first(weights: Value) -> Value:
+    """From [*window, a, b] to [b, a, *window]."""
+    return permuted(weights, weights.rank - 1, weights.rank - 2, *range(weights.rank - 2))
 
 
 def channels_first(x: Value) -> Value:
@@ -20,8 +41,8 @@ def channels_last(x: Value) -> Value:
 
 def placement(
     space: Shape, window: Shape, same: bool, strides: Sequence[int], dilations: Sequence[int] = ()
-) -> dict[str, Any]:
-    """The attributes of a convolution or pool. SAME padding puts its odd element at the end."""
+) -> Placement:
+    """SAME padding puts its odd element at the end."""
     dilations = dilations or [1] * len(space)
     totals = [
         maximum((ceil_divide(size, step) - 1) * step + (taps - 1) * gap + 1 - size, 0) if same else 0
@@ -49,5 +70,7 @@ def transposed_conv(
     """The transpose of the convolution that would take an image of this `space` to `x`, channels first."""
     placed = placement(tuple(space), weights.shape[2:], same, strides, dilations)
     spans = zip(x.shape[2:], weights.shape[2:], strides, placed["dilations"], placed["low"], space, strict=True)
-    placed["high"] = [(n - 1) * step + (taps - 1) * gap + 1 - low - size for n, taps, step, gap, low, size in spans]
+    placed["high"] = tuple(
+        (n - 1) * step + (taps - 1) * gap + 1 - low - size for n, taps, step, gap, low, size in spans
+    )
     return ops.conv_transpose(x, weights, **placed)

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.frontends.tensorflow_common.contents import known
-from fusewright.frontends.tensorflow_common.functions import UNARY
+from fusewright.frontends.shape_arithmetic import known
+from fusewright.frontends.tensorflow_common.operators import listed
 from fusewright.frontends.tflite import approximations
-from fusewright.frontends.tflite.conversion import converts
+from fusewright.frontends.tflite.conversion import CONVERTERS, shared_converter
 from fusewright.frontends.tflite.model import Operator, Tensor
 from fusewright.frontends.tflite.scaling import (
-    expect_unquantised,
+    code_limits,
+    has_scaling,
     limited,
     real_value,
-    rescaled,
-    step_limits,
+    same_scaling,
     steps_of,
     stored,
 )
@@ -27,81 +26,75 @@ from fusewright.ir import Value
 from fusewright.ops.fixed_point import (
     every_byte,
     look_up,
-    narrowed,
+    rescale,
     round_half_away,
     rounding_shift_right,
     scale_by,
     split_factor,
 )
 
-RECTIFIERS = {"RELU": (0, None), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
-FUNCTIONS: dict[str, Callable[[Value], Value]] = {"LOGISTIC": ops.sigmoid, "HARD_SWISH": ops.hard_swish} | {
-    kind: UNARY[kind.title().replace("_", "")]
-    for kind in (
-        *("ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "LOG", "LOGICAL_NOT", "NEG", "ROUND", "RSQRT", "SIGN", "SIN"),
-        *("SQRT", "SQUARE", "TANH"),
-    )
-}
+RECTIFIERS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
+FUNCTIONS = (
+    *("ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "GELU", "HARD_SWISH", "LEAKY_RELU", "LOG", "LOGISTIC", "NEG"),
+    *("ROUND", "RSQRT", "SIGN", "SIN", "SQRT", "SQUARE", "TANH"),
+)
 
 
-@converts(*RECTIFIERS)
+@CONVERTERS(*RECTIFIERS)
 def _rectifier(operator: Operator, x: Tensor) -> Value:
-    low, high = RECTIFIERS[operator.kind]
-    output = operator.output
+    limits, output = RECTIFIERS[operator.kind], operator.output
     if not x.quantised:
-        return limited(x.value, low, high)
-    if operator.kind == "RELU6":  # TFLite Micro ignores this one's output scale.
-        return ops.clip(x.value, *step_limits(x, low, high))
-    steps = rescaled(steps_of(x), float(x.scale) / float(output.scale))
-    return narrowed(steps, output.dtype, output.zero_point, *step_limits(output, low, high))
+        return limited(x.value, limits)
+    if same_scaling(x, output):
+        return ops.clip(x.value, *code_limits(output, limits))
+    factor = float(x.scale) / float(output.scale)
+    return output.codes.requantize(steps_of(x), factor, "twice", *code_limits(output, limits))
 
 
-@converts("PRELU")
+@CONVERTERS("PRELU")
 def _parametric_rectifier(operator: Operator, x: Tensor, slope: Tensor) -> Value:
     if not x.quantised:
-        return ops.leaky_relu(x.value, slope.value)
+        return ops.leaky_relu(x.value, real_value(slope))
     steps, output_scale = steps_of(x), float(operator.output.scale)
-    negative = rescaled(steps * steps_of(slope), float(x.scale) * float(slope.scale) / output_scale)
-    return stored(operator, ops.where(steps < 0, negative, rescaled(steps, float(x.scale) / output_scale)))
+    negative = rescale(steps * steps_of(slope), float(x.scale) * float(slope.scale) / output_scale)
+    return stored(operator, ops.where(steps < 0, negative, rescale(steps, float(x.scale) / output_scale)))
 
 
-@converts(*FUNCTIONS, "LEAKY_RELU", "GELU")
+@CONVERTERS(*FUNCTIONS)
 def _function(operator: Operator, x: Tensor) -> Value:
-    if not x.quantised:
+    if not x.quantised or x.dtype.itemsize > 2:
         return _on_floats(operator, x.value)
-    if x.dtype.itemsize > 1:
+    if x.dtype.itemsize == 2:
         return stored(operator, _on_steps(operator, x))
-    every = replace(x)
-    every.value = ops.constant(every_byte(x.dtype))
+    every = replace(x, array=every_byte(x.dtype), variable=None)
     return look_up(known(stored(operator, _on_steps(operator, every)), "the table"), x.value)
 
 
 def _on_floats(operator: Operator, x: Value) -> Value:
     if operator.kind == "GELU":
-        return ops.gelu(x, approximate=operator.options.get("Approximate", False))
-    if operator.kind == "LEAKY_RELU":
-        return ops.leaky_relu(x, operator.options.get("Alpha", 0.0))
-    return FUNCTIONS[operator.kind](x)
+        return ops.gelu(x, approximate=operator.option("approximate", False))
+    return ops.hard_swish(x) if operator.kind == "HARD_SWISH" else listed(shared_converter(operator)(operator, x))[0]
 
 
 def _on_steps(operator: Operator, x: Tensor) -> Value:
-    """The result in int32 steps from the output's zero point."""
-    kind, steps, output_scale = operator.kind, steps_of(x), operator.output.scale
+    """The result in int32 steps from zero: by TFLite Micro's kernel if it has one, or else rounded from floats."""
+    kind, steps, output, is_byte = operator.kind, steps_of(x), operator.output, x.dtype.itemsize == 1
     if kind == "ABS":
-        return rescaled(ops.absolute(steps), float(x.scale) / float(output_scale))
+        return rescale(ops.absolute(steps), float(x.scale) / float(output.scale))
     if kind == "LEAKY_RELU":
-        negative = rescaled(steps, float(x.scale) * operator.options.get("Alpha", 0) / float(output_scale))
-        return ops.where(steps < 0, negative, rescaled(steps, float(x.scale) / float(output_scale)))
+        negative = rescale(steps, float(x.scale) * operator.option("alpha", 0) / float(output.scale))
+        return ops.where(steps < 0, negative, rescale(steps, float(x.scale) / float(output.scale)))
     if kind in ("LOGISTIC", "TANH"):
-        return (_sigmoid8 if x.dtype.itemsize == 1 else _sigmoid16)(steps, float(x.scale), kind == "TANH")
-    if x.dtype.itemsize > 1:
-        expect_unquantised(x)
-    if kind == "HARD_SWISH":
-        return _hard_swish(steps, x.scale, output_scale)
-    if kind == "RSQRT":
-        return _reciprocal_root(steps, x.scale, output_scale)
-    real = round_half_away(_on_floats(operator, real_value(x)) * float(1 / output_scale))
-    return ops.cast(ops.cast(real, dtype=np.int16), dtype=np.int32)
+        # The kernels give fixed steps, which cover the function's range or, in 16 bits, that from -1 to 1.
+        least, greatest = output.codes.limits
+        lowest = 0 if kind == "LOGISTIC" and is_byte else -1
+        scale = (1 - lowest) / (greatest - least + 1)
+        if has_scaling(output, scale, least - round(lowest / scale)):
+            return (_sigmoid8 if is_byte else _sigmoid16)(steps, float(x.scale), kind == "TANH")
+    if is_byte and kind in ("HARD_SWISH", "RSQRT"):
+        return (_hard_swish if kind == "HARD_SWISH" else _reciprocal_root)(steps, x.scale, output.scale)
+    real = round_half_away(_on_floats(operator, real_value(x)) * float(1 / output.scale))
+    return ops.cast(ops.clip(real, -(2**17), 2**17), dtype=np.int32)
 
 
 def _sigmoid8(steps: Value, scale: float, is_tanh: bool) -> Value:
@@ -146,10 +139,4 @@ def _hard_swish(steps: Value, scale: np.float32, output_scale: np.float32) -> Va
 
 def _reciprocal_root(steps: Value, scale: np.float32, output_scale: np.float32) -> Value:
     root = ops.cast(ops.round(2**20 / ops.sqrt(ops.cast(ops.maximum(steps, 1), dtype=np.float64))), dtype=np.int32)
-    return ops.where(steps <= 0, 256, rescaled(root, 2**-20 / float(np.sqrt(scale) * output_scale)))
-
-
-@converts("L2_NORMALIZATION")
-def _unit_length(operator: Operator, x: Tensor) -> Value:
-    expect_unquantised(x)
-    return x.value / ops.maximum(ops.sqrt(ops.reduce_sum(x.value * x.value, axes=-1, keepdims=True)), 1e-6)
+    return ops.where(steps <= 0, 256, rescale(root, 2**-20 / float(np.sqrt(scale) * output_scale)))

@@ -7,15 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.frontends.tflite.scaling import round_away
 from fusewright.ir import Array, Value
 from fusewright.ops.fixed_point import rounding_high_multiply as times
 from fusewright.ops.fixed_point import rounding_shift_right
+from fusewright.ops.quantisation import round_away
 
 ALMOST_ONE = 2**31 - 1
 
@@ -102,7 +101,7 @@ def tanh16(x: Value) -> Value:
     return ops.shift_right(ops.where(x < 0, -1 - positive, positive) + 2**7, 8)
 
 
-def tabulated16(function: Callable[[Any], Any], low: float, high: float, x: Value) -> Value:
+def tabulated16(function: Callable[[Array], Array], low: float, high: float, x: Value) -> Value:
     """`function` in steps of 2**-15, interpolated in 512 pieces. The range of int16 stands for `low` to `high`."""
     step = np.float32(high - low) / 512
     places = np.float32(low) + np.arange(513, dtype=np.float32) * step

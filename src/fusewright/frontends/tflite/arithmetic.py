@@ -1,109 +1,102 @@
-"""Binary operators, reductions and changes of type."""
+"""Binary operators and sums on quantised tensors, and changes of quantisation."""
 
 from __future__ import annotations
-
-import functools
-from collections.abc import Callable
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.errors import UnsupportedError
-from fusewright.frontends.tensorflow_common.contents import integers
-from fusewright.frontends.tensorflow_common.functions import BINARY, select_rows
-from fusewright.frontends.tflite.conversion import converts
+from fusewright.frontends.tensorflow_common.functions import reduced
+from fusewright.frontends.tensorflow_common.operators import listed
+from fusewright.frontends.tflite.conversion import CONVERTERS, shared_converter
 from fusewright.frontends.tflite.model import Operator, Tensor
-from fusewright.frontends.tflite.scaling import activated, expect_unquantised, real_value, rescaled, steps_of, stored
-from fusewright.ir import Value
-from fusewright.ops.fixed_point import quantize_half_away, scale_by, split_factor
-
-FUNCTIONS: dict[str, Callable[..., Value]] = {
-    kind: BINARY[kind.title().replace("_", "")]
-    for kind in (
-        *("ADD", "SUB", "MUL", "DIV", "POW", "FLOOR_DIV", "FLOOR_MOD", "SQUARED_DIFFERENCE", "MAXIMUM", "MINIMUM"),
-        *("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", "LOGICAL_AND", "LOGICAL_OR"),
-    )
-}
-REDUCTIONS = {
-    "MEAN": ops.reduce_mean,
-    "SUM": ops.reduce_sum,
-    "REDUCE_PROD": ops.reduce_product,
-    "REDUCE_MAX": ops.reduce_max,
-    "REDUCE_MIN": ops.reduce_min,
-    "REDUCE_ANY": ops.reduce_max,
-    "REDUCE_ALL": ops.reduce_min,
-}
+from fusewright.frontends.tflite.scaling import activated, real_value, steps_of, stored
+from fusewright.ir import Dimension, Value
+from fusewright.ops.fixed_point import rescale, round_half_away, scale_by, split_factor
+from fusewright.ops.quantisation import round_away
 
 
-@converts(*FUNCTIONS)
-def _binary(operator: Operator, x: Tensor, y: Tensor) -> Value:
-    kind, output, function = operator.kind, operator.output, FUNCTIONS[operator.kind]
-    if not x.quantised or kind in ("MAXIMUM", "MINIMUM"):
-        return activated(operator, function(x.value, y.value))
-    if kind == "MUL":
-        return stored(
-            operator, rescaled(steps_of(x) * steps_of(y), float(x.scale) * float(y.scale) / float(output.scale))
-        )
-    if output.dtype == np.bool_:
-        return function(*(rescaled(steps_of(item) * 2**8, item.scale) for item in (x, y)))
-    if kind not in ("ADD", "SUB", "SQUARED_DIFFERENCE"):
-        expect_unquantised(x)
-    # Both operands go to a common, finer scale, as far as the result leaves room in 32 bits.
-    power = 2 if kind == "SQUARED_DIFFERENCE" else 1
+def _has_small_codes(x: Tensor) -> bool:
+    return x.quantised and x.dtype.itemsize <= 2
+
+
+@CONVERTERS("MUL")
+def _multiply(operator: Operator, x: Tensor, y: Tensor) -> Value | list[Value] | None:
+    if x.imaginary and y.imaginary:
+        (a, b), (c, d) = ((part.value for part in item.parts) for item in (x, y))
+        return [a * c - b * d, a * d + b * c]
+    if not _has_small_codes(x):
+        return None
+    factor = float(x.scale) * float(y.scale) / float(operator.output.scale)
+    return stored(operator, rescale(steps_of(x) * steps_of(y), factor))
+
+
+@CONVERTERS("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+def _compare(operator: Operator, x: Tensor, y: Tensor) -> Value | None:
+    if not _has_small_codes(x):
+        return None
+    operands = (rescale(steps_of(item) * 2**8, item.scale) for item in (x, y))
+    return listed(shared_converter(operator)(operator, *operands))[0]
+
+
+@CONVERTERS("ADD", "SUB", "SQUARED_DIFFERENCE")
+def _on_common_scale(operator: Operator, x: Tensor, y: Tensor) -> Value | None:
+    """Both operands go to a common, finer scale, as far as the result leaves room in 32 bits."""
+    if not _has_small_codes(x):
+        return None
+    power = 2 if operator.kind == "SQUARED_DIFFERENCE" else 1
     room = {(1, 1): 20, (1, 2): 15, (2, 1): 7, (2, 2): 0}[power, x.dtype.itemsize]
     common = 2 * float(max(x.scale, y.scale))
-    total = function(*(rescaled(steps_of(item) * 2**room, float(item.scale) / common) for item in (x, y)))
-    return stored(operator, rescaled(total, (common / 2**room) ** power / float(output.scale)))
+    operands = (rescale(steps_of(item) * 2**room, float(item.scale) / common) for item in (x, y))
+    (total,) = listed(shared_converter(operator)(operator, *operands))
+    return stored(operator, rescale(total, (common / 2**room) ** power / float(operator.output.scale)))
 
 
-@converts("ADD_N")
-def _add_all(operator: Operator, *terms: Tensor) -> Value:
-    expect_unquantised(terms[0])
-    return functools.reduce(ops.add, (term.value for term in terms))
+@CONVERTERS("SUM", "MEAN")
+def _sum(operator: Operator, x: Tensor, axes: Tensor) -> Value | None:
+    if not _has_small_codes(x):
+        return None
+    total = reduced(ops.reduce_sum, operator, steps_of(x), axes.value)
+    count = x.value.size // total.size if operator.kind == "MEAN" else 1
+    return stored(operator, _scaled_mean(total, count, float(x.scale) / float(operator.output.scale)))
 
 
-@converts("SELECT", "SELECT_V2")
-def _select(operator: Operator, condition: Tensor, x: Tensor, y: Tensor) -> Value:
-    return (select_rows if operator.kind == "SELECT" else ops.where)(condition.value, x.value, y.value)
+def _scaled_mean(total: Value, count: Dimension, factor: float) -> Value:
+    """The multiplier takes the division, after it has moved up by as many bits as that would cost."""
+    multiplier, exponent = map(int, split_factor(factor))
+    if isinstance(count, int):
+        bits = min(count.bit_length() - 1, 31 + exponent)
+        return scale_by(total, (multiplier << bits) // count, exponent - bits)
+    divisor = ops.maximum(ops.as_value(count, np.int32), 1)
+    shift = ops.minimum(31 - ops.leading_zeros(divisor), 31 + exponent)
+    share = ops.shift_left(multiplier, ops.as_dtype(shift, np.int64)) / ops.as_dtype(divisor, np.int64)
+    total = ops.shift_left(total, ops.maximum(exponent - shift, 0))
+    return ops.requantize(total, ops.as_dtype(share, np.int32), ops.maximum(shift - exponent, 0))
 
 
-@converts(*REDUCTIONS)
-def _reduce(operator: Operator, x: Tensor, axes: Tensor) -> Value:
-    attributes = {"axes": integers(axes.value, "the axes"), "keepdims": operator.options.get("KeepDims", False)}
-    if not x.quantised or operator.kind in ("REDUCE_MAX", "REDUCE_MIN"):
-        return REDUCTIONS[operator.kind](x.value, **attributes)
-    if operator.kind == "REDUCE_PROD":
-        expect_unquantised(x)
-    total = ops.reduce_sum(steps_of(x), **attributes)
-    multiplier, exponent = map(int, split_factor(float(x.scale) / float(operator.output.scale)))
-    if operator.kind == "MEAN":
-        if not isinstance(count := x.value.size // total.size, int):
-            raise UnsupportedError("the mean of a quantised tensor needs axes of fixed length")
-        shift = min(count.bit_length() - 1, 31 + exponent)
-        multiplier, exponent = (multiplier << shift) // count, exponent - shift
-    return stored(operator, scale_by(total, multiplier, exponent))
-
-
-@converts("ARG_MAX", "ARG_MIN")
-def _extreme_position(operator: Operator, x: Tensor, axis: Tensor) -> Value:
-    (position,) = integers(axis.value, "the axis")
-    found = (ops.argmax if operator.kind == "ARG_MAX" else ops.argmin)(x.value, axis=position)
-    return ops.as_dtype(found, operator.output.dtype)
-
-
-@converts("QUANTIZE")
+@CONVERTERS("QUANTIZE")
 def _quantize(operator: Operator, x: Tensor) -> Value:
-    output = operator.output
-    if x.quantised:
-        return stored(operator, rescaled(steps_of(x), float(x.scale) / float(output.scale)))
-    return quantize_half_away(x.value, np.asarray(output.scale), np.asarray(output.zero_point, output.dtype))
+    if not x.quantised:
+        return x.value
+    return stored(operator, rescale(steps_of(x), float(x.scale) / float(operator.output.scale)))
 
 
-@converts("DEQUANTIZE")
+@CONVERTERS("DEQUANTIZE")
 def _dequantize(operator: Operator, x: Tensor) -> Value:
     return ops.as_dtype(real_value(x), operator.output.dtype)
 
 
-@converts("CAST")
-def _cast(operator: Operator, x: Tensor) -> Value:
-    return ops.as_dtype(x.value, operator.output.dtype)
+@CONVERTERS("FAKE_QUANT")
+def _fake_quantize(operator: Operator, x: Tensor) -> Value:
+    """Rounds floats to the steps of a range, which is first moved so that zero is one of them."""
+    low, high = np.float32(operator.option("min")), np.float32(operator.option("max"))
+    least, greatest = int(operator.option("narrow_range")), 2 ** operator.option("num_bits") - 1
+    scale = (high - low) / np.float32(greatest - least)
+    zero = np.float32(np.clip(round_away(least - low / scale), least, greatest))
+    start, end = float((least - zero) * scale), float((greatest - zero) * scale)
+    return round_half_away((ops.clip(x.value, start, end) - start) * float(1 / scale)) * float(scale) + start
+
+
+@CONVERTERS("L2_NORMALIZATION")
+def _unit_length(operator: Operator, x: Tensor) -> Value:
+    real = real_value(x)
+    return activated(operator, real / ops.maximum(ops.sqrt(ops.reduce_sum(real * real, axes=-1, keepdims=True)), 1e-6))

@@ -1,86 +1,97 @@
-"""Operators that move elements. Quantised ones keep their steps."""
+"""The operators that move elements, where TFLite differs from TensorFlow or has no counterpart there."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import numpy as np
 
 from fusewright import ops
-from fusewright.errors import UnsupportedError
-from fusewright.frontends.tensorflow_common import arrays, resizing
-from fusewright.frontends.tensorflow_common.contents import integers, sizes, tensor_of_sizes
-from fusewright.frontends.tflite.conversion import converts
+from fusewright.frontends.shape_arithmetic import integers, sizes
+from fusewright.frontends.tensorflow_common.resizing import integer_bilinear
+from fusewright.frontends.tflite.conversion import CONVERTERS
 from fusewright.frontends.tflite.model import Operator, Tensor
-from fusewright.frontends.tflite.scaling import activated, real_value
-from fusewright.ir import Value
+from fusewright.frontends.tflite.scaling import activated, as_stored, real_value, same_scaling
+from fusewright.ir import Value, is_float, require
+from fusewright.ops.movement import replaced
+from fusewright.ops.patches import unfold
+from fusewright.ops.windows import window_counts
 
-SYMMETRIC = 1
-
-
-def _zero(operator: Operator) -> Value:
-    return ops.constant(operator.output.zero_point, operator.output.dtype)
-
-
-def _reshape(operator: Operator, x: Value, shape: Value | None = None) -> Value:
-    listed = shape is not None and shape.rank == 1
-    return ops.reshape(
-        x, shape=sizes(shape) if shape and listed else operator.options.get("NewShape") or operator.output.shape
-    )
-
-
-def _strided_slice(operator: Operator, x: Value, begins: Value, ends: Value, strides: Value) -> Value:
-    names = {"begin": "Begin", "end": "End", "ellipsis": "Ellipsis", "new_axis": "NewAxis", "shrink": "ShrinkAxis"}
-    masks = {name: operator.options.get(f"{field}Mask", 0) for name, field in names.items()}
-    return arrays.strided_slice(x, begins, begins + ends if operator.options.get("Offset") else ends, strides, **masks)
-
-
-def _sampling(operator: Operator) -> tuple[bool, bool]:
-    return operator.options.get("AlignCorners", False), operator.options.get("HalfPixelCenters", False)
-
-
-ON_VALUES: dict[str, Callable[..., Any]] = {
-    "RESHAPE": _reshape,
-    "SQUEEZE": lambda op, x: arrays.squeeze(x, op.options.get("SqueezeDims", ())),
-    "EXPAND_DIMS": lambda op, x, axis: ops.unsqueeze(x, *integers(axis, "the axis")),
-    "TRANSPOSE": lambda op, x, order: arrays.transpose(x, order),
-    "SHAPE": lambda op, x: tensor_of_sizes(x.shape, op.output.dtype),
-    "SLICE": lambda op, *operands: arrays.slice_from(*operands),
-    "STRIDED_SLICE": _strided_slice,
-    "SPLIT": lambda op, axis, x: arrays.split(x, axis, len(op.outputs)),
-    "SPLIT_V": lambda op, x, lengths, axis: arrays.split(x, axis, sizes(lengths)),
-    "PACK": lambda op, *parts: arrays.stack(parts, op.options.get("Axis", 0)),
-    "UNPACK": lambda op, x: arrays.unstack(x, op.options.get("Axis", 0), len(op.outputs)),
-    "PAD": lambda op, x, amounts, fill=None: arrays.pad(x, amounts, fill or _zero(op)),
-    "PADV2": lambda op, x, amounts, fill=None: arrays.pad(x, amounts, fill or _zero(op)),
-    "MIRROR_PAD": lambda op, x, amounts: arrays.mirror_pad(x, amounts, op.options.get("Mode") == SYMMETRIC),
-    "TILE": lambda op, x, multiples: arrays.tile(x, multiples),
-    "GATHER": lambda op, x, at: arrays.gather(x, at, op.options.get("Axis", 0), op.options.get("BatchDims", 0)),
-    "REVERSE_V2": lambda op, x, axes: ops.flip(x, integers(axes, "the axes")),
-    "BROADCAST_TO": lambda op, x, shape: ops.broadcast_to(x, shape=sizes(shape)),
-    "FILL": lambda op, shape, fill: ops.full(sizes(shape), fill),
-    "ZEROS_LIKE": lambda op, x: ops.full(x.shape, 0, x.dtype),
-    "DEPTH_TO_SPACE": lambda op, x: arrays.depth_to_space(x, op.options["BlockSize"]),
-    "SPACE_TO_DEPTH": lambda op, x: arrays.space_to_depth(x, op.options["BlockSize"]),
-    "SPACE_TO_BATCH_ND": lambda op, x, blocks, amounts: arrays.space_to_batch(x, blocks, amounts, _zero(op)),
-    "BATCH_TO_SPACE_ND": lambda op, *operands: arrays.batch_to_space(*operands),
-    "RESIZE_BILINEAR": lambda op, x, size: resizing.bilinear(x, size, *_sampling(op)),
-    "RESIZE_NEAREST_NEIGHBOR": lambda op, x, size: resizing.nearest(x, size, *_sampling(op)),
+WINDOW_FUNCTIONS = {
+    1: (ops.reduce_sum, ops.add),
+    2: (ops.reduce_product, ops.multiply),
+    **dict.fromkeys((3, 5), (ops.reduce_min, ops.minimum)),
+    **dict.fromkeys((4, 6), (ops.reduce_max, ops.maximum)),
 }
+"""For REDUCE_WINDOW's ADD, MUL, MINIMUM and ALL, and MAXIMUM and ANY."""
 
 
-@converts(*ON_VALUES)
-def _move(operator: Operator, *operands: Tensor | None) -> Any:
-    return ON_VALUES[operator.kind](operator, *(tensor and tensor.value for tensor in operands))
+@CONVERTERS("RESHAPE")
+def _reshape(operator: Operator, x: Tensor, shape: Tensor | None = None) -> Value:
+    stated = operator.option("new_shape", None) or operator.output.shape
+    return ops.reshape(x.value, shape=sizes(shape.value) if shape and shape.value.rank == 1 else stated)
 
 
-@converts("CONCATENATION")
+@CONVERTERS("DENSIFY")
+def _densify(_: Operator, x: Tensor) -> Value:
+    """A sparse tensor is made dense as the file is read."""
+    return x.value
+
+
+@CONVERTERS("CONCATENATION")
 def _concatenate(operator: Operator, *parts: Tensor) -> Value:
     output = operator.output
-    if output.quantised and any((part.scale, part.zero_point) != (output.scale, output.zero_point) for part in parts):
-        raise UnsupportedError("its inputs must have the scale and zero point of its output")
-    return activated(operator, ops.concatenate(*(part.value for part in parts), axis=operator.options.get("Axis", 0)))
+    values = [
+        as_stored(real_value(part), output) if output.quantised and not same_scaling(part, output) else part.value
+        for part in parts
+    ]
+    return activated(operator, ops.concatenate(*values, axis=operator.option("axis", 0)))
 
 
-@converts("EMBEDDING_LOOKUP")
+@CONVERTERS("RESIZE_BILINEAR")
+def _resize(operator: Operator, x: Tensor, size: Tensor) -> Value | None:
+    return None if is_float(x.dtype) else integer_bilinear(operator, x.value, size.value)
+
+
+@CONVERTERS("EMBEDDING_LOOKUP")
 def _embedding(operator: Operator, indices: Tensor, table: Tensor) -> Value:
     return ops.gather(table.value if operator.output.quantised else real_value(table), indices.value)
+
+
+@CONVERTERS("DYNAMIC_UPDATE_SLICE")
+def _update_slice(_: Operator, x: Tensor, update: Tensor, starts: Tensor) -> Value:
+    """Each start is moved so that the update fits."""
+    spread, inside = update.value, None
+    for axis, (size, length) in enumerate(zip(x.value.shape, spread.shape, strict=True)):
+        if size != length:
+            require(length, "be at most", size, "a size of the update")
+            start = ops.clip(ops.as_dtype(ops.gather(starts.value, np.array(axis)), np.int64), 0, size - length)
+            places = ops.iota(size=size) - start
+            covered = ops.along_axis((places >= 0) & (places < length), axis, spread.rank)
+            spread = spread if length == 1 else ops.gather(spread, ops.clip(places, 0, length - 1), axis=axis)
+            inside = inside & covered if inside else covered
+    return x.value if 0 in update.value.shape else ops.where(inside, spread, x.value) if inside else spread
+
+
+@CONVERTERS("DILATE")
+def _dilate(_: Operator, x: Tensor, dilations: Tensor, fill: Tensor) -> Value:
+    result = x.value
+    for axis, gap in enumerate(integers(dilations.value, "the dilations")):
+        size, none = result.shape[axis], (0,) * (result.rank + 1)
+        high = replaced(none, axis + 1, gap - 1)
+        spaced = ops.pad(ops.unsqueeze(result, axis + 1), ops.reshape(fill.value, shape=()), low=none, high=high)
+        merged = ops.reshape(spaced, shape=replaced(result.shape, axis, size * gap))
+        result = ops.slice_axis(merged, axis, 0, (size - 1) * gap + 1)
+    return result
+
+
+@CONVERTERS("REDUCE_WINDOW")
+def _reduce_window(operator: Operator, x: Tensor, initial: Tensor, *geometry: Tensor) -> Value:
+    window, strides, dilations = (tuple(integers(item.value, "the window")) for item in geometry)
+    (reduce, combine), shape, none = (
+        WINDOW_FUNCTIONS[operator.option("reduce_function")],
+        x.value.shape,
+        (0,) * len(window),
+    )
+    counts = window_counts(shape, window, strides, dilations, none, none)
+    image = ops.reshape(x.value, shape=(1, 1, *shape))
+    taps = unfold(image, counts, 0, window=window, strides=strides, dilations=dilations, low=none, high=none)
+    return combine(reduce(taps, axes=(0, *range(1, taps.rank, 2))), ops.reshape(initial.value, shape=()))

@@ -1,92 +1,94 @@
-"""Moving between real numbers and a tensor's steps, with TFLite Micro's rounding."""
+"""Moving between real numbers and a tensor's codes, with TFLite Micro's rounding, and fused activations."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.errors import UnsupportedError
 from fusewright.frontends.tflite.model import Operator, Tensor
-from fusewright.ir import Array, Value
-from fusewright.ops.fixed_point import centred, narrowed, scale_by, split_factor
+from fusewright.ir import Value, is_float
 
-ACTIVATION_RANGES: dict[int, tuple[Any, Any]] = {0: (None, None), 1: (0, None), 2: (-1, 1), 3: (0, 6)}
-"""The limits of the fused activations NONE, RELU, RELU_N1_TO_1 and RELU6."""
+Limits = tuple[float, float]
+
+ACTIVATION_LIMITS: dict[int, Limits] = {0: (-math.inf, math.inf), 1: (0, math.inf), 2: (-1, 1), 3: (0, 6)}
+"""Those of the fused activations NONE, RELU, RELU_N1_TO_1 and RELU6."""
 FUSED_TANH = 4
 
 
-def round_away(x: Any) -> Array:
-    """C's `round`."""
-    return np.copysign(np.floor(np.abs(np.asarray(x, np.float64)) + 0.5), x)
-
-
 def steps_of(tensor: Tensor) -> Value:
-    return centred(tensor.value, tensor.zero_point)
+    """In int32, how many steps from zero each element is."""
+    return tensor.codes.centre(tensor.value)
 
 
 def real_value(tensor: Tensor) -> Value:
     """The tensor in floats. Hybrid layers read their weights this way."""
-    if not tensor.quantised:
-        return tensor.value
-    shape = (-1, *[1] * (tensor.value.rank - 1 - tensor.axis)) if tensor.scales.size > 1 else ()
-    return ops.dequantize(
-        tensor.value, tensor.scales.reshape(shape), tensor.zero_points.astype(tensor.dtype).reshape(shape)
-    )
+    return as_real(tensor.value, tensor)
 
 
-def rescaled(x: Value, factor: Any) -> Value:
-    """An int32 or int64 times real factors, in int32."""
-    if not np.all(np.asarray(factor) < 2**30):
-        raise UnsupportedError("the scale of its output is too small for those of its inputs")
-    multiplier, exponent = split_factor(factor)
-    if x.dtype == np.int32:
-        return scale_by(x, multiplier, exponent)
-    # A 64-bit sum leaves room for only 16 bits of the multiplier, and is rounded once.
-    short, bits = np.minimum((multiplier.astype(np.int64) + 2**15) >> 16, 2**15 - 1), 15 - exponent.astype(np.int64)
-    return ops.cast(
-        ops.shift_right(x * np.asarray(short) + np.asarray(1 << (bits - 1)), np.asarray(bits)), dtype=np.int32
-    )
+def as_real(x: Value, like: Tensor) -> Value:
+    return like.quantisation.dequantize(x) if like.quantisation else x
 
 
-def step_limits(tensor: Tensor, low: float | None, high: float | None) -> tuple[int, int]:
-    """Real limits as values of the tensor."""
-    limits = np.iinfo(tensor.dtype)
+def as_stored(x: Value, like: Tensor) -> Value:
+    """Floats become the nearest codes if the tensor is quantised. Halves go away from zero."""
+    if not like.quantisation or not is_float(x.dtype):
+        return x
+    if like.quantisation.blocks:
+        raise UnsupportedError("it cannot give a tensor that is quantised in blocks")
+    codes = ops.quantize_half_away(ops.as_dtype(x, np.float32), like.quantisation.scale, like.quantisation.zero_point)
+    return ops.clip(codes, *_packed_limits(like)) if like.bits else codes
 
-    def step(real: float) -> int:
-        nearest = real if math.isinf(real) else round_away(np.float32(real) / tensor.scale) + tensor.zero_point
-        return int(np.clip(nearest, limits.min, limits.max))
 
-    return step(-math.inf if low is None else low), step(math.inf if high is None else high)
+def _packed_limits(tensor: Tensor) -> tuple[int, int]:
+    least = -(2 ** (tensor.bits - 1)) if tensor.dtype.kind == "i" else 0
+    return least, least + 2**tensor.bits - 1
 
 
-def _fused_range(operator: Operator) -> tuple[Any, Any]:
-    code = operator.options.get("FusedActivationFunction", 0)
-    if code not in ACTIVATION_RANGES:
+def has_scaling(tensor: Tensor, scale: float, zero_point: int) -> bool:
+    return math.isclose(tensor.scale, scale, rel_tol=1e-3) and tensor.zero_point == zero_point
+
+
+def same_scaling(a: Tensor, b: Tensor) -> bool:
+    return (a.dtype, a.scale, a.zero_point) == (b.dtype, b.scale, b.zero_point)
+
+
+def code_limits(tensor: Tensor, limits: Limits) -> tuple[int, int]:
+    """Real limits as codes of the tensor."""
+    least, greatest = _packed_limits(tensor) if tensor.bits else tensor.codes.limits
+    low, high = (tensor.codes.code_of(limit, half_away=True) for limit in limits)
+    return max(low, least), min(high, greatest)
+
+
+def _fused_limits(operator: Operator) -> Limits:
+    if (code := operator.option("fused_activation_function", 0)) not in ACTIVATION_LIMITS:
         raise UnsupportedError(f"the fused activation number {code} is not supported here")
-    return ACTIVATION_RANGES[code]
+    return ACTIVATION_LIMITS[code]
 
 
-def limited(x: Value, low: Any, high: Any) -> Value:
-    return x if low is None else ops.relu(x) if (low, high) == (0, None) else ops.clip(x, low, high)
+def limited(x: Value, limits: Limits) -> Value:
+    return x if limits == ACTIVATION_LIMITS[0] else ops.relu(x) if limits == (0, math.inf) else ops.clip(x, *limits)
 
 
 def activated(operator: Operator, x: Value) -> Value:
-    """`x`, which is in the output's own terms, after the operator's fused activation."""
-    low, high = _fused_range(operator)
-    if low is not None and operator.output.quantised:
-        return ops.clip(x, *step_limits(operator.output, low, high))
-    return limited(x, low, high)
+    """`x`, as real numbers or as codes of the output, after the operator's fused activation."""
+    limits = _fused_limits(operator)
+    if limits != ACTIVATION_LIMITS[0] and operator.output.quantised and not is_float(x.dtype):
+        return ops.clip(x, *code_limits(operator.output, limits))
+    return limited(x, limits)
+
+
+def recurrent_activation(operator: Operator) -> Callable[[Value], Value]:
+    """Only recurrent layers may fuse a tanh."""
+    if operator.option("fused_activation_function", 0) == FUSED_TANH:
+        return ops.tanh
+    limits = _fused_limits(operator)
+    return lambda x: limited(x, limits)
 
 
 def stored(operator: Operator, steps: Value) -> Value:
-    """Steps from the output's zero point as the output, after the operator's fused activation."""
-    output = operator.output
-    return narrowed(steps, output.dtype, output.zero_point, *step_limits(output, *_fused_range(operator)))
-
-
-def expect_unquantised(tensor: Tensor) -> None:
-    if tensor.quantised:
-        raise UnsupportedError(f"it is not supported on quantised {tensor.dtype.name}")
+    """Steps from zero as codes of the output, after the operator's fused activation."""
+    return operator.output.codes.saturate(steps, *code_limits(operator.output, _fused_limits(operator)))
