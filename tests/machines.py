@@ -9,17 +9,19 @@ import numpy as np
 from support import assert_close, normal
 
 import fusewright as fw
+from fusewright.codegen.checked import checking
 from fusewright.lower import lower
+from fusewright.lower.generation import function_of
 from fusewright.machine import host
-from fusewright.machine.variants import VARIANTS  # noqa: F401
 from fusewright.targets.cpu import compile_for
 
 MACHINES = {
-    "host": replace(host(), threads=2),
-    "avx2": replace(host(), vector_bytes=32, registers=16, level2_bytes=512 << 10, threads=2),
-    "avx512": replace(host(), vector_bytes=64, registers=32, level2_bytes=64 << 10, threads=16),
-    "neon": replace(host(), vector_bytes=16, registers=32, level2_bytes=16 << 10, threads=2),
+    "host": host(),
+    "avx2": replace(host(), vector_bytes=32, registers=16, level2_bytes=512 << 10),
+    "avx512": replace(host(), vector_bytes=64, registers=32, level2_bytes=64 << 10),
+    "neon": replace(host(), vector_bytes=16, registers=32, level2_bytes=16 << 10),
 }
+THREADS = {"host": 2, "avx2": 2, "avx512": 5, "neon": 1}
 
 
 def check(function, *arrays, machine="avx2", symbolic=(), tolerance=1e-5, skip=()):
@@ -36,7 +38,8 @@ def check(function, *arrays, machine="avx2", symbolic=(), tolerance=1e-5, skip=(
         {value.name: item for value, item in zip(inputs, arrays, strict=True)},
     )
     expected = fw.compile(graph, target="interpreter", optimize=False).run(feed)
-    results = compile_for(MACHINES[machine], graph, frozenset(skip)).run(feed)
+    with checking():
+        results = compile_for(MACHINES[machine], graph, frozenset(skip), THREADS[machine]).run(feed)
     for name, result in results.items():
         assert_close(result, expected[name], tolerance)
     return list(results.values())
@@ -50,3 +53,9 @@ def integers(dtype, *shape, seed=0):
 def kinds(graph, machine="avx2"):
     """The kinds of the steps that the optimised graph becomes."""
     return [step.kind for step in lower(fw.optimize(graph), MACHINES[machine]).steps]
+
+
+def variants(graph, machine="avx2"):
+    """The names of the variants in the optimised graph's kernels."""
+    steps = lower(fw.optimize(graph), MACHINES[machine]).steps
+    return {name for step in steps for name in function_of(step, MACHINES[machine], "kernel").variants}

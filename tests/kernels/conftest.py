@@ -1,4 +1,3 @@
-
 import pytest
 from guard_pages import GUARDED_AT_END
 

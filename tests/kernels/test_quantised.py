@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from machines import MACHINES, check, integers, kinds
+from machines import MACHINES, check, integers, kinds, variants
 from support import normal
 
 import fusewright as fw
@@ -12,23 +12,25 @@ from fusewright import ops
 from fusewright.codegen.llvm.objects import assembly
 from fusewright.lower import lower
 from fusewright.lower.generation import function_of
-from fusewright.lower.quantised import operands
 from fusewright.machine import Machine, host
+from fusewright.machine.variants import overriding
 from fusewright.ops.fixed_point import look_up, narrowed, scale_by, split_factor
 
 X86 = "x86_64-unknown-linux-gnu"
 on_x86 = pytest.mark.skipif(not host().has("ssse3"), reason="only x86 sums bytes in 16 bits")
 
 
-@pytest.fixture(params=[False, True], ids=["pairs", "quads"])
-def quads(request, monkeypatch):
+@pytest.fixture(params=["avoid", "force"], ids=["pairs", "quads"])
+def quads(request):
     """Chooses as if the machine had VNNI, or had not. One that lacks it runs the portable spelling."""
-    monkeypatch.setattr(operands, "has_quads", lambda machine: request.param)
+    with overriding(**{request.param: ["int8_quads"]}):
+        yield
 
 
 @pytest.fixture
-def no_quads(monkeypatch):
-    monkeypatch.setattr(operands, "has_quads", lambda machine: False)
+def no_quads():
+    with overriding(avoid=["int8_quads"]):
+        yield
 
 
 def bell(spread, *shape, centre=0, dtype=np.int8, seed=0):
@@ -63,7 +65,7 @@ def test_sixteen_bit_sums_at_the_edge_of_their_range(no_quads, weight):
     def multiply(a):
         return ops.integer_matmul(a, weights, np.array(-100, np.int8))
 
-    assert "byte_matmul" in kinds(graph_of(multiply, a))
+    assert "int16_sums" in variants(graph_of(multiply, a))
     exactly(multiply, a)
 
 
@@ -114,7 +116,7 @@ def test_strided_windows_of_bytes(machine, symbolic, no_quads, zero):
     def convolve(x):
         return ops.integer_conv(x, weights, np.array(zero, np.int8), strides=2, low=1, high=(1, 0))
 
-    assert "byte_conv" in kinds(graph_of(convolve, x), machine)
+    assert "im2col" in variants(graph_of(convolve, x), machine)
     exactly(convolve, x, machine=machine, symbolic=(0, 2, 3) * symbolic)
 
 
@@ -125,7 +127,7 @@ def test_short_sums_at_the_edge_of_their_range(no_quads, pattern):
     weights = np.tile(np.resize(np.int8(pattern), (32, 1)), 32)
     sizes = np.arange(256, dtype=np.uint8).repeat(10)[:, None]
     a = np.concatenate([sizes * (weights[:, 0] > 0), sizes * (weights[:, 0] < 0)])
-    assert "byte_matmul" in kinds(graph_of(lambda a: ops.integer_matmul(a, weights), a))
+    assert "int16_sums" in variants(graph_of(lambda a: ops.integer_matmul(a, weights), a))
     exactly(lambda a: ops.integer_matmul(a, weights), a)
 
 

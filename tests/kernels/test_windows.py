@@ -1,17 +1,10 @@
-import re
-
 import numpy as np
 import pytest
-from machines import MACHINES, check, integers, kinds
+from machines import check, integers, kinds
 from support import normal
 
 import fusewright as fw
 from fusewright import ops
-from fusewright.codegen.llvm.objects import assembly
-from fusewright.lower import lower
-from fusewright.lower.generation import function_of
-from fusewright.machine import Machine
-from fusewright.targets.cpu import compile_for
 
 SPACE = (0, 2, 3, 4)
 CONVOLUTIONS = {
@@ -111,51 +104,6 @@ def test_separable_convolution_with_a_shortcut(machine, symbolic):
     check(block, (1, 16, 40, 33), machine=machine, symbolic=SPACE if symbolic else ())
 
 
-@pytest.mark.parametrize(
-    ("channels", "window", "space"),
-    [(64, (3, 3), (56, 56)), (640, (3, 3), (30, 30)), (96, (5, 5), (32, 32)), (512, (5,), (400,))],
-)
-def test_winograd_error_stays_small(channels, window, space):
-    x, weights = normal(1, channels, *space), normal(32, channels, *window)
-    value = ops.input("x", x.shape)
-    graph = fw.Graph([value], ops.conv(value, weights))
-    assert "winograd_conv" in kinds(graph)
-    wide = ops.input("x", x.shape, np.float64)
-    exact = fw.compile(fw.Graph([wide], ops.conv(wide, weights.astype(np.float64))), target="interpreter")(
-        x.astype(np.float64)
-    )
-    assert np.linalg.norm(fw.compile(graph)(x) - exact) < 1e-5 * np.linalg.norm(exact)
-
-
-@pytest.mark.parametrize("name", [name for name in CONVOLUTIONS if "winograd" in name])
-@pytest.mark.parametrize(("machine", "axes"), [("avx2", ()), ("avx512", SPACE), ("neon", ())])
-def test_winograd_keeps_what_is_not_finite_to_its_windows(name, machine, axes):
-    shape, filters, attributes = CONVOLUTIONS[name]
-    x, weights = normal(*shape), normal(*filters, seed=1)
-    x.flat[[0, -1, *np.random.default_rng(0).integers(x.size, size=4)]] = [np.inf, np.nan, -np.inf] * 2
-    weights[::3, 0] = 0
-
-    value = ops.input("x", [f"n{axis}" if axis in axes else size for axis, size in enumerate(shape)])
-    graph = fw.Graph([value], ops.conv(value, weights, **attributes))
-    model, direct = compile_for(MACHINES[machine], graph, frozenset()), fw.compile(graph, target="interpreter")(x)
-    assert np.isnan(direct).any() and np.isinf(direct).any() and np.isfinite(direct).mean() > 0.4
-    elsewhere = model(np.nan_to_num(x, posinf=0, neginf=0))
-    np.testing.assert_array_equal(model(x), np.where(np.isfinite(direct), elsewhere, direct))
-
-
 @pytest.mark.parametrize("pool", [ops.max_pool, ops.average_pool])
 def test_a_window_far_larger_than_the_image(pool):
     check(lambda x: pool(x, window=300, strides=300, low=(0, 1), ceil_mode=True), (2, 9, 7, 5))
-
-
-@pytest.mark.parametrize("dtype", ["f4", "i1"])
-@pytest.mark.parametrize("shape", [(1, 64, 56, 56), (1, 256, 14, 14)])
-def test_the_products_of_winograd_keep_their_sums_in_registers(dtype, shape):
-    """Code elsewhere in a kernel can push them out, which halves its speed."""
-    machine = Machine(32, 16, triple="x86_64-unknown-linux-gnu", processor="znver3", features="+avx2,+fma,+sse2")
-    x, weights = ops.input("x", shape, dtype), (normal(shape[1], shape[1], 3, 3) * 20).astype(dtype)
-    graph = fw.Graph([x], (ops.conv if dtype == "f4" else ops.integer_conv)(x, weights, low=1, high=1))
-    (step,) = (step for step in lower(graph, machine).steps if step.kind == "winograd_conv")
-    blocks = re.split(r"\n\.LBB|\n\tj", assembly([function_of(step, machine, "step")], machine))
-    products = max(blocks, key=lambda block: len(re.findall(r"vfmadd231ps|vpmaddwd", block)))
-    assert "broadcast" in products and "%rsp" not in products

@@ -3,7 +3,7 @@
 from fusewright.kernels import recurrent
 from fusewright.kernels.attention import flash
 from fusewright.kernels.context import KERNELS
-from fusewright.kernels.conv import depthwise, direct
+from fusewright.kernels.conv import depthwise, direct, im2col
 from fusewright.kernels.conv.winograd import kernel
 from fusewright.kernels.gemm import driver
 from fusewright.kernels.reduce import reductions, sequential, softmax_and_norms
@@ -14,6 +14,7 @@ __all__ = [
     "direct",
     "driver",
     "flash",
+    "im2col",
     "kernel",
     "recurrent",
     "reductions",

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from fusewright.codegen.language import Buffer, Expression, join, let, lift, loop, shuffle, unflatten
+from numpy.typing import DTypeLike
+
+from fusewright.codegen.language import Buffer, Expression, join, let, lift, loop, mark, scratch, shuffle, unflatten
 from fusewright.ir import Dimension, Node, Op, Shape, Symbol, Value
 from fusewright.ir.dimensions import ceil_divide, minimum, substitute, symbols_of
 from fusewright.kernels.fusion.composition import Fusion, everywhere
@@ -15,14 +17,15 @@ from fusewright.kernels.fusion.indexing import INDEXING_OPS
 from fusewright.kernels.fusion.views import moves_last_axis
 from fusewright.kernels.scalar.casts import storage
 from fusewright.machine import Machine
+from fusewright.machine.costs import INTERLEAVED_REGISTERS, LONG_EPILOGUE, size_hint
+from fusewright.machine.variants import variant
 
 Elements = Sequence[tuple[Dimension, Expression]]
 """Elements of a result, by their row-major offsets. Of two at one offset, the later one counts."""
 
 Writer = Callable[[Elements], None]
 
-LONG_EPILOGUE, INTERLEAVED_REGISTERS = 6, 8
-"""An epilogue of so many ops waits for its own results, unless it takes so many registers at a time."""
+INTERLEAVED = variant("interleaved_epilogue", "Takes several rows through a long epilogue as one wide vector.")
 LONG_OPS: set[Op] = set()
 """The ops that make an epilogue long by themselves."""
 
@@ -110,10 +113,14 @@ class KernelContext:
     def shape(self) -> Shape:
         return self.node.output.shape
 
+    def thread_scratch(self, dtype: DTypeLike, count: Dimension) -> Buffer:
+        """Memory of which each thread has its own. Ask outside the parallel loop."""
+        return scratch(dtype, count, per_thread=self.machine.threaded)
+
     @cached_property
     def has_long_epilogue(self) -> bool:
         used = [node.op for node in self.fusion.nodes_of(self.root, self.node.output) if node.op.elementwise]
-        return len(used) >= LONG_EPILOGUE or not LONG_OPS.isdisjoint(used)
+        return bool(used) and INTERLEAVED.wanted(len(used) >= LONG_EPILOGUE or not LONG_OPS.isdisjoint(used))
 
     def ways(self, lanes: int) -> int:
         """How many vectors of so many lanes are best finished together: a power of two."""
@@ -127,6 +134,8 @@ class KernelContext:
         while -usual % ways > usual // 6:
             ways //= 2
         for group in loop(ceil_divide(count, ways)):
+            if ways > 1:
+                mark(INTERLEAVED)
             steps = [group * ways + step for step in range(ways)]
             yield steps if count % ways == 0 else [let(minimum(step, count - 1), count) for step in steps]
 
@@ -175,9 +184,9 @@ class Kernel:
     updates_results: bool = False
     """Whether it changes elements of its results after it has first written them."""
     flops: Callable[[Node], Dimension] = field(default=lambda node: node.inputs[0].size)
-    bands: Callable[..., Bands] | None = None
-    """For a kernel that can be a feeder: takes its `KernelContext`, the most rows in a band, and its attributes."""
-    takes_bands: Callable[[Machine, Node, Node], bool] = field(default=lambda machine, node, feeder: False)
+    bands: Callable[[KernelContext, Dimension], Bands] | None = None
+    """For a kernel that can be a feeder: takes its context, and the most rows in a band."""
+    takes_bands: Callable[[Node, Node], bool] = field(default=lambda node, feeder: False)
 
 
 KERNELS: dict[Op, Kernel] = {}
@@ -189,8 +198,3 @@ def kernel(*ops: Op, **traits: Any) -> Callable[[Callable[..., None]], Callable[
         return generate
 
     return register
-
-
-def size_hint(size: Dimension, guess: int) -> int:
-    """A size for choosing tiles and algorithms. Code is right for any size."""
-    return size if isinstance(size, int) else guess

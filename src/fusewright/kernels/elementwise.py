@@ -5,18 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from fusewright import ops
-from fusewright.codegen.language import Buffer, flatten, let, loop, loops, ramp, unflatten, vectors
+from fusewright.codegen.language import Buffer, below, flatten, let, loop, loops, ramp, unflatten, vectors
 from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, product
-from fusewright.kernels.context import KernelContext, Source, kernel, size_hint
+from fusewright.kernels.context import KernelContext, Source, kernel
 from fusewright.kernels.fusion.composition import Fusion
 from fusewright.kernels.fusion.views import keeps_order, moves_last_axis, reshaped
-from fusewright.kernels.tasks import share, split, tasks_wanted
+from fusewright.kernels.tasks import share, size_if, split, tasks_wanted, threads_of
 from fusewright.machine import Machine
+from fusewright.machine.costs import SHORT_ROW, TRANSPOSE_BLOCK, size_hint
 from fusewright.ops.movement import replaced
-
-TRANSPOSE_BLOCK = 64
-SHORT_ROW = 64
 
 
 @primitive
@@ -102,8 +100,8 @@ def elements(
     cycles = rows * product(middle) * ceil_divide(columns, machine.lanes) * (cost + 4 + (8 if block else 0)) // 2
     wanted = tasks_wanted(machine, cycles)
     row_parts = split(rows, 1, wanted, block)
-    few_rows = size_hint(rows, 64) < 4 * machine.threads
-    column_parts = split(columns, lanes, wanted if few_rows else 1, block)
+    few_rows = size_hint(columns) > SHORT_ROW and below(rows, 4 * threads_of(machine))
+    column_parts = split(columns, lanes, size_if(few_rows, wanted, 1), block)
     for (first_row, height), (first_column, width) in share(machine, cycles, row_parts, column_parts):
         for row in loop(height):
             outer = unflatten(let(first_row + row, rows), shape[:first])

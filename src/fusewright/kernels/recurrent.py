@@ -7,6 +7,7 @@ from typing import Any
 from fusewright.codegen.language import (
     Buffer,
     Expression,
+    below,
     flatten,
     let,
     loop,
@@ -22,10 +23,11 @@ from fusewright.ir.dimensions import maximum, minimum, product
 from fusewright.kernels.context import KernelContext, kernel
 from fusewright.kernels.elementwise import column_range
 from fusewright.kernels.fusion.composition import evaluate
-from fusewright.kernels.gemm.driver import product_cycles
-from fusewright.kernels.gemm.microkernel import Depth, Product, Tile
-from fusewright.kernels.tasks import each, share
+from fusewright.kernels.gemm.product import Depth, Product
+from fusewright.kernels.gemm.tiles import Tile
+from fusewright.kernels.tasks import Part, each, share, size_if, split, tasks_wanted
 from fusewright.machine import CACHE_LINE
+from fusewright.machine.costs import gemm_cycles
 from fusewright.ops.recurrent import Cell
 
 
@@ -45,7 +47,7 @@ def time_loop(
 ) -> tuple[TensorType, ...]:
     """The results of `recurrent`, for cells that are alike but for their direction.
 
-    `inputs` is [time, batch, directions, gates, width], after the input weights. A thread takes a block of `units`
+    `inputs` is [time, batch, directions, gates, width], after the input weights. A thread takes blocks of `units`
     of the width, and `panels` packs [directions, blocks, width, gates * units]. The hidden `bias` is [directions,
     gates, width] and `peepholes` [directions, 3, width]. `from_zero` promises that the first step's products are zero.
     """
@@ -61,9 +63,12 @@ class Layer:
         self.inputs, self.panels, self.bias, *self.first, self.peepholes = context.inputs
         self.time, self.batch, self.directions, self.gates, self.width = self.inputs.shape
         self.states, self.columns = self.first[0].shape, self.panels.shape[2] * self.options["tile"].width
-        self.halves = scratch(self.inputs.dtype, 2 * product(self.states))
-        self.products = scratch(
-            self.inputs.dtype, (self.batch + self.options["tile"].rows) * self.columns, context.machine.threads > 1
+        self.halves, self.stride = (
+            scratch(self.inputs.dtype, 2 * product(self.states)),
+            self.panels.shape[1] * self.columns,
+        )
+        self.products = context.thread_scratch(
+            self.inputs.dtype, (self.batch + self.options["tile"].rows) * self.stride
         )
 
     def hidden(self, step: Dimension) -> Buffer:
@@ -76,50 +81,47 @@ class Layer:
                 for unit in vectors(self.width, self.context.machine.lanes):
                     target[flatten((*at, unit), self.states)] = source[(*at, unit)]
 
-    def advance(self, step: Dimension, direction: Dimension, block: Dimension) -> None:
+    def advance(self, step: Dimension, direction: Dimension, blocks: Part) -> None:
         backwards = direction if self.directions == 2 else int(self.options["cells"][0].reverse)
         now = let(step + backwards * (self.time - 1 - 2 * step), maximum(self.time, 1))
-        if self.panels.shape[1] != 1:
-            self._fetch(step, now, direction, block)
-        self._multiply(step, direction, block)
+        with when(below(blocks[1], self.panels.shape[1])):
+            self._fetch(step, now, direction, blocks)
+        self._multiply(step, direction, blocks)
         units, lanes = self.options["units"], self.context.machine.lanes
         if lanes > 1 and units % (2 * lanes) == 0:
             lanes *= 2  # Two registers at a time hide the latency of the cell's long chains.
-        count = units if self.width % units == 0 else minimum(units, self.width - block * units)
-        for row in loop(self.batch):
-            for unit in column_range(block * units, count, self.width, lanes):
-                self._cell(step, now, direction, row, unit, self.products + (row * self.columns + unit - block * units))
+        for row, number in loops((self.batch, blocks[1])):
+            first = let(blocks[0] + number, self.panels.shape[1]) * units
+            count = units if self.width % units == 0 else minimum(units, self.width - first)
+            products = self.products + row * self.stride + number * self.columns
+            for unit in column_range(first, count, self.width, lanes):
+                self._cell(step, now, direction, row, unit, products + (unit - first))
 
-    def _fetch(self, step: Dimension, now: Dimension, direction: Dimension, block: Dimension) -> None:
+    def _fetch(self, step: Dimension, now: Dimension, direction: Dimension, blocks: Part) -> None:
         """Other cores hold what this step reads and writes, so it asks for all of that at once."""
         line, units = CACHE_LINE // self.inputs.dtype.itemsize, self.options["units"]
         for offset in loop(self.batch * self.width // line):
             self.hidden(step).prefetch(direction * self.batch * self.width + offset * line)
-        for row, offset in loops((self.batch, units // line)):
-            unit = block * units + offset * line
+        for row, offset in loops((self.batch, blocks[1] * units // line)):
+            unit = blocks[0] * units + offset * line
             self.hidden(step + 1).prefetch(flatten((direction, row, unit), self.states), write=True)
             self.context.outputs[0].prefetch(self._place(now, row, direction, unit), write=True)
             for gate in range(self.gates if self.inputs.strides() else 0):
                 self.inputs.locate((now, row, direction, gate, unit)).prefetch(0)
 
-    def _multiply(self, step: Dimension, direction: Dimension, block: Dimension) -> None:
-        tile, count, hidden = self.options["tile"], self.panels.shape[2], self.hidden(step)
-        rows = Product(
-            tile,
-            self.batch,
-            lambda row: hidden + flatten((direction, row, 0), self.states),
-            Depth(self.width),
-            self.columns,
-        )
+    def _multiply(self, step: Dimension, direction: Dimension, blocks: Part) -> None:
+        tile, count, hidden = self.options["tile"], blocks[1] * self.panels.shape[2], self.hidden(step)
+        hidden += direction * self.batch * self.width
+        rows = Product(tile, self.batch, lambda row: hidden + row * self.width, Depth(self.width), self.stride)
         with when(self.options["from_zero"] and same(step, 0)):
-            for offset in vectors(self.batch * self.columns, tile.lanes):
+            for offset in vectors(self.batch * self.stride, tile.lanes):
                 self.products[offset] = 0.0
         with otherwise():
             for turn, number in loops((count, rows.tiles)):
                 # Going back and forth finds the latest weights still in the cache.
                 panel = let(turn + step % 2 * (count - 1 - 2 * turn), count)
-                weights = self.panels.memory + flatten((direction, block, panel, 0, 0), self.panels.shape)
-                rows.into(self.products + number * tile.rows * self.columns + panel * tile.width, weights, number)
+                weights = self.panels.memory + flatten((direction, blocks[0], panel, 0, 0), self.panels.shape)
+                rows.into(self.products + number * tile.rows * self.stride + panel * tile.width, weights, number)
 
     def _cell(
         self, step: Dimension, now: Dimension, direction: Dimension, row: Dimension, unit: Dimension, products: Buffer
@@ -154,20 +156,15 @@ class Layer:
 def run_steps(context: KernelContext, *, tile: Tile, **options: Any) -> None:
     layer, machine = Layer(context), context.machine
     layer.begin()
-    blocks, cycles = (
-        layer.panels.shape[1],
-        layer.directions * layer.gates * product_cycles(tile, layer.batch, layer.width, layer.width),
-    )
-    if blocks == 1:  # No thread needs another's results.
-        for ((direction, _),) in share(machine, layer.time * cycles, each(layer.directions)):
-            for step in loop(layer.time):
-                layer.advance(step, direction, 0)
-    else:
-        for step in loop(layer.time):
-            for (direction, _), (block, _) in share(
-                machine, cycles, each(layer.directions), each(blocks), moved=4 * layer.batch * layer.width
-            ):
-                layer.advance(step, direction, block)
+    cycles = layer.directions * layer.gates * gemm_cycles(tile.lanes, layer.batch, layer.width, layer.width)
+    blocks = split(layer.panels.shape[1], 1, tasks_wanted(machine, cycles, layer.directions, 1))
+    # Threads that split the width must meet after each step. Otherwise each takes a direction through all steps.
+    meets = below(1, blocks.parts)
+    steps, moved = size_if(meets, 1, layer.time), size_if(meets, 4 * layer.batch * layer.width, machine.level2_bytes)
+    for meeting in loop(size_if(meets, layer.time, 1)):
+        for (direction, _), part in share(machine, steps * cycles, each(layer.directions), blocks, moved=moved):
+            for step in loop(steps):
+                layer.advance(let(meeting + step), direction, part)
     for offset in vectors(product(layer.states), machine.lanes):
         context.outputs[1][offset] = layer.hidden(layer.time)[offset]
 

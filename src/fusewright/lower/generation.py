@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from fusewright.codegen.checked import current_checker
-from fusewright.codegen.language import INDEX, POINTER, Buffer, Expression, Function, builder, define
+from fusewright.codegen.language import INDEX, POINTER, Buffer, Expression, Function, below, builder, define, when
 from fusewright.errors import UnsupportedError
 from fusewright.ir import Symbol, Value
 from fusewright.ir.attributes import attribute_key, symbols_in
@@ -38,8 +38,13 @@ def structure(step: Step) -> Hashable:
 def generate_step(step: Step, machine: Machine, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
     """Emits the step's code into the function being traced, whose symbols must be bound."""
     fusion = Fusion(dict(zip(step.inputs, inputs, strict=True)))
-    if all(value.size == 0 for value in step.outputs):
-        return
+    # Kernels may assume that they have a result to compute.
+    with when(has_results := below(0, sum(value.size for value in step.outputs))):
+        if has_results is not False:
+            _generate(step, machine, fusion, outputs)
+
+
+def _generate(step: Step, machine: Machine, fusion: Fusion, outputs: Sequence[Buffer]) -> None:
     if step.anchor is None:
         return store_all(machine, fusion, step.outputs[0], outputs[0], step.nodes)
     if step.anchor.op not in KERNELS:

@@ -16,6 +16,7 @@ from typing import Any
 from fusewright import ops
 from fusewright.ir import Dimension, Graph, Node, Op, Value
 from fusewright.kernels.context import Kernel
+from fusewright.kernels.conv.input_bands import FUSED_BANDS
 from fusewright.kernels.fusion.composition import is_literal
 from fusewright.kernels.fusion.indexing import INDEXING_OPS
 from fusewright.kernels.fusion.views import VIEWS, keeps_order
@@ -193,7 +194,7 @@ def attach_feeders(graph: Graph, steps: list[Step], kernels: Mapping[Op, Kernel]
         if step.anchor is None or step.anchor.op not in kernels:
             continue
         kernel, fed, result = kernels[step.anchor.op], step.anchor.inputs[0], step.outputs[0]
-        if fed in makers and kernel.takes_bands(machine, step.anchor, makers[fed][1]):
+        if fed in makers and FUSED_BANDS.wanted(True) and kernel.takes_bands(step.anchor, makers[fed][1]):
             step.feeder = feeder = makers[fed][0]
             step.flops += feeder.flops
             step.nodes = list(dict.fromkeys(feeder.nodes + step.nodes))

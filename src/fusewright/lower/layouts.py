@@ -9,8 +9,8 @@ from functools import partial
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Value, rebuild
-from fusewright.kernels.context import size_hint
 from fusewright.lower.reductions import group_norm_channels_last
+from fusewright.machine.costs import size_hint
 from fusewright.rules.transposes import before_transpose, inverse, leading_transposes, transposed
 
 

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import DType, Node, Value, is_integer
-from fusewright.ir.dimensions import ceil_divide, maximum, product
+from fusewright.ir import Dimension, DType, Node, Value, is_integer
+from fusewright.ir.dimensions import ceil_divide, product
 from fusewright.kernels.attention.flash import tiled_attention
-from fusewright.kernels.context import size_hint
-from fusewright.kernels.gemm.driver import panel_matmul
-from fusewright.kernels.gemm.microkernel import choose_tile, pack
+from fusewright.kernels.gemm.driver import gemm
+from fusewright.kernels.gemm.microkernel import Microkernel
+from fusewright.kernels.gemm.tiles import choose_tile, pack
+from fusewright.kernels.gemm.weight_formats import BFLOAT16, SIXTEEN_BITS, Decoding, bfloat16_words, is_bfloat16
 from fusewright.kernels.recurrent import time_loop
 from fusewright.machine import Machine
+from fusewright.machine.costs import FEW_ROWS, RECURRENT_UNITS, size_hint
+from fusewright.machine.variants import variant
 from fusewright.ops.movement import pad_axis
 from fusewright.ops.recurrent import GATES, cells
 
-SMALLEST_BLOCK = 32
-"""The fewest units of a recurrent layer that a thread takes."""
+AS_REDUCTION = variant("matmul_as_reduction", "Sums the terms of a product in place, where packing would cost as much.")
 
 
 def arithmetic_dtype(dtype: DType) -> DType:
@@ -49,11 +52,8 @@ def pad_last_axis_to_even(x: Value) -> Value:
 
 
 def lower_matmul(machine: Machine, node: Node, a: Value, b: Value) -> Value:
-    dtype, (a, b) = arithmetic_dtype(a.dtype), without_reordering(a, b)
-    return ops.as_dtype(
-        _product(machine, ops.as_dtype(a, dtype), ops.as_dtype(b, dtype), node, node.inputs[1].constant is not None),
-        a.dtype,
-    )
+    dtype, weights, (a, b) = arithmetic_dtype(a.dtype), _if_constant(b), without_reordering(a, b)
+    return ops.as_dtype(_product(machine, ops.as_dtype(a, dtype), ops.as_dtype(b, dtype), node, weights), a.dtype)
 
 
 def without_reordering(a: Value, b: Value) -> tuple[Value, Value]:
@@ -70,11 +70,13 @@ def without_reordering(a: Value, b: Value) -> tuple[Value, Value]:
     return ops.reshape(whole.node.inputs[0], shape=a.shape), ops.reshape(rows, shape=b.shape)
 
 
-def lower_integer_matmul(machine: Machine, node: Node, a: Value, b: Value, a_zero: Any, b_zero: Any) -> Value:
-    return _product(machine, centred(a, a_zero), centred(b, b_zero), node, b.constant is not None)
+def lower_integer_matmul(
+    machine: Machine, node: Node, a: Value, b: Value, a_zero: Value | None, b_zero: Value | None
+) -> Value:
+    return _product(machine, centred(a, a_zero), centred(b, b_zero), node, _if_constant(b))
 
 
-def _product(machine: Machine, a: Value, b: Value, node: Node, fixed: bool) -> Value:
+def _product(machine: Machine, a: Value, b: Value, node: Node, weights: Value | None) -> Value:
     shape = node.output.shape
     batch = shape[: len(shape) - (a.rank > 1) - (b.rank > 1)]
     a, b = a if a.rank > 1 else ops.unsqueeze(a, 0), b if b.rank > 1 else ops.unsqueeze(b, 1)
@@ -82,18 +84,30 @@ def _product(machine: Machine, a: Value, b: Value, node: Node, fixed: bool) -> V
     a = ops.assume_shape(a, shape=(*a.shape[:-1], b.shape[-2])) if a.shape[-1] != b.shape[-2] else a
     single = product(b.shape[:-2]) == 1
     rows, columns = product(a.shape[:-1]) if single else a.shape[-2], b.shape[-1]
-    if a.dtype != np.int16 and (columns == 1 or (not fixed and size_hint(rows, 64) <= 2)):
-        # Packing would cost as much as the product, or fill the lanes with padding.
+    if a.dtype != np.int16 and AS_REDUCTION.chosen(columns == 1 or (not weights and size_hint(rows) <= FEW_ROWS)):
         terms = ops.unsqueeze(a, -1) * ops.unsqueeze(b, -3)
         along_rows = b.op is ops.transpose and columns != 1
         result = ops.reduce_sum(ops.move_axis(terms, -2, -1), axes=-1) if along_rows else ops.reduce_sum(terms, axes=-2)
         return ops.reshape(result, shape=shape)
     b = ops.reshape(b, shape=b.shape[-2:] if single else (1,) * (len(batch) + 2 - b.rank) + b.shape)
     a = a if single or a.shape[:-2] == batch else ops.broadcast_to(a, shape=(*batch, *a.shape[-2:]))
-    tile = choose_tile(machine, a.dtype, columns, rows)
-    a = pad_last_axis_to_even(a) if a.dtype == np.int16 else a
-    result = panel_matmul(a, pack(b, tile.width), columns=columns, tile=tile)
+    result = _gemm(machine, pad_last_axis_to_even(a) if a.dtype == np.int16 else a, b, rows, weights)
     return result if result.shape == shape else ops.reshape(result, shape=shape)
+
+
+def _gemm(machine: Machine, a: Value, b: Value, rows: Dimension, weights: Value | None) -> Value:
+    """`weights` is the constant that `b` rearranges, if it is one."""
+    (depth, columns), tile = b.shape[-2:], choose_tile(machine, a.dtype, b.shape[-1], rows)
+    streams = size_hint(b.tensor.bytes, 0) > machine.level2_bytes // 4
+    suits = b.rank == 2 and b.dtype == np.float32 and size_hint(depth, 1) % 16 == 0 and SIXTEEN_BITS.wanted(streams)
+    if suits and weights and weights.dtype == b.dtype and is_bfloat16(np.asarray(weights.constant)):
+        microkernel = Decoding(tile, BFLOAT16, math.gcd(size_hint(depth), 128))
+        return gemm(a, pack(bfloat16_words(b), tile.width), columns=columns, microkernel=microkernel)
+    return gemm(a, pack(b, tile.width), columns=columns, microkernel=Microkernel(tile))
+
+
+def _if_constant(x: Value) -> Value | None:
+    return None if x.constant is None else x
 
 
 def lower_attention(machine: Machine, node: Node, query: Value, key: Value, value: Value, mask: Value | None) -> Value:
@@ -124,19 +138,13 @@ def lower_recurrent(
     kind, states = node.attributes["cell"], node.outputs[1].shape
     shape = (directions, GATES[kind], width)
     matrix = ops.move_axis(ops.reshape(input_weights, shape=(product(shape), features)), 0, 1)
-    tile = choose_tile(machine, x.dtype, product(shape), time * batch)
-    inputs = panel_matmul(x, pack(matrix, tile.width), columns=product(shape), tile=tile)
+    inputs = _gemm(machine, x, matrix, time * batch, _if_constant(input_weights))
     inputs, hidden_bias = ops.reshape(inputs, shape=(time, batch, *shape)), ops.full(shape, 0, x.dtype)
     if bias is not None:
         halves = ops.reshape(bias, shape=(directions, 2, *shape[1:]))
         input_bias, hidden_bias = (ops.squeeze(ops.slice_axis(halves, 1, half, half + 1), 1) for half in (0, 1))
         inputs = inputs + input_bias
-    grain, sharers = 2 * machine.lanes, -(-machine.threads // size_hint(directions, 1))
-    units = (
-        maximum(ceil_divide(width, grain * sharers), SMALLEST_BLOCK // grain) * grain
-        if isinstance(width, int) and width > SMALLEST_BLOCK
-        else width
-    )
+    units = RECURRENT_UNITS if size_hint(width, 0) > RECURRENT_UNITS else width
     blocks = ceil_divide(width, units) if isinstance(width, int) else 1
     weights = pad_axis(ops.reshape(hidden_weights, shape=(*shape, width)), 2, 0, blocks * units - width)
     weights = ops.transpose(ops.reshape(weights, shape=(*shape[:2], blocks, units, width)), permutation=(0, 2, 4, 1, 3))

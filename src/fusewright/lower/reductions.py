@@ -5,25 +5,25 @@ from __future__ import annotations
 from fusewright import ops
 from fusewright.ir import Node, Value
 from fusewright.ir.dimensions import product
-from fusewright.kernels.context import size_hint
 from fusewright.kernels.elementwise import stored
 from fusewright.machine import Machine
+from fusewright.machine.costs import REDUCTION_PARTS, SMALLEST_SHARED_REDUCTION, size_hint
+from fusewright.machine.variants import variant
 from fusewright.ops.movement import replaced
 
-SMALLEST_SHARED = 1 << 15
+NHWC_GROUP_NORM = variant("nhwc_group_norm", "Normalises groups of channels without leaving the NHWC layout.")
+TWO_STAGES = variant(
+    "two_stage_reduction", "Threads reduce parts of the outermost axis, and then the parts are combined."
+)
 
 
 def in_two_stages(machine: Machine, node: Node, x: Value) -> Value | None:
     """If the outermost axis is reduced, each thread first reduces its own part, which it has probably just written."""
-    axes, parts = node.attributes["axes"], machine.threads
-    first = next((axis for axis, size in enumerate(x.shape) if size != 1), None)
-    if (
-        parts == 1
-        or first is None
-        or first not in axes
-        or x.shape[first] % parts != 0
-        or size_hint(x.size, 0) < SMALLEST_SHARED
-    ):
+    axes, first = node.attributes["axes"], next((axis for axis, size in enumerate(x.shape) if size != 1), None)
+    if not machine.threaded or first is None or first not in axes:
+        return None
+    parts = next((count for count in range(REDUCTION_PARTS, 0, -2) if x.shape[first] % count == 0), None)
+    if parts is None or not TWO_STAGES.chosen(size_hint(x.size, 0) >= SMALLEST_SHARED_REDUCTION):
         return None
     split = ops.reshape(x, shape=replaced(x.shape, first, parts, x.shape[first] // parts))
     partial = node.op(split, axes=[axis + (axis >= first) for axis in axes])
@@ -49,7 +49,7 @@ def group_norm_channels_last(node: Node, grouped: Value, scale: Value | None, bi
         item and ops.reshape(item, shape=(1,) * (grouped.rank - item.rank) + item.shape) for item in (scale, bias)
     ]
     split = grouped.shape[2] == channels // groups
-    if any(item and product(item.shape[2 + split :]) != 1 for item in factors):
+    if any(item and product(item.shape[2 + split :]) != 1 for item in factors) or not NHWC_GROUP_NORM.chosen():
         return None
     x, width = image.node.inputs[0], channels // groups
 

@@ -9,6 +9,7 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Node, Op
 from fusewright.kernels.conv.winograd.kernel import transform_filters
+from fusewright.kernels.gemm.weight_formats import bfloat16_words
 from fusewright.kernels.reduce.softmax_and_norms import ROW_OPS
 from fusewright.lower import products, windows
 from fusewright.lower.layouts import sink_transposes
@@ -55,13 +56,13 @@ def _has_kernel(node: Node) -> bool:
 def selection_passes(machine: Machine, skip: frozenset[str], defer_packing: bool = False) -> list[Pass]:
     """With `defer_packing`, a large packed weight is a `Deferred`, which the target computes when it writes it."""
     window_lowerings: dict[Op, Lowering] = {
-        ops.conv: partial(windows.lower_conv, winograd="lower.winograd" not in skip),
+        ops.conv: windows.lower_conv,
         ops.integer_conv: windows.lower_integer_conv,
         ops.max_pool: windows.lower_pool,
         ops.sum_pool: windows.lower_pool,
     }
     fold = partial(fold_constants, defer=defer_packing)
-    pack_weights = Pass("pack_weights", partial(fold, always=(ops.pad, transform_filters)))
+    pack_weights = Pass("pack_weights", partial(fold, always=(ops.pad, transform_filters, bfloat16_words)))
     layouts = Pass("layouts", partial(sink_transposes, group_norms=True))
     return [
         Pass("drop_idle_axes", by_op({ops.integer_conv: windows.conv_without_idle_axes})),

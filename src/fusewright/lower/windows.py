@@ -1,4 +1,4 @@
-"""Convolutions and pools, restated on channels-last images, with an algorithm chosen for each."""
+"""Convolutions and pools, restated on NHWC images, with an algorithm chosen for each."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from fusewright.ir.dimensions import product
 from fusewright.kernels.conv.depthwise import depthwise
 from fusewright.kernels.conv.direct import direct_conv
 from fusewright.kernels.conv.input_bands import Placement
-from fusewright.kernels.gemm.microkernel import choose_tile, pack
+from fusewright.kernels.gemm.microkernel import Microkernel
+from fusewright.kernels.gemm.tiles import choose_tile, pack
 from fusewright.lower.products import arithmetic_dtype, centred, pad_last_axis_to_even
 from fusewright.lower.winograd import by_winograd
 from fusewright.machine import Machine
@@ -38,11 +39,9 @@ def lower_pool(machine: Machine, node: Node, x: Value) -> Value:
     return ops.move_axis(depthwise(ops.move_axis(x, 1, -1), shape=shape, placement=placement, combiner=combiner), -1, 1)
 
 
-def lower_conv(
-    machine: Machine, node: Node, x: Value, weights: Value, bias: Value | None, winograd: bool = True
-) -> Value:
+def lower_conv(machine: Machine, node: Node, x: Value, weights: Value, bias: Value | None) -> Value:
     dtype = arithmetic_dtype(x.dtype)
-    result = _convolve(machine, node, ops.as_dtype(x, dtype), ops.as_dtype(weights, dtype), winograd)
+    result = _convolve(machine, node, ops.as_dtype(x, dtype), ops.as_dtype(weights, dtype))
     result = ops.as_dtype(result, x.dtype)
     return ops.move_axis(result if bias is None else result + bias, -1, 1)
 
@@ -53,10 +52,10 @@ def lower_integer_conv(machine: Machine, node: Node, x: Value, weights: Value, x
     x, weights = centred(x, x_zero), centred(weights, weights_zero)
     if node.attributes["groups"] > 1 and weights.shape[1] % 2 != 0:  # Channels cannot go in pairs.
         x, weights = ops.cast(x, dtype=np.int32), ops.cast(weights, dtype=np.int32)
-    return ops.move_axis(_convolve(machine, node, x, weights, False), -1, 1)
+    return ops.move_axis(_convolve(machine, node, x, weights), -1, 1)
 
 
-def _convolve(machine: Machine, node: Node, x: Value, weights: Value, winograd: bool) -> Value:
+def _convolve(machine: Machine, node: Node, x: Value, weights: Value) -> Value:
     attributes, shape = dict(node.attributes), _channels_last(node.output.shape)
     groups, (filters, channels, *window) = attributes.pop("groups"), weights.shape
     placement, x = Placement(tuple(window), **attributes), ops.move_axis(x, 1, -1)
@@ -67,14 +66,16 @@ def _convolve(machine: Machine, node: Node, x: Value, weights: Value, winograd: 
             repeated = ops.broadcast_to(ops.unsqueeze(x, -1), shape=(*x.shape, filters // groups))
             x = ops.reshape(repeated, shape=(*x.shape[:-1], filters))
         return depthwise(x, ops.move_axis(ops.squeeze(weights, 1), 0, -1), shape=shape, placement=placement)
-    if winograd and groups == 1 and (result := by_winograd(machine, x, weights, shape, placement)):
+    if groups == 1 and (result := by_winograd(machine, x, weights, shape, placement)):
         return result
     weights = ops.move_axis(weights, 1, -1)
     if x.dtype == np.int16:
         x, weights = pad_last_axis_to_even(x), pad_last_axis_to_even(weights)
     matrices = ops.move_axis(ops.reshape(weights, shape=(groups, filters // groups, product(weights.shape[1:]))), 1, 2)
     tile = choose_tile(machine, x.dtype, filters // groups, product(shape[:-1]))
-    return direct_conv(x, pack(matrices, tile.width), shape=shape, placement=placement, tile=tile)
+    return direct_conv(
+        x, pack(matrices, tile.width), shape=shape, placement=placement, microkernel=Microkernel(tile), groups=groups
+    )
 
 
 def conv_without_idle_axes(node: Node, x: Value, weights: Value, *others: Any) -> Value | None:

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from fusewright.ir import DType
 
 CACHE_LINE = 64
-MEMORY_BYTES_PER_CYCLE = 6
-"""What one core can stream. Weights come from memory, since a whole model's seldom fit the cache."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,8 @@ class Machine:
     registers: int
     level1_bytes: int = 32 << 10
     level2_bytes: int = 512 << 10
-    threads: int = 1
+    threaded: bool = False
+    """Whether kernels share their work among threads. How many there are is up to each call."""
     triple: str = ""
     processor: str = ""
     features: str = ""

@@ -11,8 +11,8 @@ from pathlib import Path
 from fusewright.machine.description import Machine
 
 
-def host(threads: int | None = None) -> Machine:
-    """This processor. More threads than it has cores could only wait for each other, so they are not used."""
+def host() -> Machine:
+    """This processor."""
     from llvmlite import binding
 
     features = binding.get_host_cpu_features()
@@ -24,7 +24,7 @@ def host(threads: int | None = None) -> Machine:
         registers,
         _cache_bytes(0, Machine.level1_bytes),
         _cache_bytes(2, Machine.level2_bytes),
-        threads=thread_count(threads),
+        threaded=True,
         triple=triple,
         processor=binding.get_host_cpu_name(),
         features=features.flatten(),

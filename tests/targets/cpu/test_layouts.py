@@ -69,7 +69,7 @@ def test_a_network_changes_its_layout_once_each_way():
 def test_a_dense_layer_is_one_kernel(bias, transposed):
     x = ops.input("x", (4, 2) if transposed else (2, 4))
     product = (ops.move_axis(x, 0, 1) if transposed else x) @ ops.move_axis(ops.constant(normal(3, 4)), 0, 1)
-    assert kinds(fw.Graph([x], ops.relu(product * 2 + normal(*bias) * 3))) == ["panel_matmul"]
+    assert kinds(fw.Graph([x], ops.relu(product * 2 + normal(*bias) * 3))) == ["gemm"]
 
 
 def test_only_equal_kernels_share_their_code():

@@ -60,6 +60,7 @@ from fusewright.codegen.language.memory import (
     table,
 )
 from fusewright.codegen.language.values import (
+    Condition,
     Expression,
     across_lanes,
     apply,

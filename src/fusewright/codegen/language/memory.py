@@ -65,6 +65,10 @@ class Buffer:
         operands = self._operands(offset, lanes, count, None)
         return emit("load", self.dtype, lanes, operands, effect=Effect.GUARDED if self.fixed else Effect.ORDERED)
 
+    def load_for(self, index: Dimension, offset: Dimension) -> Expression:
+        """Consecutive elements, one for each lane of the `index` that is in use."""
+        return self.load(offset, used.lanes, used.count) if (used := ramp_in(index)) else self.load(offset)
+
     def store(self, offset: Dimension, value: Any, lanes: int = 1, count: Dimension | None = None) -> None:
         value = lift(value, self.dtype, lanes)
         assert value.dtype == self.dtype, (value.dtype, self.dtype)

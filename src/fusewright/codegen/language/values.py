@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -59,6 +59,10 @@ class Expression(Instruction):
 
     def lane(self, position: Any) -> Expression:
         return self if self.lanes == 1 else emit("extract", self.dtype, 1, [self, lift(position)])
+
+
+Condition: TypeAlias = bool | Expression
+"""A bool is known while tracing, and an expression only at run time."""
 
 
 def emit(

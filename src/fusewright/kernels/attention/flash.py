@@ -25,10 +25,10 @@ from fusewright.codegen.language import (
     lift,
     local,
     loop,
+    mark,
     multiply_add,
     ramp,
     ramp_in,
-    scratch,
     select,
     shuffle,
     vectors,
@@ -37,13 +37,16 @@ from fusewright.codegen.language import (
 from fusewright.ir import Dimension, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum
 from fusewright.kernels.attention.register_transpose import each_in_use, transposed
-from fusewright.kernels.context import KernelContext, kernel, size_hint
-from fusewright.kernels.gemm.microkernel import Depth, Product, Tile, choose_tile, lanes_in
-from fusewright.kernels.reduce.reductions import column_groups, reduce_row
+from fusewright.kernels.context import KernelContext, kernel
+from fusewright.kernels.gemm.product import Depth, Product
+from fusewright.kernels.gemm.tiles import Tile, choose_tile
+from fusewright.kernels.reduce.reductions import Totals, column_groups, reduce_row
 from fusewright.kernels.scalar.mathematics import exp_of_normal
 from fusewright.kernels.tasks import each, share, split, tasks_wanted
+from fusewright.machine.costs import KEY_BLOCK, size_hint
+from fusewright.machine.variants import variant
 
-KEY_BLOCK = 96
+FEW_QUERIES = variant("few_queries", "Attention for too few queries to fill a vector: keys and values stream by once.")
 
 
 @primitive
@@ -69,7 +72,7 @@ def _flops(node: Any) -> Dimension:
 
 @kernel(tiled_attention, read_once=(0, 1, 2), flops=_flops)
 def attend(context: KernelContext, **attributes: Any) -> None:
-    few = below(context.shape[1], context.machine.lanes // 2 + 1)
+    few = FEW_QUERIES.wanted(below(context.shape[1], context.machine.lanes // 2 + 1))
     either(few, partial(_one_by_one, context, **attributes), partial(_in_panels, context, **attributes))
 
 
@@ -100,9 +103,7 @@ class Panels:
             KEY_BLOCK * self.width,
             (KEY_BLOCK + tile.rows + 1) * tile.width,
         )
-        self.state, self.keys, self.values, self.weights = (
-            scratch(np.float32, size, context.machine.threads > 1) for size in sizes
-        )
+        self.state, self.keys, self.values, self.weights = (context.thread_scratch(np.float32, size) for size in sizes)
 
     def parts(self, slot: Dimension) -> list[Buffer]:
         """A panel's scaled queries, greatest scores, total weights and sums, each with a query to a lane."""
@@ -180,7 +181,7 @@ class Panels:
                 sums + number * tile.rows * across,
                 weights,
                 number,
-                initial=lambda _, row, vector: row[places[vector]] * factors[places[vector]],
+                addend=lambda row, vector: sums[row * across + places[vector]] * factors[places[vector]],
             )
 
     def end(self, image: Dimension, head: Dimension, slot: Dimension, first: Dimension) -> None:
@@ -197,7 +198,7 @@ class Panels:
                     results.store(number * lanes, line)
                 for lane in loop(minimum(lanes, self.queries - first - vector * lanes)):
                     at = (image, let(first + vector * lanes + lane, self.queries), head, column)
-                    self.context.write(flatten(at, self.context.shape), results.load(lane * lanes, lanes_in(column)))
+                    self.context.write(flatten(at, self.context.shape), results.load_for(column, lane * lanes))
 
 
 def _in_panels(context: KernelContext, *, causal: Any, **options: Any) -> None:
@@ -237,10 +238,11 @@ def _one_by_one(context: KernelContext, *, scale: float, causal: Any, zero_maske
     """For too few queries to fill the lanes, as in decoding: keys and values stream by once, where they lie."""
     (query, key, value, mask), machine, (batch, queries, heads, width) = context.inputs, context.machine, context.shape
     (shared_heads, keys, depth), lanes = key.shape[1:], machine.lanes
-    weights, scaled = scratch(np.float32, keys, machine.threads > 1), scratch(np.float32, depth, machine.threads)
+    weights, scaled = context.thread_scratch(np.float32, keys), context.thread_scratch(np.float32, depth)
     for (image, _), (head, _), (asked, _) in share(
         machine, _flops(context.node) // lanes, each(batch), each(heads), each(queries)
     ):
+        mark(FEW_QUERIES)
         shared = head if shared_heads == heads else let(head // (heads // shared_heads), shared_heads)
         seen = keys if causal is None else let(maximum(minimum(keys, asked + 1 + causal), 0), keys + 1)
         for column in vectors(depth, lanes):
@@ -261,10 +263,10 @@ def _one_by_one(context: KernelContext, *, scale: float, causal: Any, zero_maske
         factor = _reciprocal(reduce_row(ops.reduce_sum, key.dtype, lanes, (seen,), weigh), keys, zero_masked_rows)
         ways = next(count for count in (8, 4, 2, 1) if count == 1 or width % (count * lanes) == 0)
         for group in column_groups(0, width, width, lanes, ways):
-            totals = [Variable(0.0, np.float32, lanes if ramp_in(column) else 1) for column in group]
-            for row in loop(seen, keys):
-                weight = weights[row]
-                for column, total in zip(group, totals, strict=True):
-                    total.value = multiply_add(weight, value[image, shared, row, column], total.value)
-            for column, total in zip(group, totals, strict=True):
-                context.write(flatten((image, asked, head, column), context.shape), total.value * factor)
+            totals = Totals(ops.reduce_sum, key.dtype, lanes if ramp_in(*group) else 1, len(group))
+            for row, partial_totals in totals.over(seen):
+                weight, position = weights[row], let(row, keys)
+                for column, total in zip(group, partial_totals.variables, strict=True):
+                    total.value = multiply_add(weight, value[image, shared, position, column], total.value)
+            for column, result in zip(group, totals.values, strict=True):
+                context.write(flatten((image, asked, head, column), context.shape), result * factor)

@@ -1,4 +1,4 @@
-"""Windows that keep channels apart, on channels-last images: depthwise convolution and pooling."""
+"""Windows that keep channels apart, on NHWC images: depthwise convolution and pooling."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from fusewright import ops
 from fusewright.codegen.language import (
     Buffer,
     Expression,
-    Variable,
     all_of,
     below,
     either,
@@ -28,16 +27,11 @@ from fusewright.codegen.language import (
 )
 from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
-from fusewright.kernels.context import KERNELS, Bands, KernelContext, Writer, kernel, size_hint
+from fusewright.kernels.context import KERNELS, Bands, KernelContext, Writer, kernel
 from fusewright.kernels.conv.input_bands import InputBand, Placement, overlap, rows_share_evenly
-from fusewright.kernels.gemm.microkernel import lanes_in
-from fusewright.kernels.reduce.reductions import each_row
-from fusewright.kernels.scalar.table import SCALARS
-from fusewright.kernels.tasks import each, moved_by_bands, share, split, tasks_wanted
-from fusewright.machine import Machine
-from fusewright.ops.reductions import identity_element
-
-LONGEST_UNROLLED_WINDOW = 7
+from fusewright.kernels.reduce.reductions import Totals
+from fusewright.kernels.tasks import each, each_row, moved_by_bands, share, split, tasks_wanted, threads_of
+from fusewright.machine.costs import LONGEST_UNROLLED_WINDOW, size_hint
 
 
 @primitive
@@ -62,7 +56,7 @@ class Windows:
         self.lanes = (
             narrow if narrow > context.machine.lanes > 1 and context.shape[-1] % narrow == 0 else context.machine.lanes
         )
-        self.input_band = InputBand(context.machine, self.x, self.placement, most, padded=False)
+        self.input_band = InputBand(context, self.placement, most, padded=False)
         pixels, widest = size_hint(context.shape[-2], 240), context.machine.registers // 2
         self.block = min(range(1, widest + 1), key=lambda block: -(-pixels // block) * max(block + 2, 6))
         self.grid = (*context.shape[1:-2], ceil_divide(context.shape[-2], self.block))
@@ -92,7 +86,7 @@ class Windows:
 
         for channel in vectors(shape[-1], lanes):
             either(inside, partial(compute, channel, False), partial(compute, channel, True))
-            count, used = block if exact else minimum(block, shape[-2] - left), lanes_in(channel)
+            count, used = block if exact else minimum(block, shape[-2] - left), lanes if ramp_in(channel) else 1
             for pixels in self.context.groups(count, block, used):
                 offsets = [flatten((image, *outer, let(left + pixel, shape[-2]), channel), shape) for pixel in pixels]
                 totals = [results.load(pixel * lanes, used) for pixel in pixels]
@@ -109,11 +103,11 @@ class Windows:
         placement, channels, width = self.placement, self.x.shape[-1], self.x.shape[-2]
         length, step, gap = placement.window[-1], placement.strides[-1], placement.dilations[-1]
         unrolled = length if isinstance(length, int) and length <= LONGEST_UNROLLED_WINDOW else 1
-        identity = identity_element(self.combiner, self.x.dtype)
-        totals = [Variable(identity, self.x.dtype, self.lanes if ramp_in(channel) else 1) for _ in range(self.block)]
-        for *steps, run in loops(
-            (*(count for _, count in taps), length // unrolled * (minimum(width, 1) if guarded else 1))
-        ):
+        op = ops.reduce_sum if self.combiner == "add" else ops.reduce_max
+        totals = Totals(op, self.x.dtype, self.lanes if ramp_in(channel) else 1, self.block)
+        runs, identity = length // unrolled * (minimum(width, 1) if guarded else 1), totals.identity
+        counts = (*(count for _, count in taps), runs)
+        for (*steps, run), partial_totals in totals.over_all(counts, unrolled):
             outer = [first + more for (first, _), more in zip(taps, steps, strict=True)]
             spans = zip(corner, outer, placement.dilations, self.input_band.strides, strict=False)
             row = origin + sum((start + tap * spacing) * stride for start, tap, spacing, stride in spans)
@@ -130,15 +124,15 @@ class Windows:
                         loaded[place] = select(present, row[let(select(present, position, 0)) * channels], identity)
                     else:
                         loaded[place] = row[position * channels]
-                total = totals[pixel]
                 if self.weights:
+                    total = partial_totals.variables[pixel]
                     total.value = multiply_add(loaded[place], factors[tap], total.value)
                 else:
-                    total.value = SCALARS[getattr(ops, self.combiner)](total.value, loaded[place])
-        return [total.value for total in totals]
+                    partial_totals.add(pixel, loaded[place])
+        return totals.values
 
 
-def _bands(context: KernelContext, most: Dimension, **attributes: Any) -> Bands:
+def _bands(context: KernelContext, most: Dimension) -> Bands:
     windows = Windows(context, most)
 
     def band(image: Dimension, first: Dimension, count: Dimension, write: Writer) -> None:
@@ -149,9 +143,9 @@ def _bands(context: KernelContext, most: Dimension, **attributes: Any) -> Bands:
     return band
 
 
-def _takes_bands(machine: Machine, node: Node, feeder: Node) -> bool:
+def _takes_bands(node: Node, feeder: Node) -> bool:
     """Pooling takes a convolution's bands, at the price of computing again the rows that bands share."""
-    return node.inputs[1] is None and feeder.inputs[1] is not None and rows_share_evenly(machine, node)
+    return node.inputs[1] is None and feeder.inputs[1] is not None and rows_share_evenly(node)
 
 
 @kernel(
@@ -167,7 +161,7 @@ def slide(context: KernelContext, *, shape: Shape, placement: Placement, combine
     if not x.feeder:
         windows = Windows(context, shape[1])
         grid = (shape[0], *windows.grid)
-        for number in each_row(context, product(grid), cycles, moved_by_bands(machine, shape)):
+        for number in each_row(machine, product(grid), cycles, moved_by_bands(machine, shape)):
             image, *at = map(let, unflatten(number, grid), grid)
             windows.run(windows.origin(image, 0, shape[1]), image, tuple(at), context.write_all)
         return
@@ -175,7 +169,7 @@ def slide(context: KernelContext, *, shape: Shape, placement: Placement, combine
     row_bytes = maximum(placement.strides[0] * product(x.shape[2:]) * x.dtype.itemsize, 1)
     shared_rows = maximum(placement.rows_under(1) - placement.strides[0], 0)
     most = maximum(machine.level2_bytes // 2 // row_bytes, 16 * shared_rows // placement.strides[0])
-    rows = split(shape[1], 1, tasks_wanted(machine, cycles, shape[0], 1), most, machine.threads)
+    rows = split(shape[1], 1, tasks_wanted(machine, cycles, shape[0], 1), most, threads_of(machine))
     band = _bands(context, rows.largest)
     for (image, _), (first, count) in share(
         machine, cycles, each(shape[0]), rows, moved=moved_by_bands(machine, shape)

@@ -1,15 +1,19 @@
-"""Copying part of a channels-last image into scratch memory, with its padding and whatever is fused into it."""
+"""Copying part of an NHWC image into scratch memory, with its padding and whatever is fused into it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fusewright.codegen.language import Buffer, flatten, let, loop, loops, scratch, unflatten, vectors
+from fusewright.codegen.language import Buffer, flatten, let, loop, loops, mark, unflatten, vectors
 from fusewright.ir import Dimension, Node, Shape
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
-from fusewright.kernels.context import KERNELS, Elements, Source, size_hint
+from fusewright.kernels.context import KERNELS, Elements, KernelContext, Source
 from fusewright.machine import Machine
+from fusewright.machine.costs import ROWS_IN_A_BAND, image_hint
+from fusewright.machine.variants import variant
+
+FUSED_BANDS = variant("fused_bands", "Computes a convolution band by band for the layer after it, and never stores it.")
 
 
 class Placement(NamedTuple):
@@ -33,11 +37,10 @@ class Placement(NamedTuple):
         return (windows - 1) * self.strides[0] + (self.window[0] - 1) * self.dilations[0] + 1
 
 
-def rows_share_evenly(machine: Machine, node: Node) -> bool:
-    """Whether bands of whole rows of the node's result give every thread about the same work."""
-    batch, rows, *rest = node.output.shape
-    count = size_hint(batch, 1) * size_hint(rows, 64)
-    return len(rest) > 1 and (count % machine.threads == 0 or count >= 2 * machine.threads)
+def rows_share_evenly(node: Node) -> bool:
+    """Whether the node's result has enough whole rows for bands of them to give threads about the same work."""
+    batch, rows, *rest = image_hint(node.output.shape)
+    return len(rest) > 1 and (batch * rows == 2 or batch * rows >= ROWS_IN_A_BAND)
 
 
 def row_major_strides(shape: Shape) -> Shape:
@@ -104,21 +107,21 @@ class InputBand:
     """
 
     def __init__(
-        self, machine: Machine, x: Source, placement: Placement, most: Dimension, padded: bool = True, fill: int = 0
+        self, context: KernelContext, placement: Placement, most: Dimension, padded: bool = True, fill: int = 0
     ) -> None:
-        self.fill = fill
-        self.machine, self.x, self.placement, self.padded = machine, x, placement, padded
+        self.x = x = context.inputs[0]
+        self.machine, self.placement, self.padded, self.fill = context.machine, placement, padded, fill
         spans = zip(x.shape[2:-1], placement.low[1:], placement.high[1:], strict=True)
         self.row_shape = (*(size + (low + high) * padded for size, low, high in spans), x.shape[-1])
         self.strides = row_major_strides((0, *self.row_shape))[:-1]
         self.room = None
         if (padded and placement.is_padded) or not x.is_dense(len(x.shape) - 1):
             most = placement.rows_under(most)
-            self.room = scratch(x.dtype, most * self.strides[0], machine.threads > 1)
+            self.room = context.thread_scratch(x.dtype, most * self.strides[0])
             if x.feeder:
                 bands = KERNELS[x.feeder.node.op].bands
                 assert bands is not None
-                self.produce = bands(x.feeder, most, **x.feeder.node.attributes)
+                self.produce = bands(x.feeder, most)
 
     def __call__(self, image: Dimension, first: Dimension, count: Dimension) -> Buffer:
         """Where the first of `count` rows of windows begins."""
@@ -141,5 +144,6 @@ class InputBand:
                 within = unflatten(offset - (image * x.shape[1] + top) * product(x.shape[2:]), (2, *x.shape[2:]))
                 target[flatten(within, shape)] = element
 
+        mark(FUSED_BANDS)
         self.produce(image, top, inside, write)
         return self.room

@@ -1,97 +1,164 @@
-"""Matrix products with a packed right operand."""
+"""The one GEMM driver. It shares blocks among threads, packs their rows, and runs a microkernel and the epilogue."""
 
 from __future__ import annotations
 
-from fusewright.codegen.language import Buffer, flatten, let, loop, scratch, unflatten, vectors
-from fusewright.ir import Dimension, Shape, TensorType, Value, primitive
-from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
-from fusewright.kernels.context import KernelContext, Source, kernel, size_hint
-from fusewright.kernels.fusion.views import stretched
-from fusewright.kernels.gemm.microkernel import Depth, Product, Tile, pairing, product_dtype, room_for_corrections
-from fusewright.kernels.tasks import Split, each, moved_by_bands, share, split, tasks_wanted
-from fusewright.machine import Machine
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
-MANY_ROWS = 96
+import numpy as np
+
+from fusewright.codegen.language import Buffer, below, flatten, let, loop, loops, unflatten, vectors
+from fusewright.ir import Dimension, DType, Shape, TensorType, Value, primitive
+from fusewright.ir.dimensions import ceil_divide, maximum, product
+from fusewright.kernels.context import KernelContext, Source, Writer, kernel
+from fusewright.kernels.fusion.views import stretched
+from fusewright.kernels.gemm.epilogue import write_tile
+from fusewright.kernels.gemm.microkernel import Block, Microkernel
+from fusewright.kernels.gemm.product import Depth, Product
+from fusewright.kernels.gemm.tiles import pairing, product_dtype
+from fusewright.kernels.tasks import Part, Split, each, moved_by_bands, share, size_if, split, tasks_wanted, threads_of
+from fusewright.machine import CACHE_LINE, costs
+from fusewright.machine.costs import gemm_cycles, size_hint
+
+WEIGHTS = (1, 2, 3)
+"""The operands of a product that its microkernel reads."""
 
 
 @primitive
-def panel_matmul(a: Value, panels: Value, *, columns: Dimension, tile: Tile) -> TensorType:
-    """[*batch, *rows, depth] times packed matrices whose batch axes stretch to those of `a`."""
+def gemm(a: Value, *weights: Value, columns: Dimension, microkernel: Microkernel) -> TensorType:
+    """[*batch, *rows, depth] times packed matrices, whose batch axes stretch to those of `a`."""
     return TensorType(product_dtype(a.dtype), (*a.shape[:-1], columns))
 
 
-def product_cycles(tile: Tile, rows: Dimension, depth: Dimension, columns: Dimension) -> Dimension:
-    """Two multiply-adds a cycle, plus the reading of the weights and the writing of the results."""
-    return ((rows + 2) * depth // 2 + 4 * rows) * ceil_divide(columns, tile.lanes)
+class LeftOperand(NamedTuple):
+    """Matrices of `rows` by `depth`, one for each index into `batch`.
+
+    A row that lies in memory is found by `locate`. Otherwise `pack` copies it to a buffer.
+    """
+
+    batch: Shape
+    rows: Dimension
+    depth: Dimension
+    dtype: DType
+    locate: Callable[[Shape, Dimension], Buffer] | None
+    pack: Callable[[Shape, Dimension, Buffer], None]
 
 
-def split_product(
-    machine: Machine,
-    tile: Tile,
-    cycles: Dimension,
-    batch: Dimension,
-    rows: Dimension,
-    unit: int,
-    most: Dimension,
-    columns: Dimension,
-    by_rows: bool,
-    staged: bool,
-) -> tuple[Split, Split]:
-    """Parts of the panels and of the rows. Threads share whichever operand is larger, as each reads all the other."""
-    panels = ceil_divide(columns, tile.width)
-    if by_rows:
-        row_parts = split(rows, unit, tasks_wanted(machine, cycles, batch), most, machine.threads)
-        few = size_hint(ceil_divide(rows, unit), 64) * size_hint(batch, 1) < 2 * machine.threads
-        return split(panels, 1, tasks_wanted(machine, cycles, batch * row_parts.parts, 1) if few else 1), row_parts
-    # With many rows each, threads hardly notice reading all the weights, and their rows stay in their own caches.
-    many = let(minimum(batch * rows // (MANY_ROWS * machine.threads), 1)) if machine.threads > 1 else 0
-    wanted = tasks_wanted(machine, cycles, batch, 1 if staged else 4)
-    blocks = split(rows, unit, 1, most).parts
-    shared = ceil_divide(blocks, machine.threads) * machine.threads
-    return split(panels, 1, let(wanted - many * (wanted - 1))), split(
-        rows, unit, let(blocks + many * (shared - blocks))
-    )
+def rows_of(context: KernelContext, a: Source, batch_axes: int = 0) -> LeftOperand:
+    """The last axis of `a` is the depth."""
+    batch, rows, depth = a.shape[:batch_axes], a.shape[batch_axes:-1], a.shape[-1]
+
+    def locate(matrix: Shape, row: Dimension) -> Buffer:
+        return a.locate((*matrix, *unflatten(row, rows), 0))
+
+    def pack(matrix: Shape, row: Dimension, target: Buffer) -> None:
+        for step in vectors(depth, a.lanes(context.machine)):
+            target[step] = a[(*matrix, *unflatten(row, rows), step)]
+
+    return LeftOperand(batch, product(rows), depth, a.dtype, locate if a.is_dense(1) else None, pack)
 
 
-@kernel(panel_matmul, in_memory=[1], flops=lambda node: 2 * node.output.size * node.inputs[0].shape[-1])
-def multiply(context: KernelContext, *, columns: Dimension, tile: Tile) -> None:
-    a, panels = context.inputs
-    multiply_rows(context, a, panels.memory, panels.shape[:-3], columns, tile)
+@kernel(gemm, in_memory=WEIGHTS, flops=lambda node: 2 * node.output.size * node.inputs[0].shape[-1])
+def multiply(context: KernelContext, *, columns: Dimension, microkernel: Microkernel) -> None:
+    a, panels = context.inputs[:2]
+    run_gemm(context, microkernel, rows_of(context, a, len(panels.shape) - 3))
 
 
-def multiply_rows(
-    context: KernelContext, a: Source, panels: Buffer, panel_batch: Shape, columns: Dimension, tile: Tile
-) -> None:
-    machine, depth = context.machine, a.shape[-1]
-    batch_shape, row_shape = a.shape[: len(panel_batch)], a.shape[len(panel_batch) : -1]
-    batch, rows = product(batch_shape), product(row_shape)
-    cycles = batch * product_cycles(tile, rows, depth // pairing(a.dtype), columns)
-    staged, by_rows = not a.is_dense(1), size_hint(rows, 256) * size_hint(batch, 1) > size_hint(columns, 256)
-    most = maximum(machine.level2_bytes // 3 // maximum(depth * a.dtype.itemsize, 1), 8 * tile.rows)
-    panel_parts, row_parts = split_product(
-        machine, tile, cycles, batch, rows, tile.rows, most, columns, by_rows, staged
-    )
-    room = scratch(a.dtype, row_parts.largest * depth, machine.threads > 1) if staged else None
-
-    corrections = room_for_corrections(machine, tile, row_parts.largest)
-
-    def run(matrix: Dimension, chosen: tuple[Dimension, Dimension], first: Dimension, height: Dimension) -> None:
-        at = unflatten(matrix, batch_shape)
+def run_gemm(context: KernelContext, microkernel: Microkernel, a: LeftOperand) -> None:
+    machine, tile, columns = context.machine, microkernel.tile, context.shape[-1]
+    batch, panel_batch = product(a.batch), context.inputs[1].shape[: len(a.batch)]
+    cycles = batch * gemm_cycles(tile.lanes, a.rows, a.depth // pairing(a.dtype), columns)
+    most = maximum(machine.level2_bytes // 3 // maximum(a.depth * a.dtype.itemsize, 1), 8 * tile.rows)
+    row_parts = split_rows(context, cycles, batch, a.rows, 1, tile.rows, most)
+    panel_parts = split_panels(context, microkernel, cycles, batch * row_parts.parts, a.locate is None)
+    packed = None if a.locate else context.thread_scratch(a.dtype, row_parts.largest * a.depth)
+    multiply_block = block_multiplier(context, microkernel, row_parts.largest, a.depth)
+    moved = moved_by_bands(machine, () if a.batch else context.shape, 4 * batch * a.rows * (a.depth + columns))
+    for (matrix, _), panels, (first, height) in share(
+        machine, cycles, each(batch), panel_parts, row_parts, moved=moved
+    ):
+        at = unflatten(matrix, a.batch)
 
         def locate(row: Dimension) -> Buffer:
-            return room + row * depth if room else a.locate((*at, *unflatten(first + row, row_shape), 0))
+            return packed + row * a.depth if packed else a.locate(at, first + row)  # type: ignore[misc]
 
-        for row in loop(height if staged else 0):
-            position = unflatten(let(first + row, rows), row_shape)
-            for step in vectors(depth, a.lanes(machine)):
-                locate(row)[step] = a[(*at, *position, step)]
-        number = flatten(stretched(at, batch_shape, panel_batch), panel_batch)
-        own = panels + number * ceil_divide(columns, tile.width) * depth * tile.width
-        products = Product(tile, height, locate, Depth(depth), corrections=corrections)
-        products.finish_each(
-            context, own, chosen, columns, lambda row: (matrix * rows + let(first + row, rows)) * columns
+        for row in loop(height if packed else 0):
+            a.pack(at, let(first + row, a.rows), locate(row))
+        multiply_block(
+            Product(tile, height, locate, Depth(a.depth), remainder=row_parts.remainder),
+            flatten(stretched(at, a.batch, panel_batch), panel_batch),
+            panels,
+            lambda row: (matrix * a.rows + let(first + row, a.rows)) * columns,
         )
 
-    moved = moved_by_bands(machine, () if panel_batch else a.shape, 4 * batch * rows * (depth + columns))
-    for (matrix, _), chosen, part in share(machine, cycles, each(batch), panel_parts, row_parts, moved=moved):
-        run(matrix, chosen, *part)
+
+def split_rows(
+    context: KernelContext,
+    cycles: Dimension,
+    batch: Dimension,
+    count: Dimension,
+    rows_each: Dimension,
+    unit: int,
+    most: Dimension,
+    always: bool = False,
+) -> Split:
+    """Blocks of `count` items, each of so many rows. Every thread reads all of the operand that is not split, so the
+    threads split the rows if there are more of them than columns, or so many that the weights hardly matter.
+    """
+    machine, threads, rows = context.machine, threads_of(context.machine), batch * count * rows_each
+    is_tall = always or below(context.shape[-1], rows)
+    enough = costs.ROWS_FOR_A_WEIGHT_BYTE * context.inputs[0].dtype.itemsize * maximum(threads, 2)
+    wanted = size_if(below(rows, enough), 1, tasks_wanted(machine, cycles, batch, 1))
+    wanted = let(maximum(size_if(is_tall, tasks_wanted(machine, cycles, batch), wanted), 1))
+    return split(count, unit, wanted, most, 1 if wanted == 1 else threads)
+
+
+def split_panels(
+    context: KernelContext,
+    microkernel: Microkernel,
+    cycles: Dimension,
+    blocks: Dimension,
+    packs: bool,
+    groups: Dimension = 1,
+) -> Split:
+    """The panels are split if the `blocks` cannot feed every thread. Parts are few if each task must first
+    go over its rows, as one that `packs` them does.
+    """
+    rounds = 1 if packs or microkernel.prepares_rows else size_if(below(1, blocks), 1, 4)
+    panels = ceil_divide(context.shape[-1] // groups, microkernel.tile.width)
+    return split(panels, 1, tasks_wanted(context.machine, cycles, blocks, rounds))
+
+
+def block_multiplier(
+    context: KernelContext, microkernel: Microkernel, most_rows: Dimension, depth: Dimension, groups: Dimension = 1
+) -> Callable[..., None]:
+    """Call it outside the parallel loop. It gives the function that multiplies a block of rows by some panels."""
+    machine, tile, dtype = context.machine, microkernel.tile, context.node.output.dtype
+    weights, columns = [item for item in context.inputs[1:] if item], context.shape[-1] // groups
+    count, words = ceil_divide(columns, tile.width), microkernel.room(most_rows, depth)
+    room = None if words == 0 else context.thread_scratch(np.int32, words)
+    weight_bytes = math.prod(map(size_hint, (count, *weights[0].shape[-2:]))) * weights[0].dtype.itemsize
+    # Weights that stay in the first cache let rows go outermost, which writes the result in order.
+    rows_first = weight_bytes <= machine.level1_bytes * 3 // 4 and not microkernel.panels_first
+
+    def multiply_block(
+        rows: Product,
+        matrix: Dimension,
+        panels: Part,
+        offset: Callable[[Dimension], Dimension],
+        write: Writer | None = None,
+    ) -> None:
+        """`offset` says where a row's results begin. They go to the context, unless there is another writer."""
+        block = Block(rows, weights, room, weight_bytes > machine.level2_bytes // 4 and rows.tiles != 1)
+        microkernel.prepare(block)
+        for outer, inner in loops((rows.tiles, panels[1]) if rows_first else (panels[1], rows.tiles)):
+            number, step = (outer, inner) if rows_first else (inner, outer)
+            panel, height, first = let(panels[0] + step, count), rows.height(number), number * tile.rows
+            for row in loop(0 if rows_first or write else height):
+                for last in range(tile.width - 1, -1, -CACHE_LINE // dtype.itemsize):
+                    context.anticipate(offset(first + row) + panel * tile.width + last)
+            results = microkernel.multiply(block, matrix * count + panel, number, dtype)
+            write_tile(context, tile, results, height, panel, columns, lambda row: offset(first + row), write)
+
+    return multiply_block

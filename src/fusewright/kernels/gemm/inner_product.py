@@ -1,4 +1,4 @@
-"""Products of int16 with half the multiplications, for machines on which those hold up the additions.
+"""Winograd's inner-product trick: int16 products with half the multiplications, for AVX2 without VNNI.
 
 `a1 * b1 + a2 * b2` is `(a1 + b2) * (a2 + b1)`, less `a1 * a2` and `b1 * b2`. Those two depend on one operand each,
 so their sums are made once for a row and once for a column. Steps go in neighbouring pairs.
@@ -6,13 +6,18 @@ so their sums are made once for a row and once for a column. Steps go in neighbo
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fusewright.codegen.language import Buffer, Expression, Variable, across_lanes, dot_pairs, shuffle, vectors
 from fusewright.ir import Array, Dimension
+from fusewright.machine.variants import variant
+
+INNER_PRODUCT = variant("int16_inner_product", "Halves the multiplications of int16 pairs by Winograd's identity.")
 
 
-def crossed(a: tuple[Expression, Expression], b: tuple[Expression, Expression], addend: Expression) -> Expression:
+def dot_pairs_twice(a: Sequence[Expression], b: Sequence[Expression], addend: Expression) -> Expression:
     """Like `dot_pairs` for two steps, with their cross terms. The sums of `a` and `b` must fit 16 bits."""
     first, second = (
         (x.bits_as(np.int16) + y.bits_as(np.int16)).bits_as(np.int32) for x, y in zip(a, b[::-1], strict=True)

@@ -1,21 +1,79 @@
-"""Reading panels and writing tiles, for the products that have inner loops of their own."""
+"""Register tiles, and the packing of a right operand into panels of a tile's width."""
 
 from __future__ import annotations
 
-from fusewright.codegen.language import Buffer, Expression, let
-from fusewright.ir import Dimension
-from fusewright.ir.dimensions import product
-from fusewright.kernels.context import KernelContext
-from fusewright.kernels.gemm.microkernel import Tile, write_tile
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusewright import ops
+from fusewright.codegen.language import Buffer, Expression, ramp
+from fusewright.ir import Dimension, DType, Value
+from fusewright.ir.dimensions import ceil_divide
+from fusewright.machine import Machine
+from fusewright.machine.costs import CHAINS, LOAD_COST, size_hint
+
+EVEN_SIZE = 960
+"""Stands in for an open size, since every tile divides it."""
 
 
-def line_of(tile: Tile, panel: Buffer, line: Dimension) -> list[Expression]:
-    return [panel.load(line * tile.width + vector * tile.lanes, tile.lanes) for vector in range(tile.vectors)]
+def pairing(dtype: DType) -> int:
+    """How many elements along the depth one step takes: int16 go in pairs and bytes in fours, to fill 32 bits."""
+    return max(4 // dtype.itemsize, 1)
 
 
-def write_rows(
-    context: KernelContext, tile: Tile, results: Buffer, first: Dimension, height: Dimension, panel: Dimension
-) -> None:
-    """Passes `height` rows of a panel's results, from row `first` of the product on, through the epilogue."""
-    rows, columns = product(context.shape[:-1]), context.shape[-1]
-    write_tile(context, tile, results, height, panel, columns, lambda row: let(first + row, rows) * columns)
+def product_dtype(dtype: DType) -> DType:
+    return np.dtype(np.int32) if pairing(dtype) > 1 else dtype
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The block of results that stays in registers."""
+
+    rows: int
+    vectors: int
+    lanes: int
+    inner_product: bool = False
+    """Whether pairs of int16 go by the trick of `inner_product.py`. The sums then need corrections."""
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def across(self, start: Dimension = 0, limit: Dimension | None = None) -> Dimension:
+        """A ramp over a whole row of the tile. Vectors have a power of two lanes, so some may be unused."""
+        lanes = 1 << (self.width - 1).bit_length()
+        return ramp(start, lanes, self.width, limit, aligned=lanes == self.width)
+
+    def line(self, panel: Buffer, number: Dimension) -> list[Expression]:
+        """The vectors of one line of a panel."""
+        return [panel.load(number * self.width + vector * self.lanes, self.lanes) for vector in range(self.vectors)]
+
+
+def choose_tile(machine: Machine, dtype: DType, columns: Dimension, rows: Dimension = EVEN_SIZE) -> Tile:
+    """The tile that wastes least on loads and on padding."""
+    # Products of pairs pass through registers of their own.
+    lanes, spare = machine.lanes_of(dtype), 6 if pairing(dtype) == 2 else 1
+
+    def cost(tile: Tile) -> float:
+        whole, rest = divmod(size_hint(rows, EVEN_SIZE), tile.rows)
+        steps = [(whole, tile.rows), (rest > 0, rest)]
+        work = sum(count * (n * tile.vectors + LOAD_COST * (n + tile.vectors)) for count, n in steps)
+        return -(-size_hint(columns, EVEN_SIZE) // tile.width) * work
+
+    if rows == 1 and lanes > 1 and spare == 1:  # One row uses each vector once, so the registers can all hold sums.
+        return min((Tile(1, count, lanes) for count in (1, 2, 4, CHAINS)), key=cost)
+    widths = range(1, machine.registers // 8 + 2)
+    return min((Tile(min((machine.registers - count - spare) // count, 8), count, lanes) for count in widths), key=cost)
+
+
+def pack(matrices: Value, width: int) -> Value:
+    """[..., depth, columns] as panels of [..., panels, steps, width * pairing], padded with zeros. Constants fold."""
+    *batch, depth, columns = matrices.shape
+    group, none = pairing(matrices.dtype), (0,) * len(batch)
+    steps, panels = ceil_divide(depth, group), ceil_divide(columns, width)
+    if (missing := (steps * group - depth, panels * width - columns)) != (0, 0):
+        matrices = ops.pad(matrices, low=(*none, 0, 0), high=(*none, *missing))
+    split, first = ops.reshape(matrices, shape=(*batch, steps, group, panels, width)), len(batch)
+    ordered = ops.transpose(split, permutation=(*range(first), first + 2, first, first + 3, first + 1))
+    return ops.reshape(ordered, shape=(*batch, panels, steps, width * group))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -23,13 +24,14 @@ from fusewright.codegen.language import (
 )
 from fusewright.ir import Dimension, DType, Op, Shape
 from fusewright.ir.dimensions import at_most, ceil_divide, minimum, product
-from fusewright.kernels.context import KernelContext, kernel, size_hint
+from fusewright.kernels.context import KernelContext, kernel
 from fusewright.kernels.fusion.composition import Reader
 from fusewright.kernels.scalar.table import SCALARS
-from fusewright.kernels.tasks import share, split, tasks_wanted
+from fusewright.kernels.tasks import each_row, share, split, tasks_wanted
+from fusewright.machine.costs import size_hint
 from fusewright.ops.reductions import COMBINERS, identity_element
 
-RUN = 256
+RUN = 64
 """Sums start afresh after this many terms, so that rounding errors grow slowly."""
 
 
@@ -45,26 +47,47 @@ class Totals:
     def add(self, position: int, element: Expression) -> None:
         self.variables[position].value = self.combine(self.variables[position].value, element)
 
-    def over(self, count: Dimension, levels: int = 3) -> Iterator[tuple[Dimension, Totals]]:
-        """A loop, with the totals that its body should add to."""
-        if self.op is not ops.reduce_sum or self.dtype.kind != "f" or levels == 1 or at_most(count, RUN):
+    @property
+    def values(self) -> list[Expression]:
+        return [variable.value for variable in self.variables]
+
+    def over(self, count: Dimension, terms: Dimension = 1, levels: int = 3) -> Iterator[tuple[Dimension, Totals]]:
+        """A loop, with the totals that its body should add to. Each step adds so many `terms` to each."""
+        is_exact = self.op is not ops.reduce_sum or self.dtype.kind != "f"
+        if is_exact or levels == 1 or count == 1 or at_most(count * terms, RUN):
             yield from ((step, self) for step in loop(count))
+        elif terms != 1:
+            for step, outer in self.over(count):
+                with outer._afresh() as partial:
+                    yield step, partial
+        else:
+            for run, outer in self.over(ceil_divide(count, RUN), 1, levels - 1):
+                with outer._afresh() as partial:
+                    for step in loop(minimum(RUN, count - run * RUN)):
+                        yield let(run * RUN + step, count), partial
+
+    def over_all(self, shape: Shape, terms: Dimension = 1) -> Iterator[tuple[Shape, Totals]]:
+        """`over`, as nested loops over every element of a shape."""
+        if not shape:
+            yield (), self
             return
-        for run, outer in self.over(ceil_divide(count, RUN), levels - 1):
-            partial = Totals(self.op, self.dtype, self.lanes, len(self.variables))
-            for step in loop(minimum(RUN, count - run * RUN)):
-                yield let(run * RUN + step, count), partial
-            for position, variable in enumerate(partial.variables):
-                outer.add(position, variable.value)
+        for first, outer in self.over(shape[0], product(shape[1:]) * terms):
+            yield from (((first, *rest), inner) for rest, inner in outer.over_all(shape[1:], terms))
+
+    @contextmanager
+    def _afresh(self) -> Iterator[Totals]:
+        yield (partial := Totals(self.op, self.dtype, self.lanes, len(self.variables)))
+        for position, value in enumerate(partial.values):
+            self.add(position, value)
 
 
 def reduce_row(op: Op, dtype: DType, lanes: int, shape: Shape, read: Reader) -> Expression:
     """Every element of `shape` combined into a scalar, in vectors along its last axis."""
     *outer, length = shape
-    ways = 4 if size_hint(length, 256) >= 16 * lanes else 1
+    ways = 4 if size_hint(length) >= 16 * lanes else 1
     totals = Totals(op, dtype, lanes, ways)
     groups = length // (ways * lanes)
-    for row, row_totals in totals.over(product(outer)):
+    for row, row_totals in totals.over(product(outer), groups + ways):
         at = unflatten(row, tuple(outer))
         for group, partial in row_totals.over(groups):
             for way in range(ways):
@@ -73,7 +96,7 @@ def reduce_row(op: Op, dtype: DType, lanes: int, shape: Shape, read: Reader) -> 
             used = ramp_in(column)
             in_use = used.in_use() if used else lanes == 1 or lift(tuple(range(lanes)), np.dtype(np.int32), lanes) < 1
             row_totals.add(0, select(in_use, lift(read((*at, column)), lanes=lanes), totals.identity))
-    first, *others = (variable.value for variable in totals.variables)
+    first, *others = totals.values
     for other in others:
         first = totals.combine(first, other)
     return across_lanes(totals.combine, first)
@@ -92,7 +115,7 @@ def reduce(context: KernelContext, *, axes: tuple[int, ...], keepdims: bool) -> 
         return x[tuple(positions.get(axis, 0) for axis in range(len(x.shape)))]
 
     if not kept or (reduced and reduced[-1] > kept[-1]):
-        for row in each_row(context, product(kept_shape), cycles):
+        for row in each_row(machine, product(kept_shape), cycles):
             at = unflatten(row, kept_shape)
             context.write(
                 row, reduce_row(op, x.dtype, machine.lanes, reduced_shape or (1,), lambda inner: read(at, inner))
@@ -100,8 +123,10 @@ def reduce(context: KernelContext, *, axes: tuple[int, ...], keepdims: bool) -> 
         return
     rows, columns, lanes = product(kept_shape[:-1]), kept_shape[-1], machine.lanes
     wanted = tasks_wanted(machine, cycles, each=1)
-    ways = next(count for count in (6, 5, 4, 3, 2, 1) if count == 1 or columns % (count * lanes * machine.threads) == 0)
-    column_parts = split(columns, ways * lanes, wanted if size_hint(rows, 1) < machine.threads else 1)
+    ways = next(
+        count for count in (6, 5, 4, 3, 2, 1) if count == 1 or columns % (count * lanes * (1 + machine.threaded)) == 0
+    )
+    column_parts = split(columns, ways * lanes, tasks_wanted(machine, cycles, rows, 1))
     for (first_row, height), (start, width) in share(machine, cycles, split(rows, 1, wanted), column_parts):
         for step in loop(height):
             at = unflatten(let(first_row + step, rows), kept_shape[:-1])
@@ -122,14 +147,3 @@ def column_groups(
         return
     for group in loop(count // (ways * lanes)):
         yield [ramp(start + (group * ways + way) * lanes, lanes, limit=limit) for way in range(ways)]
-
-
-def each_row(
-    context: KernelContext, rows: Dimension, cycles: Dimension, moved: Dimension | None = None
-) -> Iterator[Dimension]:
-    """A parallel loop over rows that take `cycles` in all."""
-    for ((first, count),) in share(
-        context.machine, cycles, split(rows, 1, tasks_wanted(context.machine, cycles)), moved=moved
-    ):
-        for step in loop(count):
-            yield let(first + step, rows)

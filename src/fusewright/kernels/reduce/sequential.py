@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from fusewright import ops
 from fusewright.codegen.language import (
     INDEX,
@@ -17,19 +19,19 @@ from fusewright.codegen.language import (
     loop,
     loops,
     no_more_than,
-    scratch,
     select,
     stop,
     unflatten,
     vectors,
 )
 from fusewright.ir import Dimension, Shape
-from fusewright.ir.dimensions import minimum, product
+from fusewright.ir.dimensions import at_most, minimum, product
 from fusewright.kernels.context import KernelContext, kernel
 from fusewright.kernels.elementwise import elements
 from fusewright.kernels.fusion.indexing import checked_index
-from fusewright.kernels.reduce.reductions import each_row
+from fusewright.kernels.reduce.reductions import RUN
 from fusewright.kernels.scalar.table import SCALARS
+from fusewright.kernels.tasks import each_row
 from fusewright.ops.movement import replaced
 
 
@@ -37,7 +39,7 @@ def _lines(context: KernelContext, axis: int, cost: int) -> Iterator[tuple[Dimen
     """A parallel loop over the lines along `axis`: each one's number, and the index of a position on it."""
     shape = context.inputs[0].shape
     others = replaced(shape, axis, 1)
-    for line in each_row(context, product(others), product(shape) * cost):
+    for line in each_row(context.machine, product(others), product(shape) * cost):
         at = unflatten(line, others)
         yield line, lambda position: replaced(at, axis, position)
 
@@ -73,11 +75,13 @@ def find_extreme(context: KernelContext, *, axis: int, keepdims: bool, last: boo
 @kernel(ops.cumulative)
 def accumulate(context: KernelContext, *, axis: int, combiner: str) -> None:
     (x,) = context.inputs
+    # A long running sum would drift in float32.
+    widens = combiner == "add" and x.dtype == np.float32 and not at_most(x.shape[axis], RUN)
     for _, along in _lines(context, axis, 4):
-        total = Variable(int(combiner == "multiply"), x.dtype)
+        total = Variable(int(combiner == "multiply"), dtype := np.dtype(np.float64) if widens else x.dtype)
         for position in loop(x.shape[axis]):
-            total.value = SCALARS[getattr(ops, combiner)](total.value, x[along(position)])
-            context.write(flatten(along(position), x.shape), total.value)
+            total.value = SCALARS[getattr(ops, combiner)](total.value, x[along(position)].to(dtype))
+            context.write(flatten(along(position), x.shape), total.value.to(x.dtype))
 
 
 @kernel(ops.argsort)
@@ -85,7 +89,7 @@ def merge_sort(context: KernelContext, *, axis: int, descending: bool) -> None:
     """Merges runs of doubling length, to and fro between the two halves of the scratch memory."""
     (x,) = context.inputs
     length = x.shape[axis]
-    keys, places = (scratch(dtype, 2 * length, context.machine.threads > 1) for dtype in (x.dtype, INDEX))
+    keys, places = (context.thread_scratch(dtype, 2 * length) for dtype in (x.dtype, INDEX))
     for _, along in _lines(context, axis, 60):
         for position in loop(length):
             keys[position], places[position] = x[along(position)], lift(position)

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from fusewright import ops
-from fusewright.codegen.language import Expression, flatten, loops, scratch, unflatten, vectors
+from fusewright.codegen.language import Expression, flatten, loops, unflatten, vectors
 from fusewright.ir import Node, Shape, Value, topological_order
 from fusewright.ir.dimensions import product
 from fusewright.kernels.context import KernelContext, kernel
 from fusewright.kernels.fusion.composition import Fusion, Reader, everywhere
-from fusewright.kernels.reduce.reductions import each_row, reduce_row
+from fusewright.kernels.reduce.reductions import reduce_row
 from fusewright.kernels.scalar import mathematics
 from fusewright.kernels.scalar.table import SCALARS
+from fusewright.kernels.tasks import each_row
 from fusewright.ops.reductions import COMBINERS
 
 ROW_OPS = (ops.softmax, ops.log_softmax, ops.layer_norm, ops.rms_norm)
@@ -32,7 +33,7 @@ def over_rows(context: KernelContext, **attributes: Any) -> None:
     result, reductions, exponentials = row_definition(context)
     # What is dear to compute and needed again stays in a row of scratch memory.
     kept = [*[x.value] * (x.strides() is None), *exponentials * (context.node.op is ops.softmax)]
-    rooms = {value: scratch(x.dtype, product(inner), machine.threads > 1) for value in kept}
+    rooms = {value: context.thread_scratch(x.dtype, product(inner)) for value in kept}
 
     def from_room(value: Value) -> Reader:
         return lambda at: rooms[value][flatten(at[first:], inner)]
@@ -52,7 +53,7 @@ def over_rows(context: KernelContext, **attributes: Any) -> None:
         total = reduce_row(reduction.op, x.dtype, machine.lanes, inner, read)
         return fusion.knowing({reduction.output: everywhere(total), **{value: from_room(value) for value in fresh}})
 
-    for number in each_row(context, product(outer), x.value.size * 8 // machine.lanes):
+    for number in each_row(context.machine, product(outer), x.value.size * 8 // machine.lanes):
         row, fusion = unflatten(number, outer), context.fusion
         for reduction in reductions:
             fusion = after(fusion, row, reduction.node)

@@ -53,7 +53,7 @@ def limited(x: Value, *, low: float | None = None, high: float | None = None) ->
 
 
 @primitive
-def whole(x: Value) -> TensorType:
+def exact_int32(x: Value) -> TensorType:
     """A float32 that is known to be an integer below `ROUNDER_REACH` in size, as int32."""
     return TensorType(np.dtype(np.int32), x.shape)
 
@@ -67,7 +67,7 @@ def float_rescaled(x: Value, factor: Value, *, zero: int, low: int, high: int, d
     return TensorType(dtype, x.shape)
 
 
-fused.elementwise = whole.elementwise = float_rescaled.elementwise = True
+fused.elementwise = exact_int32.elementwise = float_rescaled.elementwise = True
 
 
 @spells(fused)
@@ -75,6 +75,6 @@ def _fused(x: Expression, factor: Expression, addend: Expression) -> Expression:
     return apply("fused_multiply_add", x, factor, addend)
 
 
-@spells(whole)
-def _whole(x: Expression) -> Expression:
+@spells(exact_int32)
+def _exact_int32(x: Expression) -> Expression:
     return x.to(np.int32)

@@ -16,7 +16,7 @@ from fusewright.evaluate import run_graph
 from fusewright.ir import Array, DType, Graph, Node, Value, rebuild
 from fusewright.kernels.scalar.lookup_tables import tabulated
 from fusewright.kernels.scalar.mathematics import ROUNDER, ROUNDER_BITS
-from fusewright.kernels.scalar.rounding import ROUNDER_REACH, float_rescaled, fused, limited, whole
+from fusewright.kernels.scalar.rounding import ROUNDER_REACH, exact_int32, float_rescaled, fused, limited
 from fusewright.lower.qdq.scaled_integers import EXACT_IN_FLOAT32
 from fusewright.lower.quantised.hard_swish import HardSwish, fit_hard_swish
 from fusewright.lower.quantised.operands import BYTES
@@ -38,7 +38,7 @@ def _plus(x: Value, addend: ArrayLike) -> Value:
 
 @dataclass(frozen=True)
 class Held:
-    """The integers `value + offset`. In int32 this wraps; a float32 is a `whole`, or lies around `ROUNDER`."""
+    """The integers `value + offset`. In int32 this wraps; a float32 is an `exact_int32`, or lies around `ROUNDER`."""
 
     value: Value
     offset: Array | int = 0
@@ -50,7 +50,7 @@ class Held:
     def in_integers(self) -> Held:
         if self.around_rounder:
             return Held(ops.bitcast(self.value, dtype=np.int32), self.offset + int(ROUNDER) - ROUNDER_BITS)
-        return self if self.value.dtype == np.int32 else Held(whole(self.value), self.offset)
+        return self if self.value.dtype == np.int32 else Held(exact_int32(self.value), self.offset)
 
     def as_dtype(self, dtype: DTypeLike) -> Value:
         if dtype != np.float32:
@@ -139,7 +139,7 @@ class _Shortener:
         if op is float_rescaled:
             limits = (node.attributes[name] for name in ("zero", "low", "high"))
             return Rounded(x.as_dtype(np.float32), inputs[1], *limits)
-        if op is whole:
+        if op is exact_int32:
             return x
         if op is tabulated and rounded:
             return _as_hard_swish(rounded, node.attributes["entries"])
@@ -165,7 +165,7 @@ def _combined(node: Node, x: Held, y: Held) -> Held | None:
 
 
 def shorten_epilogues(graph: Graph) -> Graph:
-    if not any(node.op in (float_rescaled, whole) for node in graph.nodes):
+    if not any(node.op in (float_rescaled, exact_int32) for node in graph.nodes):
         return graph
     graph = fold_constants(graph)
     return rebuild(graph, _Shortener(graph).visit)

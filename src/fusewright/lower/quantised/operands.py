@@ -9,32 +9,29 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, Dimension, Graph, Value
-from fusewright.kernels.context import size_hint
 from fusewright.kernels.conv.winograd.kernel import transform_filters
-from fusewright.kernels.gemm.microkernel import Tile, choose_tile
+from fusewright.kernels.gemm.inner_product import INNER_PRODUCT
+from fusewright.kernels.gemm.microkernel import QUADS
+from fusewright.kernels.gemm.tiles import EVEN_SIZE, Tile, choose_tile
 from fusewright.lower.simplify import fold_constants
 from fusewright.machine import Machine
+from fusewright.machine.costs import FEWEST_FOR_CORRECTIONS, size_hint
 
 BYTES = (np.int8, np.uint8)
 QUAD_FEATURES = {4: "i8mm", 8: "avxvnni", 16: "avx512vnni"}
-CROSSED_TILE = Tile(4, 2, 8, crosses=True)
-FEWEST_CROSSED = 32
-"""Channels and filters. With fewer, the corrections cost what crossing saves."""
 
 
 def has_quads(machine: Machine) -> bool:
-    """Whether `dot_quads` is one instruction."""
-    return machine.has(QUAD_FEATURES.get(machine.lanes, ""))
+    """Whether to use `dot_quads`. It pays where it is one instruction."""
+    return QUADS.wanted(machine.has(QUAD_FEATURES.get(machine.lanes, "")))
 
 
-def tile_for_pairs(
-    machine: Machine, depth: int, columns: int, rows: Dimension | None = None, fits: bool = True
-) -> Tile:
-    """For constant int16 weights. It crosses where that pays, if any element and any weight together `fit` 16 bits."""
+def tile_for_pairs(machine: Machine, depth: int, columns: int, rows: Dimension = EVEN_SIZE, fits: bool = True) -> Tile:
+    """For constant int16 weights. The inner-product trick needs any element plus any weight to `fit` 16 bits."""
     tile = choose_tile(machine, np.dtype(np.int16), columns, rows)
-    suits = machine.has("avx2") and not has_quads(machine) and tile == replace(CROSSED_TILE, crosses=False)
-    enough = min(depth, columns) >= FEWEST_CROSSED and size_hint(rows or 64, 64) >= tile.rows
-    return CROSSED_TILE if suits and enough and fits and depth % 4 == 0 else tile
+    suits = machine.has("avx2") and not has_quads(machine) and tile == Tile(4, 2, 8)
+    enough = min(depth, columns) >= FEWEST_FOR_CORRECTIONS and size_hint(rows) >= tile.rows
+    return replace(tile, inner_product=fits and depth % 4 == 0 and INNER_PRODUCT.wanted(suits and enough))
 
 
 def folded(value: Value) -> Any:

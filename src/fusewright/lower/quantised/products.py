@@ -10,23 +10,20 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Array, Dimension, Node, Value
 from fusewright.ir.dimensions import product
-from fusewright.kernels.gemm.byte_matmul import byte_matmul
-from fusewright.kernels.gemm.byte_packing import CENTRED_RUNS, RECTIFIED_RUNS, Packed, Runs, pack_bytes
-from fusewright.kernels.gemm.code_matmul import code_matmul
-from fusewright.kernels.gemm.driver import panel_matmul
+from fusewright.kernels.gemm.driver import gemm
 from fusewright.kernels.gemm.inner_product import column_corrections
-from fusewright.kernels.gemm.microkernel import Tile, choose_tile, pack
+from fusewright.kernels.gemm.int16_sums import INT16_SUMS, Int16Sums
+from fusewright.kernels.gemm.int16_sums_packing import CENTRED_RUNS, RECTIFIED_RUNS, Packed, pack_bytes
+from fusewright.kernels.gemm.microkernel import Microkernel
+from fusewright.kernels.gemm.tiles import choose_tile, pack
+from fusewright.kernels.gemm.weight_formats import INTEGER_FORMATS, Decoding
 from fusewright.kernels.reduce.dynamic_quantize import range_quantize
 from fusewright.lower.layouts import lies_channels_last
 from fusewright.lower.products import centred, without_reordering
 from fusewright.lower.quantised import operands
 from fusewright.lower.quantised.operands import pad_last_axis, rounded_up
 from fusewright.machine import Machine
-
-MOST_PADDING = 0.2
-"""Past this share, 16-bit sums gain nothing over 32-bit ones."""
-FEWEST_COLUMNS = 32
-"""Enough work on a row to pay for its norms."""
+from fusewright.machine.costs import FEWEST_FOR_CORRECTIONS, MOST_PADDING
 
 
 def lower_dynamic_quantize(machine: Machine, node: Node, x: Value) -> Any:
@@ -45,17 +42,20 @@ def lower_integer_matmul(machine: Machine, node: Node, a: Value, b: Value, a_zer
         a, rows = without_reordering(turned, b)
         b = ops.constant(operands.folded(rows))
         weights = cast(Array, operands.centred_weights(b, b_zero, 1))
-    result = byte_product(machine, a, a_zero, weights) or _crossed_product(machine, a, a_zero, weights)
+    result = byte_product(machine, a, a_zero, weights) or _by_inner_product(machine, a, a_zero, weights)
     return result or ops.integer_matmul(a, b, a_zero, b_zero)
 
 
-def _crossed_product(machine: Machine, a: Value, zero: Value | None, weights: Array) -> Value | None:
+def _by_inner_product(machine: Machine, a: Value, zero: Value | None, weights: Array) -> Value | None:
     depth, columns = weights.shape
-    if not (tile := operands.tile_for_pairs(machine, depth, columns, product(a.shape[:-1]))).crosses:
+    if not (tile := operands.tile_for_pairs(machine, depth, columns, product(a.shape[:-1]))).inner_product:
         return None
     panels = operands.folded(pack(ops.constant(weights, np.int16), tile.width))
-    sums = panel_matmul(
-        centred(a, ops.reshape(zero, shape=()) if zero and zero.rank else zero), panels, columns=columns, tile=tile
+    sums = gemm(
+        centred(a, ops.reshape(zero, shape=()) if zero and zero.rank else zero),
+        panels,
+        columns=columns,
+        microkernel=Microkernel(tile),
     )
     return sums + column_corrections(panels).ravel()[:columns]
 
@@ -70,30 +70,26 @@ def byte_product(machine: Machine, a: Value, zero: Value | None, matrix: Array) 
         tile = choose_tile(machine, a.dtype, columns, rows)
         a, panels = pad_last_axis(a, rounded_up(depth, 4)), pack(ops.constant(weights), tile.width)
         sums = ops.constant(weights.sum(0, np.int32))
-        return panel_matmul(a, panels, columns=columns, tile=tile) - ops.cast(zero, dtype=np.int32) * sums
-    if (packed := packed_for_short_sums(machine, weights, zero, rows)) is None:
+        return gemm(a, panels, columns=columns, microkernel=Microkernel(tile)) - ops.cast(zero, dtype=np.int32) * sums
+    if (packed := packed_for_int16_sums(machine, weights, zero, rows)) is None:
         return None
-    arrays, tile, runs = packed
-    return byte_matmul(
-        pad_last_axis(a, rounded_up(depth, runs.depth), zero), zero, *arrays, columns=columns, tile=tile, runs=runs
-    )
+    arrays, microkernel = packed
+    a = pad_last_axis(a, rounded_up(depth, microkernel.runs.depth), zero)
+    return gemm(a, *arrays, zero, columns=columns, microkernel=microkernel)
 
 
-def packed_for_short_sums(
+def packed_for_int16_sums(
     machine: Machine, weights: Array, zero: Value, rows: Dimension
-) -> tuple[Packed, Tile, Runs] | None:
-    """int8 of [depth, columns] for `byte_matmul`, if that pays. `zero` is the zero point of its uint8 rows."""
+) -> tuple[Packed, Int16Sums] | None:
+    """Packs int8 of [depth, columns], if 16-bit sums pay. `zero` is the zero point of the uint8 rows."""
     (depth, columns), runs = weights.shape, RECTIFIED_RUNS if zero.constant == 0 else CENTRED_RUNS
-    if (
-        not machine.has("ssse3")
-        or columns < FEWEST_COLUMNS
-        or rounded_up(depth, runs.depth) > depth * (1 + MOST_PADDING)
-    ):
+    fills = columns >= FEWEST_FOR_CORRECTIONS and rounded_up(depth, runs.depth) <= depth * (1 + MOST_PADDING)
+    if not INT16_SUMS.wanted(machine.has("ssse3") and fills):
         return None
     # Each product passes through a register of its own, and unrolled steps need another.
     tile = choose_tile(replace(machine, registers=machine.registers - 2), zero.dtype, columns, rows)
     packed = pack_bytes(weights, tile, runs)
-    return packed and (packed, tile, runs)
+    return packed and (packed, Int16Sums(tile, runs))
 
 
 def lower_packed_matmul(machine: Machine, node: Node, x: Value, weights: Value, scales: Value, zero_points: Any) -> Any:
@@ -111,12 +107,11 @@ def lower_packed_matmul(machine: Machine, node: Node, x: Value, weights: Value, 
 
     # Flipping a code's top bit makes it signed, and less by the middle code.
     signed = codes.reshape(columns, -1) ^ np.uint8(255 // (2**bits - 1) * middle)
-    return code_matmul(
+    return gemm(
         pad_last_axis(x, blocks * size * 8 // bits),
         panels(ops.constant(np.ascontiguousarray(signed).view(np.int32))),
         by_block(scales),
-        zero_points and by_block(zero_points - middle),
-        bits=bits,
+        *([by_block(zero_points - middle)] if zero_points else []),
         columns=columns,
-        tile=tile,
+        microkernel=Decoding(tile, INTEGER_FORMATS[bits], size * 8 // bits),
     )

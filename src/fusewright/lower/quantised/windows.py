@@ -10,24 +10,25 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Array, Node, Shape, Value
 from fusewright.ir.dimensions import product
-from fusewright.kernels.context import size_hint
 from fusewright.kernels.conv.depthwise import depthwise
 from fusewright.kernels.conv.direct import direct_conv
+from fusewright.kernels.conv.im2col import IM2COL, im2col_conv
 from fusewright.kernels.conv.input_bands import Placement
-from fusewright.kernels.gemm.byte_matmul import byte_conv
 from fusewright.kernels.gemm.inner_product import column_corrections
-from fusewright.kernels.gemm.microkernel import choose_tile, pack, pairing
-from fusewright.kernels.scalar.rounding import ROUNDER_REACH, whole
+from fusewright.kernels.gemm.microkernel import Microkernel
+from fusewright.kernels.gemm.tiles import choose_tile, pack, pairing
+from fusewright.kernels.scalar.rounding import ROUNDER_REACH, exact_int32
 from fusewright.lower.products import centred
 from fusewright.lower.quantised import operands
 from fusewright.lower.quantised.operands import pad_last_axis, rounded_up
-from fusewright.lower.quantised.products import byte_product, packed_for_short_sums
+from fusewright.lower.quantised.products import byte_product, packed_for_int16_sums
 from fusewright.lower.quantised.winograd import IntegerWinograd
 from fusewright.lower.winograd import stored_by_planes
 from fusewright.machine import Machine
+from fusewright.machine.costs import MOST_OVERLAP, size_hint
+from fusewright.machine.variants import variant
 
-MOST_OVERLAP = 2.5
-"""How many windows may read a pixel, on average, if each is to be copied into a row."""
+BYTES_AS_FLOATS = variant("depthwise_bytes_as_floats", "Sums a depthwise convolution of bytes in float32, exactly.")
 
 
 def lower_integer_conv(machine: Machine, node: Node, x: Value, weights: Value, x_zero: Any, weights_zero: Any) -> Any:
@@ -48,12 +49,12 @@ def lower_integer_conv(machine: Machine, node: Node, x: Value, weights: Value, x
     if groups > 1:
         result = layer.by_channel() if groups == count == x.shape[1] else None
     else:
-        result = layer.in_short_sums() or layer.winograd() or layer.direct()
+        result = layer.in_int16_sums() or layer.winograd() or layer.direct()
     return result and ops.move_axis(result, -1, 1)
 
 
 class Layer:
-    """The ways to convolve a channels-last image. Each gives None where it does not apply."""
+    """The ways to convolve an NHWC image. Each gives None where it does not apply."""
 
     def __init__(
         self, machine: Machine, x: Value, zero: Value | None, filters: Array, shape: Shape, placement: Placement
@@ -76,27 +77,30 @@ class Layer:
 
     def by_channel(self) -> Value | None:
         """In float32, which holds these sums exactly and multiplies and adds in one instruction."""
-        if 255 * self.reach >= ROUNDER_REACH:
+        if 255 * self.reach >= ROUNDER_REACH or not BYTES_AS_FLOATS.chosen():
             return None
         x, weights = ops.cast(self.image, dtype=np.int32), np.moveaxis(self.filters[:, 0], 0, -1).astype(np.float32)
         x = ops.cast(x if self.zero is None else x - ops.cast(self.zero, dtype=np.int32), dtype=np.float32)
-        return whole(depthwise(x, weights, shape=self.shape, placement=self.placement))
+        return exact_int32(depthwise(x, weights, shape=self.shape, placement=self.placement))
 
-    def in_short_sums(self) -> Value | None:
+    def in_int16_sums(self) -> Value | None:
         """Windows that overlap much are left to Winograd, which saves more."""
         placement, filters = self.placement, operands.as_int8(self.filters)
-        if self.quads or filters is None or math.prod(filters.shape[2:]) > MOST_OVERLAP * math.prod(placement.strides):
+        if self.quads or filters is None:
             return None
         matrix = np.moveaxis(filters, 1, -1).reshape(len(filters), -1).T
         if placement.is_pointwise:
             return byte_product(self.machine, self.image, self.zero, matrix)
+        if not IM2COL.wanted(math.prod(filters.shape[2:]) <= MOST_OVERLAP * math.prod(placement.strides)):
+            return None
         x, zero = operands.unsigned(self.image, self.zero)
         rows = product(self.shape[:-1])
-        if zero.constant is None or (packed := packed_for_short_sums(self.machine, matrix, zero, rows)) is None:
+        if zero.constant is None or (packed := packed_for_int16_sums(self.machine, matrix, zero, rows)) is None:
             return None
-        arrays, tile, runs = packed
-        return byte_conv(
-            x, zero, *arrays, shape=self.shape, placement=placement, fill=zero.constant.item(), tile=tile, runs=runs
+        (arrays, microkernel), fill = packed, zero.constant.item()
+        depth = rounded_up(len(matrix), microkernel.runs.depth)
+        return im2col_conv(
+            x, *arrays, zero, shape=self.shape, placement=placement, microkernel=microkernel, depth=depth, fill=fill
         )
 
     def winograd(self) -> Value | None:
@@ -127,8 +131,10 @@ class Layer:
         else:
             tile = choose_tile(self.machine, x.dtype, count, rows)
         panels = operands.folded(pack(matrix, tile.width))
-        result = direct_conv(x, panels, shape=self.shape, placement=placement, tile=tile, fill=fill)
-        return self._centred(result + column_corrections(panels).ravel()[:count] if tile.crosses else result, fill)
+        result = direct_conv(x, panels, shape=self.shape, placement=placement, microkernel=Microkernel(tile), fill=fill)
+        return self._centred(
+            result + column_corrections(panels).ravel()[:count] if tile.inner_product else result, fill
+        )
 
     def _centred(self, result: Value, zero: Any) -> Value:
         return result - self.sums * np.int32(zero) if zero else result

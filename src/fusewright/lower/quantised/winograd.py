@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import cast
 
 import numpy as np
 
@@ -11,26 +12,29 @@ from fusewright.ir import Array, Shape, Value
 from fusewright.kernels.conv.input_bands import Placement
 from fusewright.kernels.conv.winograd.integer_transforms import POINTS, IntegerTransform
 from fusewright.kernels.conv.winograd.kernel import winograd_conv
+from fusewright.kernels.conv.winograd.patches import INTEGER_WINOGRAD
 from fusewright.kernels.gemm.inner_product import column_corrections
 from fusewright.lower.quantised import operands
 from fusewright.lower.winograd import Arithmetic, Axis, fastest_axes, filter_panels, transforms_of, without_strides
 from fusewright.machine import Machine
+from fusewright.machine.costs import FUSED_PAIR_PACE, PAIR_PACE, PORTABLE_PAIR_PACE, QUAD_PACE
 
 Axes = tuple[Axis, ...]
 
-QUAD_PACE, FUSED_PAIR_PACE, PAIR_PACE, PORTABLE_PAIR_PACE = 0.125, 0.25, 0.31, 1.0
-"""See `Arithmetic`. A step of pairs is one instruction with VNNI, two on other x86, and four elsewhere."""
+
+def _transforms(axes: Axes) -> tuple[IntegerTransform, ...]:
+    return cast(tuple[IntegerTransform, ...], transforms_of(axes))
 
 
 def _gain(axes: Axes) -> tuple[int, int]:
     """How much too large the results are, as an odd factor and a power of two."""
-    gain = math.prod(item.gain for item in transforms_of(axes))
+    gain = math.prod(item.gain for item in _transforms(axes))
     twos = (gain & -gain).bit_length() - 1
     return gain >> twos, twos
 
 
 class IntegerWinograd:
-    """For a channels-last image. `reach` is the most that the sizes of a filter's weights add up to."""
+    """For an NHWC image. `reach` is the most that the sizes of a filter's weights add up to."""
 
     def __init__(
         self, machine: Machine, x: Value, filters: Array, reach: int, shape: Shape, placement: Placement
@@ -42,7 +46,7 @@ class IntegerWinograd:
 
     def _largest(self, axes: Axes) -> tuple[int, int]:
         """Of transformed data, and of transformed filters."""
-        matrices = zip(*((item.data_matrix, item.filter_matrix()) for item in transforms_of(axes)), strict=True)
+        matrices = zip(*((item.data_matrix, item.filter_matrix()) for item in _transforms(axes)), strict=True)
         data, weights = (math.prod(int(np.abs(matrix).sum(1).max()) for matrix in each) for each in matrices)
         return data * self.element, weights * self.weight
 
@@ -54,7 +58,7 @@ class IntegerWinograd:
         quads = operands.has_quads(self.machine)
         pace = PORTABLE_PAIR_PACE if not self.machine.has("sse2") else FUSED_PAIR_PACE if quads else PAIR_PACE
         direct = (1, QUAD_PACE) if quads and operands.as_int8(self.filters) is not None else (2, pace)
-        arithmetic = Arithmetic(IntegerTransform, POINTS, self._is_exact, 2, pace, *direct)
+        arithmetic = Arithmetic(INTEGER_WINOGRAD, IntegerTransform, POINTS, self._is_exact, 2, pace, *direct)
         return fastest_axes(self.machine, self.shape, self.filters.shape[1], self.placement, arithmetic)
 
     def sums(self, fill: int) -> Value | None:
@@ -68,7 +72,7 @@ class IntegerWinograd:
         result = winograd_conv(
             x,
             panels,
-            column_corrections(panels) if tile.crosses else None,
+            column_corrections(panels) if tile.inner_product else None,
             shape=self.shape,
             placement=placement,
             tile=tile,

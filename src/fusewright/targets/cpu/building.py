@@ -21,7 +21,7 @@ def compile_for(
     """Compiles a graph that has no host nodes, without the cache. `machine` and `threads` may exceed the host's."""
     executable, weights = generate(Signature.of(graph), lower(graph, machine, skip), machine)
     weights.move_into(executable.weights)
-    return NativeModel(executable, threads or getattr(machine, "threads", None), within_cores=False)
+    return NativeModel(executable, threads, within_cores=False)
 
 
 def skipped_passes(options: Options) -> frozenset[str]:

@@ -19,7 +19,7 @@ def compile_source(source: object, settings: object, make_graph: Callable[[], Gr
     """
     if options.precision != "float32":
         raise Error(f"the cpu target has no precision {options.precision!r}; it computes in the model's own")
-    machine = host(options.threads)
+    machine = host()
     settings = settings, options.strict, options.optimize, sorted(map(str, options.skip))
     machine = named_processor(options.cpu, machine.triple) if options.cpu not in (None, "native") else machine
     entry = cache.entry_for(source, settings, machine, options)

@@ -28,7 +28,7 @@ def profile(
     The seconds are the median, over the runs, of its total in one run. Those of a branch or a loop include its bodies.
     """
     refuse_host_nodes(graph, "a profile covers only generated code")
-    machine = host(threads)
+    machine = host()
     program = lower(graph, machine, skip)
     times = np.zeros((len(list(all_steps(program))), 2), np.int64)
     executable, weights = generate(Signature.of(graph), program, machine, times=times)

@@ -1,146 +1,124 @@
-"""Keeps each NaN and infinity to the windows that hold it. Winograd's transforms would spread it over its patch.
+"""Keeps Winograd's rounding error within each result's own window.
 
-A patch that has one is transformed again, with zeros in their place. They are then added to the results that they
-reach, for which the signs of the weights are enough.
+The transforms mix a whole patch, so their error follows the patch's largest values, even for a window that holds none
+of them. The guard estimates that error for each patch, and compares it with what the patch's faintest window allows. A
+patch that fails, as one with a NaN or an infinity always does, is convolved directly.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 
 from fusewright.codegen.language import (
     BOOL,
-    BYTE,
     Buffer,
     Expression,
     Variable,
     across_lanes,
     all_of,
     apply,
+    at_least,
     below,
-    emit,
-    flatten,
-    forever,
-    let,
     lift,
     loop,
-    loops,
-    otherwise,
-    scratch,
-    select,
-    stop,
-    unflatten,
+    multiply_add,
+    ramp_in,
     vectors,
-    when,
 )
 from fusewright.ir import Array, Dimension, Shape
-from fusewright.ir.dimensions import product
-from fusewright.kernels.context import KernelContext
+from fusewright.kernels.conv.winograd.transforms import Transform
+
+LARGEST_ERROR = 2.0**64
+"""Below this estimate no transform can overflow."""
+LEAST_WEIGHT = 2.0**-40
+"""Of a channel in the error, so that a huge value still counts where its weights are zero."""
+SPREAD = 4
+"""A filter may weigh a channel so many times more or less than filters do on average, before the guard allows for it."""
 
 
-def _is_finite(x: Expression) -> Expression:
-    return apply("absolute", x) < np.inf
+def channel_weights(sizes: Array) -> Array:
+    """How much each channel counts in the error, and how much in what a window allows.
+
+    `sizes` are each filter's absolute weights, summed by channel. Filters that are all but zero have no say.
+    """
+    totals = sizes.sum(1, keepdims=True, dtype=np.float64)
+    shares = (sizes / np.maximum(totals, np.finfo(np.float64).tiny))[totals[:, 0] >= 1e-7 * totals.max()]
+    mean = shares.mean(0)
+    upper, lower = np.maximum(mean, shares.max(0) / SPREAD), np.minimum(mean, shares.min(0) * SPREAD)
+    upper, lower = np.stack([upper, lower]) / max(upper.max(), LEAST_WEIGHT)
+    return np.stack([np.maximum(upper, LEAST_WEIGHT), lower * (lower >= LEAST_WEIGHT)])
 
 
-def pack_signs(weights: Array) -> Array:
-    """Bits for each filter's positive weights, and for its negative ones."""
-    flat = weights.reshape(len(weights), -1)
-    return np.stack([np.packbits(chosen, axis=1, bitorder="little") for chosen in (flat > 0, flat < 0)])
+class Guard:
+    """`weights` are those of `channel_weights`, the first row scaled by the transforms' error.
+
+    Windows are not measured one by one. Along each axis, neighbouring results share a `core` of positions that lies
+    in all their windows, and the largest values there are a floor for each of them. `reach` is the positions along
+    each axis that a window covers in every channel.
+    """
+
+    def __init__(
+        self, transforms: Sequence[Transform], reach: Sequence[int], weights: Buffer, channels: Dimension
+    ) -> None:
+        self.spans, self.weights, self.channels = tuple(item.span for item in transforms), weights, channels
+        self.cores = list(itertools.product(*map(_cores, transforms, reach)))
+        self.full_segments = max(reach[-1] // transforms[-1].taps, 1)
+        self.size = 1 + len(self.cores)
+        """The floats of a patch's summary: its error, and then what each core allows."""
+
+    def measure(self, place: Callable[[Shape], Buffer], lanes: int, summary: Buffer) -> None:
+        """`place` finds the channels at a position in the patch."""
+        total, top, *floors = (Variable(0, np.float32, lanes) for _ in range(1 + self.size))
+        for channel in vectors(self.channels, lanes):
+            start, count = (used.start, used.count) if (used := ramp_in(channel)) else (channel, 1)
+
+            def largest(positions: Sequence[Shape]) -> Expression:
+                """As integers, the bits of magnitudes are in order, with NaN greatest."""
+                loads = (place(at).load(start, lanes, count).bits_as(np.int32) & 0x7FFFFFFF for at in positions)
+                return reduce(at_least, loads)
+
+            upper, lower = (self.weights.load(row * self.channels + start, lanes, count) for row in (0, 1))
+            rest = dict.fromkeys(itertools.product(*map(range, self.spans)))
+            peaks: list[Expression] = []
+            for floor, core in zip(floors, self.cores, strict=True):
+                positions = list(itertools.product(*(places for _, places in core)))
+                peak = largest(positions)
+                floor.value = multiply_add(peak.bits_as(np.float32), lower, floor.value)
+                rest, peaks = {at: None for at in rest if at not in positions}, [reduce(at_least, [*peaks, peak])]
+            error = reduce(at_least, peaks + ([largest(list(rest))] if rest else [])).bits_as(np.float32) * upper
+            total.value, top.value = total.value + error, at_least(top.value, error)
+        # The channels' errors add as a root of squares. This bounds that, and cannot underflow.
+        summary[0] = apply("sqrt", _sum(total.value)) * apply("sqrt", across_lanes(at_least, top.value))
+        for number, floor in enumerate(floors, 1):
+            summary[number] = _sum(floor.value)
+
+    def passes(self, summary: Buffer, counts: Shape, segments: int, gap: int) -> Expression:
+        """For a patch with `counts` results along each axis. Further segments read the patches `gap` apart after it."""
+        error, floors = Variable(0, np.float32), [Variable(0, np.float32) for _ in self.cores]
+        for segment in loop(segments):
+            error.value += summary[segment * gap * self.size]
+        for segment in loop(self.full_segments):
+            for number, floor in enumerate(floors, 1):
+                floor.value = at_least(floor.value, summary[segment * gap * self.size + number])
+        result = (estimate := error.value * (1 / math.sqrt(segments))) < LARGEST_ERROR
+        for floor, core in zip(floors, self.cores, strict=True):
+            is_used = all_of(*(below(first, count) for (first, _), count in zip(core, counts, strict=True)))
+            result &= ~lift(is_used, BOOL) | (estimate <= floor.value)
+        return result
 
 
-class Repair:
-    """For so many `slots` of transformed patches, in each of `threads` parts."""
+def _cores(transform: Transform, reach: int) -> list[tuple[int, range]]:
+    """Along one axis, for each group of results: the first of them, and the positions that all their windows hold."""
+    taps = min(transform.taps, reach)
+    group = (taps + 1) // 2
+    firsts = range(0, transform.outputs, group)
+    return [(first, range(min(first + group, transform.outputs) - 1, first + taps)) for first in firsts]
 
-    def __init__(self, context: KernelContext, slots: Dimension, threads: int) -> None:
-        self.context, self.lanes, self.signs = context, context.machine.lanes, context.inputs[3]
-        self.outputs = tuple(item.outputs for item in context.node.attributes["transforms"])
-        self.spoilt = scratch(np.int32, slots, threads > 1)
-        self.addends = scratch(np.float32, product(self.outputs) * self.lanes, context.machine.threads > 1)
 
-    def attempts(self, slot: Dimension) -> Iterator[Expression]:
-        """A loop around the transform of a patch, which says whether to `clean` it. The body must `inspect` it."""
-        again = Variable(False, BOOL)
-        with forever():
-            self.probe = Variable(0, np.float32, self.lanes)
-            yield again.value
-            with when(~(again.value | _is_finite(across_lanes(Expression.__add__, self.probe.value))), rarely=True):
-                again.value = True
-            with otherwise():
-                stop()
-        self.spoilt[slot] = again.value.to(np.int32)
-
-    def clean(self, patch: Buffer, size: Dimension) -> None:
-        for offset in vectors(size, self.lanes):
-            patch[offset] = select(_is_finite(element := patch[offset]), element, 0)
-
-    def inspect(self, data: Buffer, stride: Dimension, spans: Sequence[int], channel: Dimension) -> None:
-        """Every element of a patch has a share in one of the corners of its transform."""
-        for corner in itertools.product(*({0, span - 1} for span in spans)):
-            self.probe.value += data[flatten(corner, tuple(spans)) * stride + channel]
-
-    def addend(self, at: Shape, lanes: int) -> Expression:
-        return self.addends.load(flatten(at, self.outputs) * self.lanes, lanes)
-
-    def clear(self) -> None:
-        for number in loop(product(self.outputs)):
-            self.addends.store(number * self.lanes, 0, self.lanes)
-
-    def is_needed(self, slot: Dimension, further: Dimension) -> Expression:
-        """For the results of a patch, which also depend on so many `further` ones."""
-        found = Variable(0, np.int32)
-        for step in loop(further + 1):
-            found.value |= self.spoilt[slot + step]
-        return found.value.differs(0)
-
-    @contextmanager
-    def adding(
-        self, needed: Expression, image: Dimension, corner: Sequence[Dimension], column: Dimension
-    ) -> Iterator[None]:
-        """Within this, `addend` is for these filters and the patch at `corner`. Outside it, all are zero."""
-        gaps = self.context.node.attributes["placement"].dilations
-        with when(needed, rarely=True):
-            for at in loops(self.outputs):
-                position = [start + step * gap for start, step, gap in zip(corner, at, gaps, strict=True)]
-                self.addends.store(
-                    flatten(at, self.outputs) * self.lanes, self._sum(image, position, column), self.lanes
-                )
-        yield
-        with when(needed, rarely=True):
-            self.clear()
-
-    def _signs(self, column: Dimension, position: Dimension) -> Expression:
-        """Of these filters' weights at a position."""
-        positive, negative = (
-            self.signs[side, column, position // 8] >> lift(position % 8, BYTE) & 1 for side in (0, 1)
-        )
-        return lift(positive.to(np.float32) - negative.to(np.float32), lanes=self.lanes)
-
-    def _sum(self, image: Dimension, position: Sequence[Dimension], column: Dimension) -> Expression:
-        """Of the terms in one window that are not finite. It ends early once every filter has a NaN."""
-        x, attributes = self.context.inputs[0], self.context.node.attributes
-        (window, _, gaps, low, _), phases = attributes["placement"], attributes["phases"]
-        channels, sizes = x.shape[-1] // product(phases), x.shape[1:-1]
-        total, step = Variable(0, np.float32, self.lanes), Variable(0)
-        with forever():
-            taps = unflatten(number := let(step.value, product(window)), window)
-            spans = zip(position, taps, phases, gaps, low, strict=True)
-            at = [start + tap // stride * gap - before for start, tap, stride, gap, before in spans]
-            first = flatten(tuple(tap % stride for tap, stride in zip(taps, phases, strict=True)), phases) * channels
-            inside = (all_of(below(-1, place), below(place, size)) for place, size in zip(at, sizes, strict=True))
-            with when(all_of(*inside)):
-                channel = Variable(0)
-                with forever():
-                    own = let(channel.value, channels)
-                    element = x[(image, *map(let, at, sizes), let(first + own, x.shape[-1]))]
-
-                    with when(~_is_finite(element)):
-                        total.value += element * self._signs(column, let(own * product(window) + number))
-                    channel.value += 1
-                    stop(element.differs(element) | channel.value.equals(channels))
-            step.value += 1
-            stop(~emit("any", BOOL, 1, [total.value.equals(total.value)]) | step.value.equals(product(window)))
-        return total.value
+def _sum(x: Expression) -> Expression:
+    return across_lanes(Expression.__add__, x)

@@ -1,4 +1,4 @@
-"""Winograd convolution on channels-last images.
+"""Winograd convolution on NHWC images.
 
 Patches of the input are transformed, each place in a patch gets a matrix product over the channels, and a second
 transform gives a block of results. This goes through the image in runs of patches that fit the cache.
@@ -6,26 +6,25 @@ transform gives a block of results. This goes through the image in runs of patch
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
 import numpy as np
 
-from fusewright.codegen.language import let, loop
+from fusewright.codegen.language import THREAD, all_of, below, let, loop, mark, otherwise, same, when
 from fusewright.ir import Array, Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import maximum, product
-from fusewright.kernels.context import KernelContext, kernel, size_hint
+from fusewright.kernels.context import KernelContext, kernel
 from fusewright.kernels.conv.input_bands import Placement
-from fusewright.kernels.conv.winograd.patches import Patches, lookahead, patch_grid
+from fusewright.kernels.conv.winograd.patches import WINOGRAD, Patches, lookahead, patch_grid
 from fusewright.kernels.conv.winograd.transforms import Transform
-from fusewright.kernels.gemm.driver import product_cycles
-from fusewright.kernels.gemm.microkernel import Tile, product_dtype
-from fusewright.kernels.tasks import each, share, split, tasks_wanted
+from fusewright.kernels.gemm.tiles import Tile, product_dtype
+from fusewright.kernels.tasks import Split, each, share, size_if, split, tasks_wanted, threads_of
+from fusewright.machine.costs import MOST_REPEATED_TRANSFORMS, gemm_cycles
+from fusewright.machine.variants import variant
+
+SHARED_TRANSFORM = variant(
+    "winograd_shared_transform", "Threads that split the filters transform the patches together."
+)
 
 Transforms = tuple[Transform, ...]
-
-MOST_REPEATS = 4
-"""So many threads that split the filters each transform all the patches, which beats passing them between caches."""
 
 
 @primitive
@@ -36,7 +35,7 @@ def transform_filters(weights: Value, *, transforms: Transforms) -> TensorType:
 
 @transform_filters.means
 def _(weights: Array, *, transforms: Transforms) -> Array:
-    matrix: Any = np.ones((1, 1))
+    matrix: Array = np.ones((1, 1))
     for transform in transforms:
         matrix = np.kron(matrix, transform.filter_matrix())
     filters, channels = weights.shape[:2]
@@ -50,22 +49,26 @@ def winograd_conv(
     x: Value,
     panels: Value,
     corrections: Value | None = None,
-    signs: Value | None = None,
+    direct_panels: Value | None = None,
+    channel_weights: Value | None = None,
+    image: Value | None = None,
     *,
     shape: Shape,
     placement: Placement,
     tile: Tile,
     transforms: Transforms,
     segments: int = 1,
-    phases: tuple[int, ...] = (),
     fill: int = 0,
-) -> Any:
-    """`panels` is [panels, places, channels, tile width], in the dtype of transformed data.
+    saving: Dimension = 1,
+) -> TensorType:
+    """`panels` is [panels, places, channels, tile width], in the dtype of transformed data. The padding holds `fill`.
 
-    The padding holds `fill`. A long filter of one axis comes in `segments`, one after the other along the
-    channels, each of which applies to the next patch. A tile that crosses needs `corrections` of
-    [panels, places, tile width]. Floats need `signs` from `pack_signs`, and the strides whose `phases`
-    are now channels.
+    Under a stride, `x` is padded already and has the stride's phases among its channels. A long filter of one axis
+    comes in `segments`, one after the other along the channels, each of which applies to the next patch. A tile with
+    the inner-product trick needs `corrections` of [panels, places, tile width].
+
+    Floats need the guard's `channel_weights`, the filters packed for the direct form, and under a stride the `image`
+    that `x` rearranges. They go directly throughout if the run's sizes leave no `saving` of cycles.
     """
     return TensorType(product_dtype(panels.dtype), shape)
 
@@ -82,40 +85,38 @@ def _flops(node: Node) -> Dimension:
     )
 
 
-@kernel(winograd_conv, in_memory=[1, 2, 3], bytes_in_memory=True, flops=_flops)
-def convolve(context: KernelContext, *, tile: Tile, **others: Any) -> None:
-    machine, (panels, places, steps, _), channels = (
-        context.machine,
-        context.inputs[1].shape,
-        context.inputs[0].shape[-1],
-    )
-    grid = patch_grid(context.node)
-    total, usual = let(product(grid)), size_hint(grid[0], 1) * math.prod(size_hint(size, 12) for size in grid[1:])
-    cycles = places * product_cycles(tile, total, steps, context.shape[-1])
+@kernel(winograd_conv, in_memory=[1, 2, 3, 4], bytes_in_memory=True, flops=_flops)
+def convolve(context: KernelContext, *, tile: Tile, saving: Dimension, **others: object) -> None:
+    (panels, places, steps, _), channels = context.inputs[1].shape, context.inputs[0].shape[-1]
+    machine, threads, total = context.machine, threads_of(context.machine), let(product(patch_grid(context.node)))
+    cycles = places * gemm_cycles(tile.lanes, total, steps, context.shape[-1])
+    # Threads split the patches if each gets enough to pay for reading all the filters, and otherwise the filters.
+    enough = 3 * tile.rows * threads
     most = maximum(machine.level2_bytes // 2 // (4 * places * channels), 4 * tile.rows)
-    by_rows = usual >= 3 * tile.rows * machine.threads
-    if by_rows or machine.threads <= MOST_REPEATS:
-        runs = split(
-            total,
-            tile.rows,
-            tasks_wanted(machine, cycles, each=1) if by_rows else 1,
-            most if by_rows else maximum(most, usual),
-            machine.threads if by_rows else 1,
-        )
-        panel_parts = split(panels, 1, tasks_wanted(machine, cycles, runs.parts, 1))
-        patches = Patches(context, runs.largest, shared=False)
-        for (first_panel, panel_count), (first, count) in share(machine, cycles, panel_parts, runs):
-            for slot in loop(count + lookahead(context.node)):
-                patches.transform(first + slot, slot)
-            for panel in loop(panel_count):
-                patches.finish(first, count, let(first_panel + panel, panels))
-        return
-    # Many threads and few patches: the threads transform the patches together, and split the filters.
-    runs = split(total, tile.rows, 1, 3 * tile.rows * machine.threads + tile.rows)
-    patches = Patches(context, runs.largest, shared=True)
-    for run in loop(runs.parts):
-        first, count = runs.part(run)
-        for ((slot, _),) in share(machine, count * places * channels, each(count + lookahead(context.node))):
-            patches.transform(first + slot, slot)
-        for ((panel, _),) in share(machine, cycles, each(panels)):
-            patches.finish(first, count, panel)
+    is_tall, for_threads = below(enough - 1, total), tasks_wanted(machine, cycles, each=1)
+    wanted = size_if(is_tall, for_threads, tasks_wanted(machine, cycles, panels, 1))
+    runs = split(total, tile.rows, wanted, size_if(is_tall, most, maximum(most, enough)), size_if(is_tall, threads, 1))
+    panel_parts = split(panels, 1, tasks_wanted(machine, cycles, runs.parts, 1))
+    # Many threads with the same patches transform them together, in a stage of its own.
+    together = size_if(SHARED_TRANSFORM.wanted(below(MOST_REPEATED_TRANSFORMS, panel_parts.parts)), 1, 0)
+    patches = Patches(context, runs.largest, size_if(same(together, 1), runs.parts, threads))
+    multiplies = not patches.guard or WINOGRAD.wanted(below(0, saving))
+    for stage in loop(1 + together):
+        for (part, _), (run, _) in share(machine, cycles, each(panel_parts.parts), each(runs.parts)):
+            (first, count), (first_panel, panel_count) = runs.part(run), panel_parts.part(part)
+            store = size_if(same(together, 1), run, THREAD.dimension if machine.threaded else 0)
+            with when(all_of(multiplies, same(stage, 0))):
+                slots = Split(count + lookahead(context.node), 1, 1 + together * (panel_parts.parts - 1))
+                start, length = slots.part(part * together)
+                for step in loop(length):
+                    patches.transform(store, first + start + step, start + step)
+            with when(below(stage, together)):
+                if together != 0:
+                    mark(SHARED_TRANSFORM)
+            with otherwise():
+                for step in loop(panel_count):
+                    panel = let(first_panel + step, panels)
+                    with when(multiplies):
+                        patches.multiply(store, count, runs.remainder, panel)
+                    for slot in loop(count):
+                        patches.finish(store, first + slot, slot, panel, multiplies)

@@ -1,27 +1,28 @@
-"""The three steps of a Winograd convolution, for a run of patches."""
+"""The steps of a Winograd convolution for a run of patches: transform, multiply, and transform back."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from fusewright.codegen.language import (
+    BOOL,
     Buffer,
     BufferVariable,
+    Condition,
     Expression,
     Variable,
     all_of,
     below,
+    choose,
+    either,
     flatten,
     let,
     local,
     loop,
     loops,
+    mark,
     otherwise,
     ramp_in,
     scratch,
@@ -33,201 +34,240 @@ from fusewright.ir import Dimension, DType, Node, Shape
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
 from fusewright.kernels.context import KernelContext
 from fusewright.kernels.conv.input_bands import copy_window, row_major_strides
-from fusewright.kernels.conv.winograd.guard import Repair
+from fusewright.kernels.conv.winograd.guard import Guard
+from fusewright.kernels.gemm.epilogue import write_tile
 from fusewright.kernels.gemm.inner_product import row_correction
-from fusewright.kernels.gemm.microkernel import Depth, Product, lanes_in, panel_columns
+from fusewright.kernels.gemm.product import Depth, Prefetch, Product
+from fusewright.kernels.gemm.tiles import Tile, pairing
 from fusewright.machine import CACHE_LINE
+from fusewright.machine.costs import CHAINS
+from fusewright.machine.variants import variant
 from fusewright.ops.movement import replaced
+
+WINOGRAD = variant("winograd", "Winograd's convolution in float32, guarded so that errors stay within their windows.")
+INTEGER_WINOGRAD = variant("integer_winograd", "Winograd's convolution of bytes, which is exact.")
+SEGMENTS = variant("winograd_segments", "Cuts a long filter of one axis into segments that suit Winograd.")
+PHASES = variant("winograd_phases", "Makes the phases of a stride into channels, so that Winograd applies.")
+DIRECT_PATCH = variant("winograd_direct_patch", "Convolves a patch directly, for accuracy or because there are few.")
 
 
 def _separably(
-    functions: Sequence[Callable[..., list[Expression]]],
+    functions: Sequence[Callable[[list[Expression]], list[Expression]]],
     spans: tuple[int, ...],
     counts: Shape,
     dtype: DType,
     lanes: int,
     load: Callable[[Shape], Expression],
-    store: Callable[[list[tuple[Shape, Expression]]], None],
-    together: bool = False,
+    store: Callable[[Shape, Expression], None],
 ) -> None:
-    """Applies a function along each axis in turn. Of each result only `counts` places go further.
-
-    `together` stores a line of results at once. Those past the count then come first, at the last place within it.
-    """
+    """Applies a function along each axis in turn. Of each result only `counts` places go on to the next axis."""
 
     def from_room(room: Buffer, at: Shape) -> Expression:
         return room.load(flatten(at, spans) * lanes, lanes)
 
+    def to_room(room: Buffer, at: Shape, value: Expression) -> None:
+        room.store(flatten(at, spans) * lanes, value)
+
     for axis, function in enumerate(functions):
-        room = local(dtype, math.prod(spans) * lanes)
+        room = local(dtype, math.prod(spans) * lanes) if axis < len(spans) - 1 else None
         for at in loops((*counts[:axis], 1, *spans[axis + 1 :])):
-            results = list(enumerate(function([load(replaced(at, axis, place)) for place in range(spans[axis])])))
-            if axis < len(spans) - 1:
-                for place, result in results:
-                    room.store(flatten(replaced(at, axis, place), spans) * lanes, result)
-            elif together:
-                store(
-                    [(replaced(at, axis, minimum(place, counts[axis] - 1)), result) for place, result in results[::-1]]
-                )
-            else:
-                for place, result in results:
-                    with when(below(place, counts[axis])):
-                        store([(replaced(at, axis, place), result)])
-        load = partial(from_room, room)
+            for place, result in enumerate(function([load(replaced(at, axis, step)) for step in range(spans[axis])])):
+                (partial(to_room, room) if room else store)(replaced(at, axis, place), result)
+        load = partial(from_room, room) if room else load
 
 
 class Patches:
-    """The steps of one convolution. `most` patches are transformed at a time."""
+    """The steps of one convolution, for runs of at most `most` patches.
 
-    def __init__(self, context: KernelContext, most: Dimension, shared: bool) -> None:
-        self.context, self.x, self.panels = context, context.inputs[0], context.inputs[1].memory
-        self.tile, self.transforms = context.node.attributes["tile"], context.node.attributes["transforms"]
-        self.spans, self.channels = tuple(item.span for item in self.transforms), self.x.shape[-1]
-        self.gaps = context.node.attributes["placement"].dilations
-        dtype = self.panels.dtype
-        self.places, threads, line = product(self.spans), context.machine.threads, CACHE_LINE // dtype.itemsize
-        # An odd number of cache lines between places keeps them out of each other's cache sets.
-        self.data_stride = let(
-            ceil_divide((most + lookahead(context.node)) * self.channels, 2 * line) * 2 * line + line
+    Transformed patches lie in one of several `stores`. The methods take its number, and a patch's `slot` within it.
+    """
+
+    def __init__(self, context: KernelContext, most: Dimension, stores: Dimension) -> None:
+        self.context, self.options = context, context.node.attributes
+        self.x, panels, self.corrections, self.direct_panels, channel_weights, image = context.inputs
+        self.panels, self.image = panels.memory, image or self.x
+        self.tile, self.transforms, self.placement = (
+            self.options[name] for name in ("tile", "transforms", "placement")
         )
+        self.spans, self.outputs = (
+            tuple(getattr(item, name) for item in self.transforms) for name in ("span", "outputs")
+        )
+        self.channels, self.gaps, self.places = self.x.shape[-1], self.placement.dilations, math.prod(self.spans)
+        self.slots, line = let(most + lookahead(context.node)), CACHE_LINE // self.panels.dtype.itemsize
+        # An odd number of cache lines between places keeps them out of each other's cache sets.
+        self.data_stride = let(ceil_divide(self.slots * self.channels, 2 * line) * 2 * line + line)
         self.result_stride = let(ceil_divide(most, self.tile.rows) * self.tile.rows * self.tile.width + line)
-        self.data = scratch(dtype, self.places * self.data_stride, not shared and threads > 1)
-        self.results = scratch(context.node.output.dtype, self.places * self.result_stride, threads > 1)
-        self.most, self.corrections = most, context.inputs[2] and context.inputs[2].memory
-        if self.corrections:
-            self.row_corrections = scratch(np.int32, self.places * most, not shared and threads > 1)
-        self.repair = context.inputs[3] and Repair(context, most + lookahead(context.node), 1 if shared else threads)
-        self.patch = scratch(self.x.dtype, self.places * self.channels, threads > 1)
+        self._data = scratch(self.panels.dtype, stores * (self.places + 1) * self.data_stride)
+        self.products = context.thread_scratch(context.node.output.dtype, self.places * self.result_stride)
+        self.patch = context.thread_scratch(self.x.dtype, self.places * self.channels)
+        self.guard = None
+        if channel_weights:
+            reach = [taps // step for taps, step in zip(self.placement.window, self.placement.strides, strict=True)]
+            self.guard = Guard(self.transforms, reach, channel_weights.memory, self.channels)
+            steps = zip(self.outputs, self.placement.strides, self.placement.window, strict=True)
+            self.region_shape = (*((count - 1) * step + taps for count, step, taps in steps), self.image.shape[-1])
+            self.region = context.thread_scratch(self.x.dtype, product(self.region_shape))
+        self.note_size = self.guard.size if self.guard else self.places * bool(self.corrections)
+        if self.note_size:
+            self._notes = scratch(context.node.output.dtype, stores * (self.slots + CACHE_LINE) * self.note_size)
+
+    def data(self, store: Dimension, place: Dimension, slot: Dimension) -> Buffer:
+        return self._data + (store * (self.places + 1) + place) * self.data_stride + slot * self.channels
+
+    def notes(self, store: Dimension, slot: Dimension) -> Buffer:
+        """For floats, the guard's summary of a patch. For the inner-product trick, each place's correction."""
+        return self._notes + (store * (self.slots + CACHE_LINE) + slot) * self.note_size
 
     def corner(self, number: Dimension) -> tuple[Dimension, list[Dimension]]:
         """A patch's image, and the position of its first result. Under a dilation, patches interleave."""
         grid = patch_grid(self.context.node)
         image, *blocks = map(let, unflatten(let(number, product(grid)), grid), grid)
-        spans = zip(blocks, self.transforms, self.gaps, strict=True)
-        return image, [block // gap * gap * transform.outputs + block % gap for block, transform, gap in spans]
+        spans = zip(blocks, self.outputs, self.gaps, strict=True)
+        return image, [block // gap * gap * outputs + block % gap for block, outputs, gap in spans]
 
-    def transform(self, number: Dimension, slot: Dimension) -> None:
-        for cleaning in self.repair.attempts(slot) if self.repair else [False]:
-            self._transform(number, slot, cleaning)
-        for place in loop(self.places if self.corrections else 0):
-            row = self.data + place * self.data_stride + slot * self.channels
-            self.row_corrections[place * self.most + slot] = row_correction(row, self.channels, self.tile.lanes)
-
-    def _transform(self, number: Dimension, slot: Dimension, cleaning: Any) -> None:
-        number = minimum(number, product(patch_grid(self.context.node)) - 1) if lookahead(self.context.node) else number
-        x, spans, lanes = self.x, self.spans, self.context.machine.lanes * 4 // self.data.dtype.itemsize
-        image, corner = self.corner(number)
-        corner = [
-            position - low for position, low in zip(corner, self.context.node.attributes["placement"].low, strict=True)
-        ]
-        shape, space = (*spans, self.channels), x.shape[1:-1]
+    def _locate(self, number: Dimension) -> Callable[[Shape], Buffer]:
+        """Finds the channels at each position of a patch: in the image, or in a padded copy."""
+        x, spans, (image, corner) = self.x, self.spans, self.corner(number)
+        corner = [position - low for position, low in zip(corner, self.placement.low, strict=True)]
+        axes = zip(corner, spans, self.gaps, x.shape[1:-1], strict=True)
         inside = x.is_dense(2) and all_of(
-            cleaning is False or ~cleaning,
-            *(
-                all_of(below(-1, start), below(start + (span - 1) * gap, size))
-                for start, span, gap, size in zip(corner, spans, self.gaps, space, strict=True)
-            ),
+            *(all_of(below(-1, start), below(start + (span - 1) * gap, size)) for start, span, gap, size in axes)
         )
-        pointer, steps = BufferVariable(self.patch), [Variable(stride) for stride in row_major_strides(shape)[:-1]]
+        chosen = BufferVariable(self.patch)
+        steps = [Variable(stride) for stride in row_major_strides((*spans, self.channels))[:-1]]
         with when(inside):
             if inside is not False:
-                pointer.value = x.locate((image, *corner, 0))
+                chosen.value = x.locate((image, *corner, 0))
                 for step, stride, gap in zip(steps, x.strides()[1:], self.gaps, strict=False):
                     step.value = stride * gap
         with otherwise():
-            fill = self.context.node.attributes["fill"]
-            copy_window(self.context.machine, x, image, tuple(corner), spans, self.gaps, fill, self.patch)
-            if self.repair:
-                with when(cleaning, rarely=True):
-                    self.repair.clean(self.patch, self.places * self.channels)
-        source, strides = pointer.value, [let(step.value) for step in steps]
+            copy_window(
+                self.context.machine, x, image, tuple(corner), spans, self.gaps, self.options["fill"], self.patch
+            )
+        source, strides = chosen.value, [let(step.value) for step in steps]
         strides[-1] = self.channels if self.gaps[-1] == 1 else strides[-1]
+        return lambda at: source + sum(place * stride for place, stride in zip(at, strides, strict=True))
+
+    def transform(self, store: Dimension, number: Dimension, slot: Dimension) -> None:
+        """Past the last patch, the segments of a filter reach only results that do not exist."""
+        place = self._locate(minimum(number, product(patch_grid(self.context.node)) - 1))
+        dtype, lanes = self.panels.dtype, self.context.machine.lanes * 4 // self.panels.dtype.itemsize
         for channel in vectors(self.channels, lanes):
 
             def load(at: Shape) -> Expression:
-                offset = sum(place * stride for place, stride in zip(at, strides, strict=True)) + channel
-                source.prefetch(offset + self.transforms[-1].outputs * self.channels)  # For the next patch.
-                return source[offset]
+                place(at).prefetch(channel + self.outputs[-1] * self.channels)  # For the next patch.
+                return place(at)[channel]
 
-            def store(results: list[tuple[Shape, Expression]]) -> None:
-                for at, value in results:
-                    self.data[flatten(at, spans) * self.data_stride + slot * self.channels + channel] = value
+            def store_place(at: Shape, value: Expression) -> None:
+                self.data(store, flatten(at, self.spans), slot)[channel] = value
 
             functions = [transform.of_data for transform in self.transforms]
-            _separably(functions, spans, spans, self.data.dtype, lanes if ramp_in(channel) else 1, load, store)
-            if self.repair:
-                self.repair.inspect(self.data + slot * self.channels, self.data_stride, spans, channel)
-
-    def multiply(self, first: Dimension, count: Dimension, panel: Dimension) -> None:
-        """The products of the transformed patches and one panel of filters, for every place."""
-        tile, channels = self.tile, self.channels
-        depth = Depth(channels, (self.context.node.attributes["segments"],), (self.gaps[-1] * channels,))
-        for place in loop(self.places):
-            rows = self.data + place * self.data_stride
-            products = Product(tile, count, lambda row: rows + row * channels, depth)
-            weights = self.panels + (panel * self.places + place) * depth.size * tile.width
-            for number in loop(self.tiles_needed(first, products.tiles, place)):
-                target = self.results + place * self.result_stride + number * tile.rows * tile.width
-                products.into(
-                    target, weights, number, True, self.corrections and partial(self.correction, panel, place)
+            _separably(functions, self.spans, self.spans, dtype, lanes if ramp_in(channel) else 1, load, store_place)
+        if self.guard:
+            self.guard.measure(place, lanes, self.notes(store, slot))
+        elif self.corrections:
+            for each in loop(self.places):
+                self.notes(store, slot)[each] = row_correction(
+                    self.data(store, each, slot), self.channels, self.tile.lanes
                 )
 
-    def tiles_needed(self, first: Dimension, tiles: Dimension, place: Dimension) -> Dimension:
-        """The last places along an axis serve only a patch's last result, which the lowest patches may not have."""
-        (batch, down, *others), outputs = patch_grid(self.context.node), self.transforms[0].outputs
-        if (
-            batch != 1
-            or not others
-            or self.gaps[0] > 1
-            or self.context.shape[1] % outputs == 0
-            or not isinstance(down, int)
-        ):
-            return tiles
-        whole = ceil_divide(maximum((down - 1) * product(others) - first, 0), self.tile.rows)
-        is_last = place // (self.places - self.places // self.spans[0])
-        return let(tiles - is_last * maximum(tiles - whole, 0))
+    def multiply(self, store: Dimension, count: Dimension, remainder: int | None, panel: Dimension) -> None:
+        """The products of `count` transformed patches and one panel of filters, for every place."""
+        tile, segments = self.tile, self.options["segments"]
+        depth = Depth(self.channels, (segments,), (self.gaps[-1] * self.channels,))
+        mark(WINOGRAD if self.guard else INTEGER_WINOGRAD)
+        for variation in [SEGMENTS] * (segments > 1) + [PHASES] * (max(self.placement.strides) > 1):
+            mark(variation)
+        for place in loop(self.places):
+            rows = Product(tile, count, partial(self.data, store, place), depth, remainder=remainder)
+            weights = self.panels + (panel * self.places + place) * depth.size * tile.width
+            ahead = Prefetch(weights + depth.size * tile.width, tile.width * pairing(weights.dtype))
 
-    def correction(self, panel: Dimension, place: Dimension, row: Dimension, _: Buffer, vector: int) -> Expression:
-        offset = (panel * self.places + place) * self.tile.width + vector * self.tile.lanes
-        return self.corrections.load(offset, self.tile.lanes) + self.row_corrections[place * self.most + row]
+            def correction(row: Dimension, vector: int) -> Expression:
+                line = tile.line(self.corrections.memory, panel * self.places + place)
+                return line[vector] + self.notes(store, row)[place]
 
-    def finish(self, first: Dimension, count: Dimension, panel: Dimension) -> None:
-        """One panel of filters, for the `count` transformed patches from `first`."""
-        tile, shape = self.tile, self.context.shape
-        self.multiply(first, count, panel)
-        if repair := self.repair:
-            repair.clear()
-        for slot in loop(count):
-            image, corner = self.corner(first + slot)
-            counts = tuple(
-                item.outputs
-                if size % (item.outputs * gap) == 0 and not lookahead(self.context.node)
-                else let(minimum(item.outputs, ceil_divide(size - start, gap)))
-                for item, start, gap, size in zip(self.transforms, corner, self.gaps, shape[1:-1], strict=True)
+            for number in loop(rows.tiles):
+                target = self.products + place * self.result_stride + number * tile.rows * tile.width
+                rows.into(target, weights, number, ahead, correction if self.corrections else None)
+
+    def finish(
+        self, store: Dimension, number: Dimension, slot: Dimension, panel: Dimension, multiplied: Condition
+    ) -> None:
+        """Writes one patch's results for one panel of filters. Unless its products were `multiplied`, directly."""
+        tile, shape, (image, corner) = self.tile, self.context.shape, self.corner(number)
+        counts = tuple(
+            outputs
+            if size % (outputs * gap) == 0 and not lookahead(self.context.node)
+            else let(minimum(outputs, maximum(ceil_divide(size - start, gap), 0)))
+            for outputs, start, gap, size in zip(self.outputs, corner, self.gaps, shape[1:-1], strict=True)
+        )
+        results = local(self.products.dtype, (math.prod(self.outputs) + CHAINS) * tile.width)
+        with when(all_of(*(below(0, count) for count in counts))):
+            either(
+                self._is_accurate(store, slot, counts, multiplied),
+                partial(self._transform_back, slot, panel, counts, results),
+                partial(self._convolve_directly, image, corner, panel, counts, results),
             )
-            spoilt: Any = repair and repair.is_needed(slot, lookahead(self.context.node))
-            for place, column in panel_columns(tile, panel, shape[-1], wide=False):
-                here, lanes = self.results + slot * tile.width + place, lanes_in(column)
+            for line in loops(counts[:-1]):
 
-                def load(at: Shape) -> Expression:
-                    return here.load(flatten(at, self.spans) * self.result_stride, lanes)
+                def offset(step: Dimension) -> Dimension:
+                    axes = zip(corner, (*line, step), self.gaps, shape[1:-1], strict=True)
+                    return flatten((image, *(let(start + at * gap, size) for start, at, gap, size in axes), 0), shape)
 
-                def offset(at: Shape) -> Dimension:
-                    spans = zip(corner, at, self.gaps, shape[1:-1], strict=True)
-                    return flatten(
-                        (image, *(let(start + step * gap, size) for start, step, gap, size in spans), column), shape
-                    )
+                first = flatten((*line, 0), self.outputs) * tile.width
+                line_tile = Tile(self.outputs[-1], tile.vectors, tile.lanes)
+                write_tile(self.context, line_tile, results + first, counts[-1], panel, shape[-1], offset)
 
-                def store(results: list[tuple[Shape, Expression]]) -> None:
-                    self.context.write_all(
-                        [(offset(at), value + repair.addend(at, lanes) if repair else value) for at, value in results]
-                    )
+    def _is_accurate(self, store: Dimension, slot: Dimension, counts: Shape, multiplied: Condition) -> Condition:
+        if self.guard is None or DIRECT_PATCH.wanted(False):
+            return self.guard is None
+        summary, segments = self.notes(store, slot), self.options["segments"]
+        passes = partial(self.guard.passes, summary, counts, segments, self.gaps[-1])
+        return choose(multiplied, passes, lambda: False, BOOL)
 
-                functions = [transform.of_products for transform in self.transforms]
-                with repair.adding(spoilt, image, corner, column) if repair else nullcontext():
-                    _separably(
-                        functions, self.spans, counts, here.dtype, lanes, load, store, self.context.ways(lanes) > 1
-                    )
+    def _transform_back(self, slot: Dimension, panel: Dimension, counts: Shape, results: Buffer) -> None:
+        tile, functions = self.tile, [transform.of_products for transform in self.transforms]
+        columns = self.context.shape[-1]
+        used = minimum(tile.vectors, ceil_divide(columns, tile.lanes) - panel * tile.vectors)
+        for vector in loop(tile.vectors if columns % tile.width == 0 else used):
+            source, target = self.products + slot * tile.width + vector * tile.lanes, results + vector * tile.lanes
+
+            def load(at: Shape) -> Expression:
+                return source.load(flatten(at, self.spans) * self.result_stride, tile.lanes)
+
+            def store(at: Shape, value: Expression) -> None:
+                target.store(flatten(at, self.outputs) * tile.width, value)
+
+            _separably(functions, self.spans, counts, results.dtype, tile.lanes, load, store)
+
+    def _convolve_directly(
+        self, image: Dimension, corner: Sequence[Dimension], panel: Dimension, counts: Shape, results: Buffer
+    ) -> None:
+        """Copies what the patch's windows cover, and takes a few of them at a time, which keeps this code short."""
+        mark(DIRECT_PATCH)
+        (window, steps, _, low, _), shape = self.placement, self.region_shape
+        start = tuple(position * step - before for position, step, before in zip(corner, steps, low, strict=True))
+        copy_window(self.context.machine, self.image, image, start, shape[:-1], self.gaps, 0, self.region)
+        strides, tile = (
+            row_major_strides(shape)[:-1],
+            Tile(max(CHAINS // self.tile.vectors, 1), self.tile.vectors, self.tile.lanes),
+        )
+        depth, total = (
+            Depth(shape[-1] * window[-1], window[:-1], strides[:-1]),
+            flatten((*(count - 1 for count in counts[:-1]), counts[-1]), self.outputs),
+        )
+
+        def locate(row: Dimension) -> Buffer:
+            at = unflatten(let(minimum(row, total - 1), math.prod(self.outputs)), self.outputs)
+            return self.region + sum(
+                place * step * stride for place, step, stride in zip(at, steps, strides, strict=True)
+            )
+
+        rows = Product(tile, let(ceil_divide(total, tile.rows)) * tile.rows, locate, depth)
+        for number in loop(rows.tiles):
+            weights = self.direct_panels.memory + panel * depth.size * tile.width
+            rows.into(results + number * tile.rows * tile.width, weights, number)
 
 
 def lookahead(node: Node) -> Dimension:

@@ -1,4 +1,4 @@
-"""Packs constant int8 weights for `byte_matmul`."""
+"""Packs constant int8 weights for the microkernel of `int16_sums.py`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusewright.ir import Array
-from fusewright.kernels.gemm.microkernel import Tile
+from fusewright.kernels.gemm.tiles import Tile
 
 LARGEST_SUM = 2**15 - 1
 
@@ -72,7 +72,7 @@ def pack_bytes(weights: Array, tile: Tile, runs: Runs) -> Packed | None:
     steps = np.concatenate([needed.sum(-1, keepdims=True), places], -1).reshape(count, -1)
     return Packed(
         np.concatenate([main.reshape(count, -1, width), ending], 1),
-        np.column_stack([LARGEST_SUM**2 // np.maximum(squares, 1), steps]).astype(np.int32),
+        np.column_stack([LARGEST_SUM**2 // np.maximum(squares, 1), steps]).astype(np.int32)[:, None],
     )
 
 

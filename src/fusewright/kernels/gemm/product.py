@@ -1,0 +1,234 @@
+"""The inner loops that matmul, convolution, Winograd, attention and recurrent layers share: rows times a panel.
+
+The left operand is read where it lies, one element at a time. The right one is packed by `tiles.pack`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusewright.codegen.language import (
+    Buffer,
+    Condition,
+    Expression,
+    Variable,
+    below,
+    dot_pairs,
+    dot_quads,
+    flatten,
+    let,
+    lift,
+    local,
+    loop,
+    loops,
+    mark,
+    multiply_add,
+    otherwise,
+    select,
+    unflatten,
+    when,
+)
+from fusewright.ir import Dimension, Shape
+from fusewright.ir.dimensions import at_most, ceil_divide, maximum, minimum, product
+from fusewright.kernels.gemm.inner_product import INNER_PRODUCT, dot_pairs_twice
+from fusewright.kernels.gemm.tiles import Tile, pairing, product_dtype
+from fusewright.machine import CACHE_LINE
+from fusewright.machine.costs import CHAINS, size_hint
+
+LONGEST_SUM, MOST_PARTIAL_SUMS = 384, 64
+"""Floats are summed in blocks of so many terms, and those in groups of so many. At worst each term adds a relative
+error of 2.2e-8, so this keeps a product of any practical depth within 1e-5.
+"""
+
+Addend = Callable[[Dimension, int], Expression]
+"""What to add to the sums of a row, for one vector of the tile."""
+
+
+@dataclass(frozen=True)
+class Depth:
+    """Where a row's elements lie: runs of `length`, `step` apart, one for each index into `runs` with its `strides`."""
+
+    length: Dimension
+    runs: Shape = ()
+    strides: Shape = ()
+    step: Dimension = 1
+
+    @property
+    def size(self) -> Dimension:
+        return self.length * product(self.runs)
+
+
+class Prefetch(NamedTuple):
+    """The panel that comes next, and how many of its elements belong to one step."""
+
+    panel: Buffer
+    width: int
+
+
+@dataclass(frozen=True)
+class Product:
+    """`rows` rows, each found by `locate`, times panels."""
+
+    tile: Tile
+    rows: Dimension
+    locate: Callable[[Dimension], Buffer]
+    depth: Depth
+    target_stride: Dimension | None = None
+    """Between the rows that `into` stores, if not the tile's width."""
+    remainder: int | None = None
+    """A promise that the last tile has this many rows, unless it is full."""
+
+    @property
+    def tiles(self) -> Dimension:
+        return ceil_divide(self.rows, self.tile.rows)
+
+    def height(self, number: Dimension) -> Dimension:
+        full = self.tile.rows
+        return full if self.rows % full == 0 else minimum(full, self.rows - number * full)
+
+    def row_groups(self, number: Dimension) -> Iterator[tuple[Dimension, list[Dimension]]]:
+        """The rows of tile `number` that go through the registers together, with the place of the first in the tile.
+
+        The last row may come twice.
+        """
+        height, first = self.tile.rows, number * self.tile.rows
+        rest = self.rows % height if self.remainder is None else self.remainder
+        with when(is_full := rest == 0 or below(number, self.rows // height)):
+            if is_full is not False:
+                yield 0, [first + row for row in range(height)]
+        with otherwise():
+            if not isinstance(rest, int):
+                size = 2 - height % 2
+                for pair in loop(ceil_divide(self.rows - first, size)):
+                    start = let(first + pair * size, self.rows)
+                    yield pair * size, [start, minimum(start + 1, self.rows - 1)][:size]
+            elif rest and is_full is not True:
+                yield 0, [first + row for row in range(rest)]
+
+    def into(
+        self,
+        target: Buffer,
+        panel: Buffer,
+        number: Dimension,
+        ahead: Prefetch | None = None,
+        addend: Addend | None = None,
+    ) -> None:
+        """Stores tile `number`, and may write a whole tile's worth. The tiles of a panel together fetch `ahead`."""
+        stride = self.tile.width if self.target_stride is None else self.target_stride
+        for place, rows in self.row_groups(number):
+            _Sums(self, rows, panel, number, ahead).store(target + place * stride, stride, addend)
+
+
+class _Sums:
+    """The microkernel proper: a few rows times a panel, in registers."""
+
+    def __init__(
+        self, whole: Product, rows: list[Dimension], panel: Buffer, number: Dimension, ahead: Prefetch | None
+    ) -> None:
+        self.whole, self.numbers, self.number, self.ahead = whole, rows, number, ahead
+        self.tile, self.depth, self.dtype = whole.tile, whole.depth, product_dtype(panel.dtype)
+        self.group, self.words = pairing(panel.dtype), 2 if self.tile.inner_product else 1
+        self.rows, self.panel = [whole.locate(row) for row in rows], panel
+        if self.group > 1:
+            self.rows, self.panel = [row.view(self.dtype) for row in self.rows], panel.view(self.dtype)
+        self.length = self.depth.length // (self.group * self.words)
+        self.cells = [(row, vector) for row in range(len(rows)) for vector in range(self.tile.vectors)]
+        # Few rows would wait for their own sums, so alternate steps go to separate sets of them.
+        self.ways = max(min(CHAINS // len(self.cells), size_hint(self.length) // 4), 1) if self.tile.lanes > 1 else 1
+        self.unrolled = self.length if isinstance(self.length, int) and 0 < self.length <= 6 else max(self.ways, 2)
+
+    def store(self, target: Buffer, stride: Dimension, addend: Addend | None) -> None:
+        places = [target + row * stride + vector * self.tile.lanes for row, vector in self.cells]
+        if self.dtype.kind != "f" or at_most(self.depth.size, LONGEST_SUM * self.ways):
+            sums = self._sum(loops(self.depth.runs), 0, self.length // self.unrolled, True)
+            for place, total, (row, vector) in zip(places, sums, self.cells, strict=True):
+                place.store(0, total + addend(self.numbers[row], vector) if addend else total)
+            return
+        for place, (row, vector) in zip(places, self.cells, strict=True):
+            place.store(0, addend(self.numbers[row], vector) if addend else 0, self.tile.lanes)
+        for sums in self._partial_sums(target, stride):
+            for place, total in zip(places, sums, strict=True):
+                place.store(0, place.load(0, self.tile.lanes) + total)
+
+    def _partial_sums(self, target: Buffer, stride: Dimension) -> Iterator[list[Expression]]:
+        """A loop over blocks of the depth: several short runs, or a piece of a long one."""
+        longest, runs, passes = LONGEST_SUM * self.ways, product(self.depth.runs), self.length // self.unrolled
+        together = let(minimum(maximum(longest // maximum(self.length, 1), 1), maximum(runs, 1)))
+        pieces = let(maximum(ceil_divide(self.length, longest), 1))
+        size = let(ceil_divide(passes, pieces))
+        for block in self._blocks(ceil_divide(runs, together) * pieces, target, stride):
+            first, piece = let(block // pieces) * together, let(block % pieces, pieces)
+            count = together if runs % together == 0 else minimum(together, runs - first)
+            chosen = (unflatten(let(first + run, runs), self.depth.runs) for run in loop(count))
+            length = size if size * pieces == passes else minimum(size, passes - piece * size)
+            yield self._sum(chosen, piece * size, length, below(piece, 1))
+
+    def _blocks(self, count: Dimension, target: Buffer, stride: Dimension) -> Iterator[Dimension]:
+        """`loop(count)`, which after each group of partial sums sets the target's aside and starts them afresh."""
+        if at_most(count, MOST_PARTIAL_SUMS):
+            yield from loop(count)
+            return
+        lanes, groups = self.tile.lanes, ceil_divide(count, MOST_PARTIAL_SUMS)
+        saved = local(self.dtype, len(self.cells) * lanes)
+        for group in loop(groups):
+            for block in loop(minimum(MOST_PARTIAL_SUMS, count - group * MOST_PARTIAL_SUMS)):
+                yield let(group * MOST_PARTIAL_SUMS + block, count)
+            with when(below(1, groups), rarely=True):
+                for row, vector in loops((len(self.rows), self.tile.vectors)):
+                    fresh, old = target + row * stride + vector * lanes, saved + row * self.tile.width + vector * lanes
+                    total = Variable(fresh.load(0, lanes))
+                    with when(below(0, group)):
+                        total.value += old.load(0, lanes)
+                    old.store(0, total.value)
+                    fresh.store(0, select(below(group, groups - 1), 0, total.value), lanes)
+
+    def _sum(
+        self, runs: Iterable[Shape], first: Dimension, passes: Dimension, with_rest: Condition
+    ) -> list[Expression]:
+        """Over so many `passes` of the unrolled loop from the `first`, in each run, and perhaps the steps left over."""
+        totals = [{cell: Variable(0, self.dtype, self.tile.lanes) for cell in self.cells} for _ in range(self.ways)]
+        if self.tile.inner_product:
+            mark(INNER_PRODUCT)
+        for run in runs:
+            offset = sum(position * stride for position, stride in zip(run, self.depth.strides, strict=True))
+            left, right = offset // (self.group * self.words), flatten(run, self.depth.runs) * self.length
+            for turn in loop(passes):
+                start = (first + turn) * self.unrolled
+                self._prefetch((right + start) * self.words, self.unrolled * self.words)
+                for step in range(self.unrolled):
+                    self._step(totals[step % self.ways], left + (start + step) * self.depth.step, right + start + step)
+            with when((rest := self.length % self.unrolled) != 0 and with_rest):
+                for extra in loop(rest):
+                    position = self.length - rest + extra
+                    self._step(totals[0], left + position * self.depth.step, right + position)
+        return [sum((way[cell].value for way in totals[1:]), totals[0][cell].value) for cell in self.cells]
+
+    def _step(self, totals: dict[tuple[int, int], Variable], left: Dimension, right: Dimension) -> None:
+        """Loads come just before their first use, so that the fewest registers are alive."""
+        tile, words = self.tile, range(self.words)
+        scalars: dict[int, list[Expression]] = {}
+        vectors: dict[int, list[Expression]] = {}
+        combine = {1: multiply_add, 2: dot_pairs, 4: dot_quads}[self.group]
+        for row, vector in (
+            self.cells if len(self.rows) >= tile.vectors else sorted(self.cells, key=lambda cell: cell[1])
+        ):
+            if vector not in vectors:
+                lines = (right * self.words + word for word in words)
+                vectors[vector] = [
+                    self.panel.load(line * tile.width + vector * tile.lanes, tile.lanes) for line in lines
+                ]
+            if row not in scalars:
+                scalars[row] = [lift(self.rows[row].load(left * self.words + word), lanes=tile.lanes) for word in words]
+            total, a, b = totals[row, vector], scalars[row], vectors[vector]
+            total.value = dot_pairs_twice(a, b, total.value) if tile.inner_product else combine(a[0], b[0], total.value)
+
+    def _prefetch(self, position: Dimension, steps: int) -> None:
+        """Spreads the next panel's fetch evenly over this panel's arithmetic."""
+        if self.ahead is None:
+            return
+        (panel, width), size = self.ahead, self.depth.size // self.group
+        pace, line = let(ceil_divide(width, self.whole.tiles)), CACHE_LINE // panel.dtype.itemsize
+        for part in range(-(-steps * size_hint(pace, width // 2) // line)):
+            panel.prefetch((self.number * size + position) * pace + part * line)

@@ -1,0 +1,100 @@
+"""The cost model: the constants by which lowering and kernels choose algorithms, tiles and splits.
+
+Costs are in cycles of one core. No constant here changes whether a result is right. Each says where it comes from:
+the processor's design, or timing the benchmark's models on two Zen 3 cores ("tuned").
+"""
+
+from __future__ import annotations
+
+import math
+
+from fusewright.ir import Dimension, Shape
+from fusewright.ir.dimensions import ceil_divide, maximum, minimum
+
+# Sizes that stand in for open ones, where a choice must be made before the run. They are those of common models.
+USUAL_BATCH, USUAL_CHANNELS, USUAL_SIDE, USUAL_LENGTH = 1, 64, 48, 256
+"""A side is an axis of an image. A length is any other axis: of a signal, a matrix or a sequence."""
+
+# The arithmetic units.
+CHAINS = 8
+"""The independent multiply-adds that keep a core busy: it has two units, each with a latency of four cycles."""
+LOAD_COST = 0.3
+"""Of a load in a microkernel's inner loop, against a multiply-add. Tuned."""
+FLOAT_PACE, QUAD_PACE, FUSED_PAIR_PACE = 0.5, 0.125, 0.25
+"""The cycles that a vector of sums takes for one element of the depth, at two instructions a cycle: for float32, for
+bytes with VNNI, and for int16 with VNNI.
+"""
+PAIR_PACE, PORTABLE_PAIR_PACE = 0.31, 1.0
+"""The same for int16 on other x86 (measured in a bare loop), and elsewhere (four instructions for a pair)."""
+
+# Memory.
+MEMORY_BYTES_PER_CYCLE = 6
+"""What one core can stream: about 17 GB/s was measured. Weights come from memory, as a model's seldom fit the cache."""
+PREFETCH_BYTES = 2048
+"""How far ahead to fetch a stream of compressed weights. Tuned."""
+
+# Sharing work among threads. All are tuned.
+NEAR_CYCLES, FAR_CYCLES = 3000, 30_000
+"""Below this much work, handing a part to another core costs more than it saves: with a shared cache, and without."""
+STAYING_CYCLES = 12_000
+"""The same without a shared cache, for work whose data would move between cores only if it were not shared."""
+TASK_CYCLES = 40_000
+"""Tasks of about this length are cheap to hand out, and let an idle thread relieve a slow one."""
+ROWS_IN_A_BAND = 4
+"""With fewer rows of an image for each thread, much of what a window reads belongs to another thread."""
+ROWS_FOR_A_WEIGHT_BYTE = 24
+"""With so many rows of a product for each byte of a weight, a thread hardly notices reading all the weights."""
+MOST_REPEATED_TRANSFORMS = 4
+"""Up to so many threads each transform the same Winograd patches, which beats passing them between caches."""
+RECURRENT_UNITS = 32
+"""The fewest units of a recurrent layer that a thread takes."""
+SMALLEST_SHARED_REDUCTION, REDUCTION_PARTS = 1 << 15, 16
+"""A reduction of so many elements along its outermost axis is cut into at most so many parts."""
+
+# Epilogues and loop shapes. All are tuned.
+LONG_EPILOGUE, INTERLEAVED_REGISTERS = 6, 8
+"""An epilogue of so many ops waits for its own results, unless it takes so many registers at a time."""
+SHORT_ROW, TRANSPOSE_BLOCK = 64, 64
+"""Below this many elements a row does not pay for finding its index. A transpose goes by blocks of this side."""
+LONGEST_UNROLLED_WINDOW, KEY_BLOCK = 7, 96
+"""The taps of a depthwise window that are unrolled, and the keys that attention takes at a time."""
+
+# When a variant pays. All are tuned.
+WINOGRAD_SHARE = 0.9
+"""Winograd's estimate must be below this share of the direct form's, as it also takes more memory and code."""
+INPUT_TRANSFORM, OUTPUT_TRANSFORM, PHASE_COPY = 4, 3, 8
+"""Winograd's cycles for one vector: to transform it along an axis, to transform it back, and to sort it by phase."""
+FEW_ROWS = 2
+"""Up to here, decoding compressed weights again for each row costs less than unpacking them once."""
+FEWEST_FOR_CORRECTIONS = 32
+"""The depth and columns that pay for the norms of 16-bit sums, or for the corrections of the inner-product trick."""
+MOST_PADDING = 0.2
+"""Past this share of padding along the depth, 16-bit sums gain nothing over 32-bit ones."""
+MOST_OVERLAP = 2.5
+"""How many windows may read a pixel, on average, if im2col is to copy each window into a row."""
+
+
+def size_hint(size: Dimension, usual: int = USUAL_LENGTH) -> int:
+    """A size for choosing tiles and algorithms. The code is right for any size."""
+    return size if isinstance(size, int) else usual
+
+
+def image_hint(shape: Shape) -> tuple[int, ...]:
+    """`size_hint` for [batch, *space, channels]."""
+    space = (size_hint(size, USUAL_SIDE if len(shape) > 3 else USUAL_LENGTH) for size in shape[1:-1])
+    return size_hint(shape[0], USUAL_BATCH), *space, size_hint(shape[-1], USUAL_CHANNELS)
+
+
+def gemm_cycles(lanes: int, rows: Dimension, steps: Dimension, columns: Dimension) -> Dimension:
+    """For sharing: two multiply-adds a cycle, plus reading the weights and writing the results."""
+    return ((rows + 2) * steps // 2 + 4 * rows) * ceil_divide(columns, lanes)
+
+
+def streamed_gemm_cycles(
+    lanes: int, rows: Dimension, depth: int, columns: int, pace: float, itemsize: int
+) -> Dimension:
+    """For comparing algorithms: arithmetic and the weights' way from memory, which overlap by about three quarters."""
+    vectors = math.ceil(columns / lanes)
+    computing = rows * math.ceil((depth * pace + 1) * vectors)
+    streaming = depth * vectors * lanes * itemsize // MEMORY_BYTES_PER_CYCLE
+    return maximum(computing, streaming) + minimum(computing, streaming) // 4
