@@ -38,7 +38,7 @@ LARGEST_ERROR = 2.0**64
 LEAST_WEIGHT = 2.0**-40
 """Of a channel in the error, so that a huge value still counts where its weights are zero."""
 SPREAD = 4
-"""A filter may weigh a channel so many times more or less than filters do on average, before the guard allows for it."""
+"""A filter may weigh a channel so many times more or less than the average filter before the guard allows for it."""
 
 
 def channel_weights(sizes: Array) -> Array:

@@ -1,0 +1,82 @@
+"""Examples of the variants of products, convolutions, attention and reductions."""
+
+import numpy as np
+from machines import integers
+from support import normal
+from variant_examples import example
+
+from fusewright import ops
+
+
+def convolution(shape, filters, **placement):
+    return lambda x: ops.conv(x, normal(*filters), **placement), normal(*shape)
+
+
+def integer_convolution(shape, filters, **placement):
+    x, weights = ((normal(*sizes) * 12).astype(np.int8) for sizes in (shape, filters))
+    return lambda x: ops.integer_conv(x, weights, np.array(3, np.int8), **placement), x
+
+
+def integer_product():
+    weights = (normal(128, 45) * 12).astype(np.int8)
+    return lambda x: ops.integer_matmul(x, weights, np.array(3, np.int8)), (normal(13, 128) * 12).astype(np.int8)
+
+
+example("int8_quads")(integer_product)
+example("int16_sums")(integer_product)
+example("int16_inner_product")(integer_product)
+example("im2col", "int16_sums")(lambda: integer_convolution((2, 13, 9, 8), (20, 13, 3, 3), strides=2, low=1))
+example("integer_winograd")(lambda: integer_convolution((2, 14, 9, 11), (20, 14, 3, 3), low=1))
+example("depthwise_bytes_as_floats")(lambda: integer_convolution((1, 19, 9, 8), (19, 1, 3, 3), groups=19, low=1))
+example("winograd_direct_patch", "winograd")(lambda: convolution((2, 21, 9, 11), (20, 21, 3, 3), low=1))
+example("winograd")(lambda: convolution((2, 40, 13, 11), (21, 40, 3, 3), low=1, high=1))
+example("winograd_segments", "winograd")(lambda: convolution((2, 40, 50), (21, 40, 7), low=3, high=3))
+example("winograd_phases", "winograd")(lambda: convolution((1, 24, 21, 18), (21, 24, 5, 4), strides=2, low=1, high=1))
+example("winograd_shared_transform", "winograd")(lambda: convolution((1, 64, 8, 8), (130, 64, 3, 3), low=1, high=1))
+
+
+@example("rows_from_codes")
+def packed_weights():
+    weights, scales = integers(np.uint8, 45, 3, 16), normal(45, 3)
+    return lambda x: ops.packed_matmul(x, weights, scales), normal(9, 96)
+
+
+@example("16_bit_weights")
+@example("16_bit_weights", "rows_from_codes")
+def bfloat16_weights():
+    weights = (normal(96, 45).view(np.uint32) & 0xFFFF0000).view(np.float32)
+    return lambda x: x @ weights, normal(9, 96)
+
+
+@example("matmul_as_reduction")
+def two_operands():
+    return ops.matmul, normal(5, 70), normal(70, 19)
+
+
+@example("interleaved_epilogue")
+def dense_layer():
+    return lambda x: ops.tanh(x @ normal(20, 24) + normal(24)), normal(47, 20)
+
+
+@example("fused_bands")
+def pooled_convolution():
+    return lambda x: ops.max_pool(ops.conv(x, normal(11, 3, 3, 3)), window=3, strides=2), normal(2, 3, 24, 15)
+
+
+@example("few_queries")
+def attention():
+    return lambda *operands: ops.attention(*operands, scale=0.3), normal(1, 4, 3, 12), *normal(2, 1, 2, 150, 12)
+
+
+@example("two_stage_reduction")
+def column_sums():
+    return lambda x: ops.reduce_sum(x, axes=0), normal(60, 37)
+
+
+@example("nhwc_group_norm")
+def group_norm():
+    def layers(x):
+        image = ops.reshape(ops.conv(x, normal(12, 3, 1, 1)), shape=(2, 4, -1))
+        return ops.layer_norm(image, axes=2)
+
+    return layers, normal(2, 3, 7, 9)
