@@ -38,7 +38,9 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> PreparedModel:
-        return PreparedModel(api.compile(model, **{"target": device.lower().partition(":")[0], **options}))
+        return PreparedModel(
+            api.compile(model, **{"target": device.lower().partition(":")[0], "state": False, **options})
+        )
 
     @classmethod
     def run_node(

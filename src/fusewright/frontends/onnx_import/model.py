@@ -146,11 +146,6 @@ def _metadata(model: onnx.ModelProto) -> dict[str, object]:
         "graph_doc_string": model.graph.doc_string,
         "input_order": tuple(port.name for port in model.graph.input),
         "metadata_props": {entry.key: entry.value for entry in model.metadata_props},
-        "output_shapes": {
-            port.name: tuple(map(_declared, port.type.tensor_type.shape.dim))
-            for port in model.graph.output
-            if port.type.tensor_type.HasField("shape")
-        },
         "declared_shapes": {
             port.name: tuple(
                 _declared(size) if size.HasField("dim_value") else size.dim_param or None for size in sizes.dim

@@ -1,0 +1,1 @@
+"""On `sys.path`, this folder stands for an installed ONNX Runtime. `fusewright exec` puts it first."""
