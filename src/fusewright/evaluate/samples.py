@@ -84,8 +84,12 @@ def _usual_sizes(graph: Graph) -> Sizes:
     named_batch = any("batch" in symbol.name.lower() for symbol in graph.input_symbols)
     for value in graph.inputs:
         shape = value.shape if isinstance(value.type, TensorType) else ()
+        stored = graph.metadata.get("stored_shapes", {}).get(value.name) or ()
         for axis, symbol in enumerate(map(as_symbol, shape)):
-            if symbol:
+            # TFLite stores a size for each open axis, but a side of 1 says nothing.
+            if symbol and len(stored) == len(shape) and (axis == 0 or stored[axis] > 1):
+                sizes.setdefault(symbol, stored[axis])
+            elif symbol:
                 is_batch = "batch" in symbol.name.lower() if named_batch else axis == 0 and len(shape) > 1
                 is_image = len(shape) == 4 and value.dtype.kind in "fu"
                 sizes.setdefault(symbol, 1 if is_batch else USUAL_IMAGE_SIDE if is_image else USUAL_LENGTH)

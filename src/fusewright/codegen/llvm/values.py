@@ -5,7 +5,6 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -34,7 +33,8 @@ INTRINSICS = {
     "multiply_add": "fmuladd", "fused_multiply_add": "fma", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil",
     "round": "rint", "absolute": "fabs",
 }  # fmt: skip
-# By the number of 32-bit lanes and a feature of the machine.
+Intrinsics = dict[tuple[int, str], str]
+"""By the number of 32-bit lanes and a feature of the machine."""
 PAIR_PRODUCTS = {
     (4, "sse2"): "x86.sse2.pmadd.wd",
     (8, "avx2"): "x86.avx2.pmadd.wd",
@@ -50,6 +50,7 @@ QUAD_PRODUCTS = {
     (8, "avxvnni"): "x86.avx512.vpdpbusd.256",
     (16, "avx512vnni"): "x86.avx512.vpdpbusd.512",
 }
+SIGNED_QUAD_PRODUCTS = {(4, "dotprod"): "aarch64.neon.sdot.v4i32.v16i8"}
 BYTE_SHUFFLES = {(32, "avx2"): "x86.avx2.pshuf.b", (64, "avx512bw"): "x86.avx512.pshuf.b.512"}
 """By the number of bytes."""
 
@@ -61,12 +62,16 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
+def _half_type(lanes: int) -> str:
+    return "half" if lanes == 1 else f"<{lanes} x half>"
+
+
 def suffix(dtype: DType, lanes: int) -> str:
     """How an intrinsic's name says a type."""
     return f"v{lanes}" * (lanes > 1) + "if"[dtype.kind == "f"] + str(dtype.itemsize * 8)
 
 
-def literal(value: Any, dtype: DType, lanes: int = 1) -> str:
+def literal(value: object, dtype: DType, lanes: int = 1) -> str:
     if isinstance(value, tuple):
         return "<" + ", ".join(f"{type_name(dtype)} {literal(item, dtype)}" for item in value) + ">"
     if lanes > 1:
@@ -128,7 +133,8 @@ class ValuePrinter:
         if item.opcode in INTRINSICS:
             callee = f"llvm.{INTRINSICS[item.opcode]}.{suffix(item.dtype, item.lanes)}"
             return self.call(type_name(item.dtype, item.lanes), callee, *map(self.typed, item.operands))
-        return getattr(self, f"print_{item.opcode}")(item, *item.operands)
+        name: str = getattr(self, f"print_{item.opcode}")(item, *item.operands)
+        return name
 
     def print_negate(self, item: Instruction, x: Instruction) -> str:
         return self.assign(f"fneg {self.typed(x)}")
@@ -150,6 +156,16 @@ class ValuePrinter:
         else:
             return self.name(x)
         return self.assign(f"{spelling} {self.typed(x)} to {type_name(new, item.lanes)}")
+
+    def print_from_half(self, item: Instruction, bits: Instruction) -> str:
+        half = _half_type(item.lanes)
+        value = self.assign(f"bitcast {self.typed(bits)} to {half}")
+        return self.assign(f"fpext {half} {value} to {type_name(item.dtype, item.lanes)}")
+
+    def print_to_half(self, item: Instruction, x: Instruction) -> str:
+        half = _half_type(item.lanes)
+        value = self.assign(f"fptrunc {self.typed(x)} to {half}")
+        return self.assign(f"bitcast {half} {value} to {type_name(item.dtype, item.lanes)}")
 
     def print_bitcast(self, item: Instruction, x: Instruction) -> str:
         return self.assign(f"bitcast {self.typed(x)} to {type_name(item.dtype, item.lanes)}")
@@ -186,11 +202,18 @@ class ValuePrinter:
             sums = self.summed_products(item, a, b, 16, "sext")
         return self.accumulate(addend, sums)
 
-    def print_dot_quads(self, item: Instruction, a: Instruction, b: Instruction, addend: Instruction) -> str:
-        if callee := self.intrinsic(QUAD_PRODUCTS, a.lanes):
-            operands = self.typed(addend), self.parts(a, 8), self.parts(b, 8)
-            return self.call(type_name(item.dtype, item.lanes), callee, *operands)
-        return self.assign(f"add {self.typed(addend)}, {self.summed_products(item, a, b, 8, 'zext')}")
+    def print_dot_quads(self, item: Instruction, *operands: Instruction) -> str:
+        return self.quad_products(QUAD_PRODUCTS, "zext", item, *operands)
+
+    def print_dot_signed_quads(self, item: Instruction, *operands: Instruction) -> str:
+        return self.quad_products(SIGNED_QUAD_PRODUCTS, "sext", item, *operands)
+
+    def quad_products(self, table: Intrinsics, extend_a: str, item: Instruction, *operands: Instruction) -> str:
+        a, b, addend = operands
+        if callee := self.intrinsic(table, a.lanes):
+            arguments = self.typed(addend), self.parts(a, 8), self.parts(b, 8)
+            return self.call(type_name(item.dtype, item.lanes), callee, *arguments)
+        return self.assign(f"add {self.typed(addend)}, {self.summed_products(item, a, b, 8, extend_a)}")
 
     def print_dot_byte_pairs(self, item: Instruction, a: Instruction, b: Instruction, addend: Instruction) -> str:
         if callee := self.intrinsic(BYTE_PAIR_PRODUCTS, a.lanes):
@@ -211,7 +234,7 @@ class ValuePrinter:
             return result
         return self.assign(f'call {kind} asm "", "=v,0"({kind} {result})')
 
-    def intrinsic(self, table: dict[tuple[int, str], str], lanes: int) -> str | None:
+    def intrinsic(self, table: Intrinsics, lanes: int) -> str | None:
         names = (name for (count, feature), name in table.items() if count == lanes and self.machine.has(feature))
         return next((f"llvm.{name}" for name in names), None)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from fusewright.errors import Error
 from fusewright.ir import Graph
@@ -10,6 +12,22 @@ from fusewright.machine import host
 from fusewright.machine.presets import named_processor
 from fusewright.targets.cpu import cache
 from fusewright.targets.model import Model, Options
+
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A compile makes millions of small objects. At its usual pace, Python's collector takes a sixth of the time."""
+    youngest, *older = gc.get_threshold()
+    is_ours = 0 < youngest < OBJECTS_BETWEEN_COLLECTIONS
+    try:
+        if is_ours:
+            gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS, *older)
+        yield
+    finally:
+        if is_ours:
+            gc.set_threshold(youngest, *older)
 
 
 def compile_source(source: object, settings: object, make_graph: Callable[[], Graph], options: Options) -> Model:
@@ -19,15 +37,15 @@ def compile_source(source: object, settings: object, make_graph: Callable[[], Gr
     """
     if options.precision != "float32":
         raise Error(f"the cpu target has no precision {options.precision!r}; it computes in the model's own")
-    machine = host()
+    machine = host() if options.cpu in (None, "native") else named_processor(str(options.cpu), host().triple)
     settings = settings, options.strict, options.optimize, sorted(map(str, options.skip))
-    machine = named_processor(options.cpu, machine.triple) if options.cpu not in (None, "native") else machine
     entry = cache.entry_for(source, settings, machine, options)
     if entry and (found := entry.read()):
         return found
     from fusewright.targets.cpu.building import build  # A cache hit does not wait for the compiler's imports.
 
-    model = build(make_graph, machine, options, cache_parts=entry is None)
+    with _collecting_seldom():
+        model = build(make_graph, machine, options, cache_parts=entry is None)
     if entry:
         entry.write(model)
     return model

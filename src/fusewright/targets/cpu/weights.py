@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 import numpy as np
 
 from fusewright.ir import Array
 from fusewright.lower.program import padded
-from fusewright.machine import CACHE_LINE
+from fusewright.machine import CACHE_LINE, available_cores
 
 WORTH_COLLECTING_BYTES = 64 << 20
+SMALLEST_SHARED_COPY = 1 << 20
+MOST_COPYING_THREADS = 8
 
 
 class Weights:
@@ -40,5 +43,13 @@ class Weights:
             yield offset, np.asarray(array)
 
     def move_into(self, block: Array) -> None:
-        for offset, array in self.drain():
-            np.copyto(block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape), array)
+        """Threads share each large copy, since most reorder their elements and all touch new pages."""
+        workers = min(available_cores(), MOST_COPYING_THREADS)
+        with ThreadPoolExecutor(workers) as executor:
+            for offset, array in self.drain():
+                place = block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)
+                if array.nbytes < SMALLEST_SHARED_COPY:
+                    np.copyto(place, array)
+                    continue
+                axis = next((axis for axis, size in enumerate(array.shape) if size >= workers), 0)
+                list(executor.map(np.copyto, *(np.array_split(item, workers, axis) for item in (place, array))))
