@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 from support import normal
+from tool_models import decoder
 
 import fusewright as fw
 from fusewright import ops
@@ -33,6 +34,17 @@ def test_weights_come_from_where_the_whole_models_fit():
     for layer in range(10):
         y = ops.tanh(y @ (normal(64, 64) + layer))
     assert {kernel.limit for kernel in profile(fw.Graph([x], y), repeats=1).kernels} == {"memory"}
+
+
+def test_a_decoders_step_is_profiled_as_sessions_run_it():
+    result = profile(decoder(1), state="auto", repeats=1)
+    assert result.inputs.types["attention_mask"] == "float32[1, 17]"
+    assert "float32[1, 2, 17, 4]" not in [type for kernel in result.kernels for type in kernel.outputs]
+
+
+def test_state_that_a_feed_leaves_out_starts_empty():
+    feed = {"x0": normal(1, 3, 8), "attention_mask": normal(1, 3)}
+    assert profile(decoder(1), feed, state="auto", repeats=1).inputs.types["past_0_key"] == "float32[1, 2, 0, 4]"
 
 
 def test_a_loops_kernels_count_every_pass():

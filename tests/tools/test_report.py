@@ -243,7 +243,7 @@ def test_a_decoders_layers_are_folded(opened):
     assert page.locator("tbody tr").count() < 40
     tab(page, "Graphs")
     for name in ("Source", "Optimised", "Kernels"):
-        assert re.match("(29|30) × block", pane(page, name).locator(".box.group").text_content())
+        assert re.match("(29|30) × block", pane(page, name).locator(".box.group").first.text_content())
         assert pane(page, name).locator(".box").count() < 40
     page.fill("#search", "Softmax_p17")
     page.press("#search", "Enter")

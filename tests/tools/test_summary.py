@@ -1,5 +1,6 @@
 import numpy as np
 from support import normal
+from tflite_models import Builder
 from tool_models import cnn, embedder, parsed, with_branch, with_unknown_op
 
 import fusewright as fw
@@ -60,6 +61,14 @@ def test_nodes_are_counted_and_named_as_the_file_has_them():
     assert summary.op_counts == {"Constant": 1, "Gemm": 1, "Reshape": 1}
     assert [row.ops for row in summary.nodes] == [["Gemm"], ["Reshape"]]
     assert summarise(with_branch()).op_counts == {"If": 1, "MatMul": 2, "Tanh": 1, "Neg": 1}
+
+
+def test_a_tflite_file_has_its_own_names_for_ops(tmp_path):
+    model = Builder(np.int8)
+    x, weights = model.input(2, 16), model.weights(8, 16)
+    model.add("FULLY_CONNECTED", [x, weights, model.bias(8, x, weights)], model.tensor([2, 8]), "FullyConnected")
+    summary = summarise(model.save(tmp_path))
+    assert summary.op_counts == {"FULLY_CONNECTED": 1} and [row.ops for row in summary.nodes] == [["FULLY_CONNECTED"]]
 
 
 def test_long_formulas_and_unnamed_sizes_get_short_names():

@@ -26,8 +26,8 @@ from fusewright.tools import engines as worker
 from fusewright.tools import stages, units
 from fusewright.tools.agreement import TOLERANCE, magnified_rounding, relative_error, tolerated, within_precision
 from fusewright.tools.files import PathLike
-from fusewright.tools.inputs import Feed, InputsUsed, inputs_for
-from fusewright.tools.steps import steps_for
+from fusewright.tools.inputs import Feed, InputsUsed, inputs_for, random_first_step
+from fusewright.tools.stateful import steps_for
 
 OURS = "fusewright"
 SETTLING_SECONDS = 0.1
@@ -93,7 +93,8 @@ def bench(
         raise Error(f"cannot time {rounds} rounds of {seconds} seconds and {steps} steps")
     graph = stages.loaded(path, options)
     if has_state := bool(state_pairs(graph)):
-        feeds, fed_back, results = steps_for(graph, feed, steps, seed)
+        first = random_first_step(graph, seed) if feed is None else {name: np.asarray(feed[name]) for name in feed}
+        feeds, fed_back, results = steps_for(graph, first, steps)
         used = InputsUsed.of(feeds[0], feed is None)
     else:
         arrays, used = inputs_for(graph, feed, seed)

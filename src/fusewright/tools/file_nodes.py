@@ -31,11 +31,7 @@ def file_nodes(source: object, signature: str | None = None) -> list[FileNode]:
         source = Path(source)
         if frontend := READERS.get(source.suffix.lower()):
             reader = importlib.import_module(f"fusewright.frontends.{frontend}")
-            return (
-                [FileNode(*node) for node in reader.list_nodes(source, *filter(None, [signature]))]
-                if hasattr(reader, "list_nodes")
-                else []
-            )
+            return [FileNode(*node) for node in reader.list_nodes(source, *filter(None, [signature]))]
     import onnx
 
     from fusewright.frontends.onnx_import.files import parse

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusewright.evaluate import prepare_inputs
-from fusewright.evaluate.samples import sample_inputs
-from fusewright.ir import STRING, Array, Graph, TensorType
+from fusewright.evaluate.samples import sample_inputs, sample_sizes
+from fusewright.ir import STRING, Array, Graph, Symbol, TensorType, specialise
 from fusewright.ir.state import state_pairs
 from fusewright.tools import units
+from fusewright.tools.stateful import callers_part, decoding_sizes, session_arguments
 
 Feed = Mapping[str, object]
 MOST_LISTED = 8
+USUAL_PAST = 16
+"""The positions in a made-up cache."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,31 @@ def array_type(array: Array) -> str:
     return str(TensorType(STRING if array.dtype.kind in "OUST" else array.dtype, array.shape))
 
 
+def sizes_for(graph: Graph, feed: Feed | None) -> Mapping[Symbol, int]:
+    """The open sizes that `feed` has, or else those of the random inputs."""
+    if feed is None:
+        return decoding_sizes(graph, USUAL_PAST) or sample_sizes(graph)
+    return prepare_inputs(graph, _with_state(graph, feed))[1]
+
+
+def _random_feed(graph: Graph, seed: int, past: int) -> dict[str, Array]:
+    sizes = decoding_sizes(graph, past)
+    return sample_inputs(specialise(graph, sizes) if sizes else graph, seed)
+
+
+def random_first_step(graph: Graph, seed: int) -> dict[str, Array]:
+    """Random inputs for a compiled model's first call."""
+    return callers_part(graph, _random_feed(graph, seed, past=0))
+
+
+def _with_state(graph: Graph, feed: Feed) -> Feed:
+    """State that `feed` leaves out has its initial value."""
+    return session_arguments(graph, feed, in_place=False)[1] if state_pairs(graph).keys() - feed.keys() else feed
+
+
 def inputs_for(graph: Graph, feed: Feed | None, seed: int = 0) -> tuple[dict[str, Array], InputsUsed]:
     """The checked arrays of `feed`, or else random ones."""
-    given = sample_inputs(graph, seed) if feed is None else feed
+    given = _random_feed(graph, seed, USUAL_PAST) if feed is None else _with_state(graph, feed)
     pairs = zip(graph.inputs, prepare_inputs(graph, given)[0], strict=True)
     arrays = {value.name: array for value, array in pairs if value.name in given}
     state = state_pairs(graph)

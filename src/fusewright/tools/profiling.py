@@ -16,6 +16,7 @@ from fusewright.tools.files import PathLike, write_text
 from fusewright.tools.inputs import Feed, InputsUsed, inputs_for
 from fusewright.tools.labels import labelled
 from fusewright.tools.size_names import type_in_numbers
+from fusewright.tools.stateful import session_arguments
 
 if TYPE_CHECKING:
     from fusewright.lower import Step
@@ -87,8 +88,9 @@ def profile(
         raise Error(f"cannot time {repeats} runs")
     graph, threads = labelled(stages.loaded(source, options)), options.get("threads")
     feed, used = inputs_for(graph, feed, seed)
+    graph, feed = session_arguments(stages.optimised(graph, options), feed, in_place=True)
     sizes, skip = prepare_inputs(graph, feed)[1], frozenset(options.get("skip", ()))
-    times = cpu.profile(stages.optimised(graph, options), feed, threads=threads, skip=skip, repeats=repeats)
+    times = cpu.profile(graph, feed, threads=threads, skip=skip, repeats=repeats)
     peaks, kernels = measure_peaks(threads), list[KernelTime]()
     all_weights = sum(_weight_bytes(step, sizes) for step, _, _, calls in times if calls)
     variants = stages.variants(step for step, *_ in times)

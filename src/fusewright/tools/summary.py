@@ -8,14 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Unpack
 
 from fusewright import ops
-from fusewright.evaluate import prepare_inputs
-from fusewright.evaluate.samples import sample_sizes
 from fusewright.ir import Graph, Node, OpaqueType, Symbol, Value, subgraphs
 from fusewright.ir.state import state_pairs
 from fusewright.tools import stages, units
 from fusewright.tools.costs import bytes_moved, bytes_of, evaluated, operations
 from fusewright.tools.file_nodes import FileNode, file_nodes, op_names
-from fusewright.tools.inputs import Feed
+from fusewright.tools.inputs import Feed, sizes_for
 from fusewright.tools.size_names import SizeNames, type_in_numbers
 from fusewright.transforms.extract import varying_values
 
@@ -78,10 +76,6 @@ def summarise(source: object, *, feed: Feed | None = None, **options: Unpack[sta
     return summarise_graph(
         graph, file_nodes(source, options.get("signature")), sizes_for(graph, feed), SizeNames(graph)
     )
-
-
-def sizes_for(graph: Graph, feed: Feed | None) -> Mapping[Symbol, int]:
-    return sample_sizes(graph) if feed is None else prepare_inputs(graph, feed)[1]
 
 
 def summarise_graph(

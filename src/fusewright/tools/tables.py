@@ -56,13 +56,12 @@ class Table:
         ]
 
     def group(self, name: str, lines: list[Line], folded: bool = False) -> Line:
-        """A line that heads these, with their sums."""
-        cells: list[Cell] = [
-            sum(cell for line in lines if isinstance(cell := line.cells[place], (int, float))) or None
-            if column.adds_up
-            else None
-            for place, column in enumerate(self.columns)
-        ]
+        """A line that heads these, with their sums and with the texts that they all share."""
+        cells: list[Cell] = []
+        for column, below in zip(self.columns, zip(*(line.cells for line in lines), strict=True), strict=True):
+            total = sum(cell for cell in below if isinstance(cell, (int, float)))
+            is_shared = folded and not column.format and len(set(below)) == 1
+            cells.append(total or None if column.adds_up else below[0] if is_shared else None)
         cells[self.tree] = name
         return Line(cells, children=lines, folded=folded)
 

@@ -62,11 +62,13 @@ def emit_c(
     rows = [
         [f"{role} {number}", port.name, f"{port.dtype.name}{list(port.shape)}", str(port.offset)]
         + (["", ""] if port.scale is None else [f"{port.scale:.8g}", str(port.zero_point)])
-        for role, ports in (("input", emitted.inputs), ("output", emitted.outputs))
+        for role, ports in (("input", emitted.inputs), ("output", emitted.outputs), ("state", emitted.state))
         for number, port in enumerate(ports)
     ]
     print_rows(["", "name", "type", "offset", "scale", "zero point"], rows, ["offset", "scale", "zero point"])
     say(f"\nRAM:   {emitted.arena_bytes:,} bytes of arena, which holds the inputs, the outputs and all scratch memory")
     code = -(-emitted.estimated_code_bytes // 1000) * 1000
     say(f"Flash: {emitted.constant_bytes:,} bytes of constants, and about {code:,} of code")
+    if emitted.state:
+        say(f"The arena holds state: call {name}_reset once before the first {name}_run, and to start again.")
     say(f"Wrote {output / name}.c and {output / name}.h" if output else "Nothing was written; name a folder with -o.")

@@ -13,8 +13,7 @@ from fusewright.cli.terminal import print_json, print_rows, say
 from fusewright.ir import Array, is_float
 from fusewright.tools import units
 from fusewright.tools.files import flatten, write_arrays
-from fusewright.tools.inputs import InputsUsed, array_type
-from fusewright.tools.steps import random_feed
+from fusewright.tools.inputs import InputsUsed, array_type, random_first_step
 
 SHOWN_ELEMENTS = 4
 
@@ -32,7 +31,7 @@ def run(
     compiled = api.compile(source.model, **settings)
     compile_seconds = time.perf_counter() - start
     # With files for inputs, a model that is in the cache need not be read at all.
-    feed = read_feed(inputs, compiled.inputs, compiled.defaults) if inputs else random_feed(source.load(), seed)
+    feed = read_feed(inputs, compiled.inputs, compiled.defaults) if inputs else random_first_step(source.load(), seed)
     used = InputsUsed.of(feed, random=not inputs)
     start = time.perf_counter()
     results = compiled.run(feed)

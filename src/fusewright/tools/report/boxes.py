@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from fusewright import ops
+from fusewright.evaluate.samples import KEEPS_ELEMENTS
 from fusewright.ir import Graph, Node, Polynomial, Symbol, Value, subgraphs, topological_order
 from fusewright.tools import stages, units
 from fusewright.tools.costs import evaluated, operations
@@ -161,14 +162,13 @@ def _family(node: Node) -> str:
         return "elementwise"
     if any(word in node.op.name for word in PRODUCT_WORDS):
         return "product"
-    return "reduction" if operations(node, {}) or "pool" in node.op.name else "movement"
+    return "movement" if node.op in (*KEEPS_ELEMENTS, ops.pad, ops.gather_elements, ops.scatter) else "reduction"
 
 
 def step_family(step: Step) -> str:
     if step.anchor is None:
         return "elementwise" if any(node.op.elementwise for node in step.nodes) else "movement"
-    family = _family(step.anchor)
-    return "reduction" if family == "movement" else family
+    return _family(step.anchor)
 
 
 def step_name(step: Step) -> str:

@@ -68,8 +68,8 @@ def _folded(
 def folded_table(table: Table) -> Table:
     def join(blocks: list[list[Line]]) -> Line:
         groups = [table.group(f"block {number}", block, folded=True) for number, block in enumerate(blocks, 1)]
-        size = f"a block of {len(blocks[0])} rows" if len(blocks[0]) > 1 else "the same row"
-        name = f"{len(blocks)} × {size}, from {blocks[0][0].cells[table.tree]}"
+        likeness = f"blocks of {len(blocks[0])} rows, from" if len(blocks[0]) > 1 else "like"
+        name = f"{len(blocks)} {likeness} {blocks[0][0].cells[table.tree]}"
         return table.group(name, groups if len(blocks[0]) > 1 else [line for (line,) in blocks], folded=True)
 
     def fold(lines: list[Line]) -> list[Line]:
@@ -99,7 +99,9 @@ def _fold(boxes: list[Box]) -> list[Box]:
 
     def join(blocks: list[list[Box]]) -> Box:
         bodies = [(f"block {number} of {len(blocks)}", _fold(block)) for number, block in enumerate(blocks, 1)]
-        return _group(f"{len(blocks)} × block", f"{count_boxes(blocks[0])} nodes each", bodies)
+        if len(blocks[0]) == 1:
+            return _group(f"{len(blocks)} × {blocks[0][0].title}", blocks[0][0].caption, bodies)
+        return _group(f"{len(blocks)} × block", f"of {count_boxes(blocks[0])} nodes", bodies)
 
     keys = [(box.family == "terminal" or box.title, box.caption, len(box.sources)) for box in boxes]
     result = _folded(boxes, keys, join, crossing_arrows.__getitem__)

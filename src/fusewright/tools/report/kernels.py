@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from fusewright.tools.costs import evaluated
 from fusewright.tools.file_nodes import op_name
 from fusewright.tools.report.boxes import own_first, step_name
 from fusewright.tools.size_names import type_in_numbers
-from fusewright.tools.tables import Cell, Column, Line, Table
+from fusewright.tools.tables import Cell, Column, Line, Table, walk
 
 if TYPE_CHECKING:
     from fusewright.lower import Program, Step
@@ -22,6 +23,18 @@ COLUMNS = [
     Column("operations", units.count, adds_up=True),
     Column("bytes", units.size, adds_up=True),
 ]
+
+
+def variant_table(kernels: Table) -> Table:
+    """What each variant in the table of kernels is."""
+    from fusewright.machine.variants import VARIANTS
+
+    place = COLUMNS.index(Column("variant"))
+    counts = Counter(
+        name for line, _ in walk(kernels.lines) for name in str(line.cells[place] or "").split(", ") if name
+    )
+    lines = [Line([name, count, VARIANTS[name].summary], title=name) for name, count in counts.most_common()]
+    return Table([Column("name"), Column("kernels", str), Column("what it is")], lines, "Variants")
 
 
 def kernel_table(program: Program, sizes: Mapping[Symbol, int]) -> tuple[Table, dict[Step, dict[str, str]]]:

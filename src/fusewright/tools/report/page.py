@@ -13,19 +13,22 @@ from string import Template
 from typing import Unpack
 
 from fusewright.errors import Error
+from fusewright.evaluate import prepare_inputs
 from fusewright.ir import Graph, Symbol
+from fusewright.ir.state import state_pairs
 from fusewright.rewrite import Explanation
 from fusewright.tools import profiling, stages, tables, units
 from fusewright.tools.file_nodes import file_nodes
-from fusewright.tools.inputs import Feed
+from fusewright.tools.inputs import Feed, inputs_for, sizes_for
 from fusewright.tools.labels import labelled
 from fusewright.tools.report.arena import Arena
 from fusewright.tools.report.boxes import Box, Drawer, count_boxes
 from fusewright.tools.report.folding import folded_boxes, folded_table
-from fusewright.tools.report.kernels import kernel_table
+from fusewright.tools.report.kernels import kernel_table, variant_table
 from fusewright.tools.report.layout import Json, Layouts, as_dot
 from fusewright.tools.size_names import SizeNames
-from fusewright.tools.summary import Summary, sizes_for, summarise_graph
+from fusewright.tools.stateful import session_arguments
+from fusewright.tools.summary import Summary, summarise_graph
 from fusewright.tools.tables import Line, Table
 
 TABS = ("Summary", "Graphs", "Layers", "Rules", "Kernels", "Profile", "Arena")
@@ -100,6 +103,9 @@ def report_html(
         for table in tables.rule_tables(explanation):
             page.add_table("Rules", table)
         if all(row.runs != "unsupported" for row in summary.nodes):
+            if state_pairs(graph):
+                better, arguments = session_arguments(better, inputs_for(graph, feed)[0], in_place=True)
+                drawer.sizes = sizes = prepare_inputs(better, arguments)[1]
             _add_program(page, better, options, drawer, sizes)
     except Error as problem:
         if profile:
@@ -134,9 +140,7 @@ def _add_summary(page: _Page, summary: Summary, sizes_given: bool) -> None:
     if legend := tables.legend_table(summary, interface):
         page.add_table("Summary", replace(legend, heading="Sizes"))
     layers = tables.cost_table(summary)
-    leaves = [replace(line, kind="") for line, _ in tables.walk(layers.lines) if not line.children]
-    by_operations = sorted(leaves, key=lambda line: (line.cells[4] or 0, line.cells[6]), reverse=True)
-    page.add_table("Summary", replace(layers, lines=by_operations[:HEAVIEST_LAYERS], heading="The heaviest layers"))
+    page.add_table("Summary", replace(layers, lines=_heaviest(layers), heading="The heaviest layers"))
     if on_host:
         lines = [Line([row.name, ", ".join(row.ops)], row.nodes, row.name) for row in on_host]
         page.add_table(
@@ -146,6 +150,19 @@ def _add_summary(page: _Page, summary: Summary, sizes_given: bool) -> None:
     page.add_table("Summary", Table([tables.Column("op"), tables.Column("nodes", str)], counts, "Ops"))
 
 
+def _heaviest(layers: Table) -> list[Line]:
+    """By operations. Layers that are alike count together."""
+    alike: dict[str, list[Line]] = {}
+    for line in (line for line, _ in tables.walk(layers.lines) if not line.children):
+        alike.setdefault(line.kind, []).append(replace(line, kind=""))
+    lines = [
+        layers.group(f"{len(lines)} like {lines[0].title}", lines, folded=True) if len(lines) > 1 else lines[0]
+        for lines in alike.values()
+    ]
+    place = [column.name for column in layers.columns].index("operations")
+    return sorted(lines, key=lambda line: line.cells[place] or 0, reverse=True)[:HEAVIEST_LAYERS]
+
+
 def _add_program(
     page: _Page, graph: Graph, options: stages.Options, drawer: Drawer, sizes: Mapping[Symbol, int]
 ) -> None:
@@ -153,6 +170,7 @@ def _add_program(
     (table, facts), arena = kernel_table(program, sizes), Arena(program, sizes)
     page.add_diagram("Kernels", drawer.program(program, facts))
     page.add_table("Kernels", table, "Table of kernels")
+    page.add_table("Kernels", variant_table(table))
     page.tabs["Arena"].append({"arena": arena.picture()})
     page.add_table("Arena", arena.peak_table())
     page.facts.append(("kernels", f"{sum(map(stages.is_kernel, facts)):,}"))
