@@ -32,11 +32,11 @@ from fusewright.ops.movement import pad_axis
 
 ERROR_GROWTH = {1: 0.5, 3: 0.5, 4: 0.55, 5: 0.8, 6: 0.9, 7: 1.4, 8: 1.8}
 """How much each span of a transform magnifies rounding errors, relative to the others. Measured."""
-ERROR_SCALE = 0.15
+ERROR_SCALE = 0.35
 """Times those factors: the largest error that one channel of a patch causes, as a share of the 1e-5 that the same
 values would allow in a window. It grows with the root of the terms in a sum, from 64 on.
 """
-ORDINARY_CONTRAST = 6
+ORDINARY_CONTRAST = 10
 """How far a patch's largest values exceed those of its faintest window in ordinary activations. Transforms that the
 guard would refuse at this contrast are not used.
 """
