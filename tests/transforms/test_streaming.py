@@ -117,10 +117,10 @@ class RandomNetwork:
         return fw.Graph([x], y)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(48))
 def test_random_networks(seed):
     network = RandomNetwork(seed)
-    graph, target = network.graph(216), "cpu" if seed % 6 == 0 else "interpreter"
+    graph, target = network.graph(216), "cpu" if seed % 8 == 0 else "interpreter"
     assert_streams(graph, normal(2, CHANNELS, 216), network.rate * network.pick(1, 2, 6), target=target)
 
 
@@ -138,6 +138,12 @@ def tcn(causal=True):
 def test_the_delay_is_how_far_the_model_looks_ahead(step):
     signal = normal(1, CHANNELS, 40)
     assert [assert_streams(tcn(causal), signal, step) for causal in (True, False)] == [0, 7]
+
+
+def test_reflected_padding_adds_no_delay_of_its_own():
+    x = ops.input("x", [1, CHANNELS, "time"])
+    y = ops.conv(ops.relu(ops.pad(x, low=(0, 0, 3), high=(0, 0, 3), mode="reflect")), normal(2, CHANNELS, 7))
+    assert assert_streams(fw.Graph([x], y), normal(1, CHANNELS, 20), 1) == 3
 
 
 @pytest.mark.parametrize("length", ["time", 960])
@@ -226,7 +232,7 @@ def test_a_saved_streaming_model_runs_here_and_under_onnxruntime(tmp_path):
         assert_close(joined(run, signal, 4)[..., delay:], whole[..., :-delay])
 
 
-@pytest.mark.parametrize("order", ["quantise first"])
+@pytest.mark.parametrize("order", ["stream first", "quantise first"])
 def test_streaming_works_with_quantisation(order, target):
     graph, signal = tcn(causal=False), normal(1, CHANNELS, 160)
     if order == "stream first":

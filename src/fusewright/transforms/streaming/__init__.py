@@ -14,7 +14,7 @@ from fusewright.rules import optimize
 from fusewright.transforms.streaming import padding, recurrences, windows  # noqa: F401  They register rules.
 from fusewright.transforms.streaming.context import RULES, Context, Refusal, Refused
 from fusewright.transforms.streaming.pointwise import broadcasting
-from fusewright.transforms.streaming.streams import SIGNAL_LENGTH, Memory, Needs, NotStreamable, Stream, first_position
+from fusewright.transforms.streaming.streams import SIGNAL_LENGTH, Memory, Needs, NotStreamable, Stream
 
 
 def streaming(graph: Graph, *, axis: int | Mapping[str, int], step: int | Mapping[str, int]) -> Graph:
@@ -89,7 +89,7 @@ def _streamed(graph: Graph, signals: Mapping[str, Stream], needs: dict[Value, Ne
             )
     updates = {f"{state.name}_next": update for state, update in context.memory.updates.items()}
     pairs = {state.name: f"{state.name}_next" for state in context.memory.updates}
-    source = {key: item for key, item in graph.metadata.get("onnx", {}).items() if key != "output_shapes"}
+    source = {key: item for key, item in graph.metadata.get("onnx", {}).items() if key != "declared_shapes"}
     result = graph.replace(
         inputs=[*inputs, *context.memory.updates],
         outputs=outputs | updates,
@@ -114,7 +114,7 @@ def _outputs(graph: Graph, context: Context) -> tuple[dict[str, Value], int]:
         raise UnsupportedError(f"the model cannot be streamed: {problem}") from None
     if merged := [name for name, stream in streams.items() if stream.is_merged]:
         raise UnsupportedError(f"the output {merged[0]!r} cannot be streamed: its axis of time is merged with another")
-    start = min((first_position(stream.end, stream.step) for stream in streams.values()), default=0)
+    start = min((stream.start_for(stream.end) for stream in streams.values()), default=0)
     chunks = {
         name: context.span(graph.outputs[name], start, start + stream.step).value for name, stream in streams.items()
     }

@@ -17,7 +17,6 @@ from fusewright.transforms.streaming.streams import (
     Memory,
     NotStreamable,
     Stream,
-    first_position,
 )
 
 MANY_CALLS = 720720
@@ -100,7 +99,8 @@ class Context:
                 f"joins signals of unequal rates: {[stream.step for stream in streams]} positions a call"
             )
         end = min(stream.end for stream in streams)
-        frame = replace(streams[0], start=first_position(end, streams[0].step), end=end)
+        latest = max(streams, key=lambda stream: stream.ready)
+        frame = replace(latest, start=latest.start_for(end), end=end)
         return frame, [value and self._at(value, axis, frame) for value, axis in zip(operands, axes, strict=True)]
 
     def _at(self, value: Value, axis: int | None, frame: Stream) -> Value:

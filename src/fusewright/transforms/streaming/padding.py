@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from fusewright import ops
@@ -10,27 +9,20 @@ from fusewright.ir import Node, Value
 from fusewright.ops.movement import replaced
 from fusewright.transforms.streaming.context import Context, streams
 from fusewright.transforms.streaming.pointwise import time_axis
-from fusewright.transforms.streaming.streams import WHOLE_SIGNAL, NotStreamable, Stream, first_position
+from fusewright.transforms.streaming.streams import WHOLE_SIGNAL, NotStreamable, Stream
 
 
-def mirrored(context: Context, x: Value, low: int, mode: str, start_for: Callable[[int], int]) -> Stream:
-    """A span of `x` in which the `low` positions before zero hold its "edge", or "reflect" it.
-
-    None of those may come before the position that it copies, which may hold back the end. `start_for` maps the end
-    to the start.
-    """
+def mirrored(context: Context, x: Value, start: int, mode: str | None) -> Stream:
+    """`x` from `start` on. With a `mode`, the positions before zero hold its "edge", or "reflect" it."""
     stream = context.stream(x)
     assert stream is not None
-    waited = ((low if mode == "reflect" else 0) - stream.end) // stream.step + 1
-    end = min(stream.end, -low - (waited - 1) * stream.step) if waited > 0 and low else stream.end
-    start = start_for(end)
-    if not low:
-        return context.span(x, start, end)
     source = context.span(x, start, stream.end)
-    places = context.memory.positions(start, end, stream.step, most=0)
+    if mode is None:
+        return source
+    places = context.memory.positions(start, stream.end, stream.step, most=0)
     copied = ops.absolute(places) if mode == "reflect" else ops.maximum(places, 0)
     indices = ops.minimum(copied - ops.slice_axis(places, 0, 0, 1), stream.end - start - 1)
-    return replace(source, value=ops.gather(source.value, indices, axis=stream.axis), end=end)
+    return source.holding(ops.gather(source.value, indices, axis=stream.axis))
 
 
 def _shifted(stream: Stream, low: int, value: Value) -> Stream:
@@ -43,17 +35,17 @@ def _shifted(stream: Stream, low: int, value: Value) -> Stream:
 def _(context: Context, node: Node) -> Stream:
     (x, fill), stream, mode = node.inputs, context.signal(node), node.attributes["mode"]
     low = context.fixed(node.attributes["low"][stream.axis])
-
-    def start_for(end: int) -> int:
-        return first_position(end + low, stream.step) - low
-
+    if mode in ("edge", "reflect") and low:
+        last_copied = low if mode == "reflect" else 0
+        stream = replace(stream, ready=max(stream.ready, (last_copied - stream.end) // stream.step + 1))
+    start = stream.start_for(stream.end + low) - low
     if mode == "constant":
         is_zero = fill is None or (fill.constant is not None and not any(fill.constant.tobytes()))
-        wide = context.span(x, start_for(stream.end), stream.end, None if not low else 0 if is_zero else fill)
+        wide = context.span(x, start, stream.end, None if not low else 0 if is_zero else fill)
     elif mode == "wrap" and low:
         raise NotStreamable(WHOLE_SIGNAL)
     else:
-        wide = mirrored(context, x, low, mode, start_for)
+        wide = replace(mirrored(context, x, start, mode if low else None), ready=stream.ready)
     rest = {name: replaced(node.attributes[name], stream.axis, 0) for name in ("low", "high")}
     unpadded = set(rest["low"] + rest["high"]) == {0}
     return _shifted(wide, low, wide.value if unpadded else node.with_inputs([wide.value, fill], **rest).output)
@@ -72,7 +64,7 @@ def _(context: Context, node: Node) -> Stream:
     assert stream is not None
     if not low:
         return stream
-    wide = context.span(parts[place], first_position(stream.end + low, stream.step) - low, stream.end)
+    wide = context.span(parts[place], stream.start_for(stream.end + low) - low, stream.end)
     places = context.memory.positions(wide.start, wide.end, wide.step, most=0) + low
     before = ops.gather(ops.concatenate(*parts[:place], axis=axis), ops.clip(places, 0, low - 1), axis=axis)
     return _shifted(wide, low, ops.where(context.memory.has_begun(wide), wide.value, before))

@@ -11,7 +11,7 @@ from fusewright.ir import Dimension, Node, Value
 from fusewright.ir.dimensions import from_terms, product, terms_of
 from fusewright.ops.reductions import COMBINERS
 from fusewright.transforms.streaming.context import MANY_CALLS, Context, divided_step, streams
-from fusewright.transforms.streaming.streams import SIGNAL_LENGTH, WHOLE_SIGNAL, NotStreamable, Stream, first_position
+from fusewright.transforms.streaming.streams import SIGNAL_LENGTH, WHOLE_SIGNAL, NotStreamable, Stream
 
 
 def time_axis(context: Context, operands: Sequence[Value | None]) -> int:
@@ -115,7 +115,7 @@ def _(context: Context, node: Node) -> Stream:
         raise NotStreamable("mixes the signal's axis with others")
     up, down = Fraction(old, new).as_integer_ratio()
     step, end = divided_step(stream, down), stream.end // down
-    start = first_position(end, step)
+    start = stream.start_for(end, step)
     result = replace(
         stream, axis=axis, step=step * up, start=start * up, end=end * up, outer=outer, inner=old_open // new_open
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fusewright import ops
 from fusewright.ir import Node, Value
 from fusewright.ops.movement import replaced
@@ -9,7 +11,7 @@ from fusewright.ops.recurrent import join
 from fusewright.ops.reductions import identity_element
 from fusewright.transforms.streaming.context import Context, Result, streams
 from fusewright.transforms.streaming.pointwise import on_first_operand
-from fusewright.transforms.streaming.streams import WHOLE_SIGNAL, NotStreamable, Stream, first_position
+from fusewright.transforms.streaming.streams import WHOLE_SIGNAL, NotStreamable, Stream
 
 LENGTHS, FIRST_HIDDEN = 4, 5
 """Places among the operands of a recurrent layer."""
@@ -19,8 +21,8 @@ def _each_position_once(context: Context, x: Value, fill: float | None = None) -
     stream = context.stream(x)
     if stream is None or stream.is_merged:
         raise NotStreamable(WHOLE_SIGNAL)
-    start = first_position(stream.end, stream.step)
-    return context.span(x, start, start + stream.step, fill)
+    start = stream.start_for(stream.end)
+    return replace(context.span(x, start, start + stream.step, fill), ready=0)
 
 
 @streams(ops.cumulative)

@@ -35,6 +35,8 @@ class Stream:
     end: int
     outer: Dimension = 1
     inner: Dimension = 1
+    ready: int = 0
+    """The first call whose values are final. Padding that mirrors the signal must wait for what it copies."""
 
     @property
     def is_merged(self) -> bool:
@@ -47,10 +49,10 @@ class Stream:
         """A shape from the whole model, with the length of this chunk."""
         return replaced(shape, self.axis if axis is None else axis, self.outer * (self.end - self.start) * self.inner)
 
-
-def first_position(end: int, step: int) -> int:
-    """The `start` of a stream that reaches `end` in the first call."""
-    return min(end - step, 0)
+    def start_for(self, end: int, step: int | None = None) -> int:
+        """The `start` of a stream made from this one, which reaches `end` in the first call."""
+        step = step or self.step
+        return min(end - step, -self.ready * step)
 
 
 @dataclass
@@ -119,7 +121,7 @@ class Memory:
 
     def _merged_span(self, key: Value, stream: Stream, start: int, end: int, fill: Value | float | None) -> Stream:
         shape = replaced(stream.value.shape, stream.axis, stream.outer, stream.end - stream.start, stream.inner)
-        apart = Stream(ops.reshape(stream.value, shape=shape), stream.axis + 1, stream.step, stream.start, stream.end)
+        apart = replace(stream.holding(ops.reshape(stream.value, shape=shape), stream.axis + 1), outer=1, inner=1)
         result = replace(stream, start=start, end=end)
         found = self.span(key, apart, start, end, fill).value
         return result.holding(ops.reshape(found, shape=result.shape_like(stream.value.shape)))

@@ -15,7 +15,7 @@ from fusewright.ops.resize import CENTRED, REACH
 from fusewright.transforms.streaming.context import Context, divided_step, streams
 from fusewright.transforms.streaming.padding import mirrored
 from fusewright.transforms.streaming.pointwise import on_first_operand
-from fusewright.transforms.streaming.streams import WHOLE_SIGNAL, NotStreamable, Stream, first_position
+from fusewright.transforms.streaming.streams import WHOLE_SIGNAL, NotStreamable, Stream
 
 PROBED_POSITIONS = 2**15
 """The length of signal for which a gather's indices are computed, to see whether they cut frames."""
@@ -26,8 +26,13 @@ def _sliding(stream: Stream, reach: int, stride: int, low: int) -> tuple[Stream,
     if stream.is_merged:
         raise NotStreamable("slides along an axis into which the signal's was merged")
     step, end = divided_step(stream, stride), (stream.end + low - reach) // stride + 1
-    start = first_position(end, step)
-    return replace(stream, step=step, start=start, end=end), start * stride - low, (end - 1) * stride - low + reach
+    end = min(end, (1 - stream.ready) * step) if stream.ready else end
+    start = stream.start_for(end, step)
+    return (
+        replace(stream, step=step, start=start, end=end, ready=0),
+        start * stride - low,
+        (end - 1) * stride - low + reach,
+    )
 
 
 def _settings(context: Context, node: Node, stream: Stream) -> tuple[int, int, int, int]:
@@ -81,11 +86,11 @@ def _(context: Context, node: Node) -> Stream:
         raise NotStreamable("slides along an axis into which the signal's was merged")
     taps, stride, dilation, low = _settings(context, node, stream)
     reach, step, end = (taps - 1) * dilation + 1, stream.step * stride, stream.end * stride - low
-    start = first_position(end, step)
+    start = stream.start_for(end, step)
     first = min(-((reach - 1 - start - low) // stride), (start + low) // stride)
     chunk = context.span(node.inputs[0], first, stream.end, 0).value
     value = _along_time(node, stream.axis, chunk, low=start + low - first * stride, high=reach - stride)
-    return Stream(value, stream.axis, step, start, end)
+    return replace(stream, value=value, step=step, start=start, end=end)
 
 
 def _check_advances(context: Context, size: Dimension, whole: Dimension) -> None:
@@ -164,8 +169,14 @@ def _(context: Context, node: Node) -> Stream:
     rounding = settings["nearest_mode"]
     repeats = rounding == "floor" if coordinates == "asymmetric" else rounding.startswith("round")
     halo = REACH[mode] or int(not repeats)
-    wide = mirrored(context, x, halo, "edge", lambda end: first_position(end - halo, stream.step) - halo)
+    wide = mirrored(context, x, stream.start_for(stream.end - halo) - halo, "edge" if halo else None)
     sizes = replaced(settings["sizes"], place, (wide.end - wide.start) * factor)
     value = node.with_inputs([wide.value, *others], sizes=sizes).output
     value = ops.slice_axis(value, stream.axis, halo * factor, sizes[place] - halo * factor)
-    return Stream(value, stream.axis, stream.step * factor, (wide.start + halo) * factor, (wide.end - halo) * factor)
+    return replace(
+        stream,
+        value=value,
+        step=stream.step * factor,
+        start=(wide.start + halo) * factor,
+        end=(wide.end - halo) * factor,
+    )
