@@ -11,7 +11,6 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Dimension, DType, Node, Value, is_integer
 from fusewright.ir.dimensions import ceil_divide, product
-from fusewright.kernels.attention.flash import tiled_attention
 from fusewright.kernels.gemm.driver import gemm
 from fusewright.kernels.gemm.microkernel import Microkernel
 from fusewright.kernels.gemm.tiles import choose_tile, pack
@@ -108,14 +107,6 @@ def _gemm(machine: Machine, a: Value, b: Value, rows: Dimension, weights: Value 
 
 def _if_constant(x: Value) -> Value | None:
     return None if x.constant is None else x
-
-
-def lower_attention(machine: Machine, node: Node, query: Value, key: Value, value: Value, mask: Value | None) -> Value:
-    if mask is not None:
-        mask = ops.reshape(mask, shape=(1,) * (4 - mask.rank) + mask.shape)
-        mask = ops.broadcast_to(ops.move_axis(mask, 2, 3), shape=(*query.shape[:2], key.shape[2], query.shape[2]))
-    result = ops.move_axis(tiled_attention(query, key, value, mask, **node.attributes), 1, 2)
-    return result if result.shape == node.output.shape else ops.assume_shape(result, shape=node.output.shape)
 
 
 def has_time_loop(node: Node) -> bool:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
-import numpy as np
-
 from fusewright import ops
 from fusewright.ir import Node, Op
 from fusewright.kernels.conv.winograd.kernel import transform_filters
 from fusewright.kernels.gemm.weight_formats import bfloat16_words
 from fusewright.kernels.reduce.softmax_and_norms import ROW_OPS
 from fusewright.lower import products, windows
+from fusewright.lower.attention import lower_attention
 from fusewright.lower.layouts import sink_transposes
 from fusewright.lower.passes import Lowering, Pass, by_op
 from fusewright.lower.quantised import lower_quantised
@@ -29,15 +28,12 @@ RESTATEMENTS: dict[Op, Lowering] = {
 PRODUCT_LOWERINGS: dict[Op, Lowering] = {
     ops.matmul: products.lower_matmul,
     ops.integer_matmul: products.lower_integer_matmul,
-    ops.attention: products.lower_attention,
     ops.recurrent: products.lower_recurrent,
 }
 
 
 def _has_own_lowering(node: Node) -> bool:
     op = node.op
-    if op is ops.attention:
-        return node.output.dtype == np.float32
     if op is ops.recurrent:
         return products.has_time_loop(node)
     if op in (ops.integer_matmul, ops.integer_conv):
@@ -67,6 +63,7 @@ def selection_passes(machine: Machine, skip: frozenset[str], defer_packing: bool
     return [
         Pass("drop_idle_axes", by_op({ops.integer_conv: windows.conv_without_idle_axes})),
         Pass("quantised_layers", partial(lower_quantised, machine=machine)),
+        Pass("attention", lower_attention),
         Pass("expand_composites", partial(expand_composites, keep=_has_own_lowering)),
         Pass("restate_convolutions", by_op(RESTATEMENTS)),
         pack_weights,

@@ -5,16 +5,16 @@ Queries lie across the lanes. The softmax then needs no sums across lanes, and k
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
+import operator
+from functools import cached_property, partial
 
 import numpy as np
 
-from fusewright import ops
 from fusewright.codegen.language import (
     Buffer,
     Expression,
     Variable,
+    across_lanes,
     at_least,
     below,
     each_position,
@@ -34,19 +34,24 @@ from fusewright.codegen.language import (
     vectors,
     when,
 )
-from fusewright.ir import Dimension, Shape, TensorType, Value, primitive
+from fusewright.ir import Dimension, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum
+from fusewright.kernels.attention.decoding import FEW_QUERIES, attend_few_queries
+from fusewright.kernels.attention.operands import Operands, finite, flops
 from fusewright.kernels.attention.register_transpose import each_in_use, transposed
 from fusewright.kernels.context import KernelContext, kernel
 from fusewright.kernels.gemm.product import Depth, Product
 from fusewright.kernels.gemm.tiles import Tile, choose_tile
-from fusewright.kernels.reduce.reductions import Totals, column_groups, reduce_row
 from fusewright.kernels.scalar.mathematics import exp_of_normal
 from fusewright.kernels.tasks import each, share, split, tasks_wanted
 from fusewright.machine.costs import KEY_BLOCK, size_hint
 from fusewright.machine.variants import variant
 
-FEW_QUERIES = variant("few_queries", "Attention for too few queries to fill a vector: keys and values stream by once.")
+MASK_BLOCKS = variant(
+    "mask_blocks", "Attention skips blocks that a mask hides, and ignores the mask where it hides nothing."
+)
+CHANGES, SHOWS = 1, 2
+"""What a block of a mask does to some of its scores."""
 
 
 @primitive
@@ -55,60 +60,53 @@ def tiled_attention(
     key: Value,
     value: Value,
     mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    starts: Value | None = None,
     *,
+    keys: Dimension,
     scale: float,
-    causal: Any,
+    causal: Dimension | None,
     zero_masked_rows: bool,
+    zero_nan_rows: bool,
     fill: float,
 ) -> TensorType:
-    """`attention`, with a mask of [batch, heads, keys, queries] and a result of [batch, queries, heads, width]."""
+    """`attention`, with a mask of [batch, heads, keys, queries] and a result of [batch, queries, heads, width].
+
+    It attends to the first `keys` positions of the past followed by the new, or of their `write_cache` at `starts`.
+    With `zero_nan_rows`, weights that are NaN count as zero.
+    """
     batch, heads, queries, _ = query.shape
     return TensorType(query.dtype, (batch, queries, heads, value.shape[3]))
 
 
-def _flops(node: Any) -> Dimension:
-    return 2 * (node.inputs[0].size + node.output.size) * node.inputs[1].shape[2]
-
-
-@kernel(tiled_attention, read_once=(0, 1, 2), flops=_flops)
-def attend(context: KernelContext, **attributes: Any) -> None:
+@kernel(tiled_attention, read_once=(0, 1, 2, 4, 5), flops=flops)
+def attend(context: KernelContext, **attributes: object) -> None:
     few = FEW_QUERIES.wanted(below(context.shape[1], context.machine.lanes // 2 + 1))
-    either(few, partial(_one_by_one, context, **attributes), partial(_in_panels, context, **attributes))
+    either(few, partial(attend_few_queries, context), partial(_in_panels, context))
 
 
-def _masked(score: Expression, mask: Expression, fill: float) -> Expression:
-    return select(mask, score, fill) if mask.dtype == np.bool_ else score + mask
-
-
-def _finite(greatest: Expression) -> Expression:
-    """What to subtract from scores. Where all are minus infinity their weights must be 0, not NaN."""
-    return select(greatest.equals(-np.inf), 0.0, greatest)
-
-
-def _reciprocal(total: Expression, keys: Dimension, zero_masked_rows: bool) -> Expression:
-    return select(total.equals(0.0) & (zero_masked_rows or lift(keys).equals(0)), 0.0, 1.0 / total)
-
-
-class Panels:
+class Panels(Operands):
     """A task's panels of queries, with the running softmax and the weighted sums of each."""
 
     def __init__(self, context: KernelContext, tile: Tile, most: Dimension) -> None:
-        self.context, self.tile, self.options = context, tile, context.node.attributes
-        self.query, self.key, self.value, self.mask = context.inputs
-        self.queries, self.depth, self.width = context.shape[1], self.key.shape[3], context.shape[3]
-        self.rows = self.depth + 2 + self.width + tile.rows
+        super().__init__(context)
+        self.context, self.tile = context, tile
+        self.lines = self.depth + 2 + self.width + tile.rows
         sizes = (
-            most * self.rows * tile.width,
+            most * self.lines * tile.width,
             KEY_BLOCK * self.depth,
             KEY_BLOCK * self.width,
             (KEY_BLOCK + tile.rows + 1) * tile.width,
         )
-        self.state, self.keys, self.values, self.weights = (context.thread_scratch(np.float32, size) for size in sizes)
+        self.state, self.key_block, self.value_block, self.weights = (
+            context.thread_scratch(np.float32, size) for size in sizes
+        )
 
     def parts(self, slot: Dimension) -> list[Buffer]:
         """A panel's scaled queries, greatest scores, total weights and sums, each with a query to a lane."""
         return [
-            self.state + (slot * self.rows + row) * self.tile.width
+            self.state + (slot * self.lines + row) * self.tile.width
             for row in (0, self.depth, self.depth + 1, self.depth + 2)
         ]
 
@@ -119,29 +117,82 @@ class Panels:
                 let(minimum(first + vector * lanes + lane, self.queries - 1), self.queries) for lane in range(lanes)
             ]
             for column in vectors(self.depth, lanes):
-                block = transposed([self.query[image, head, row, column] * self.options["scale"] for row in rows])
+                block = transposed([self.query[image, head, row, column] * self.scale for row in rows])
                 for step, line in each_in_use(column, block):
                     scaled.store(step * across + vector * lanes, line)
         for target, size, start in ((greatest, 1, -np.inf), (totals, 1 + self.width, 0.0)):
             for offset in vectors(size * across, lanes):
                 target[offset] = start
 
-    def load(self, image: Dimension, head: Dimension, start: Dimension, size: Dimension) -> None:
-        """Brings a block of keys and values together, as their rows may lie far apart."""
-        heads, (_, shared_heads, keys, _) = self.context.shape[2], self.key.shape
-        shared = head if shared_heads == heads else let(head // (heads // shared_heads), shared_heads)
-        for row in loop(size):
-            for source, target in ((self.key, self.keys), (self.value, self.values)):
-                for column in vectors(source.shape[3], self.tile.lanes):
-                    target[row * source.shape[3] + column] = source[image, shared, let(start + row, keys), column]
+    def load(self, image: Dimension, head: Dimension, start: Dimension, size: Dimension) -> Expression | bool:
+        """Brings a block of keys and values together, as their rows may lie far apart.
+
+        It returns whether a mask that hides the block may skip it, which must not lose a NaN.
+        """
+        shared = (
+            head
+            if self.shared_heads == self.heads
+            else let(head // (self.heads // self.shared_heads), self.shared_heads)
+        )
+        lanes = self.tile.lanes
+        for row, key, value in self.rows(image, shared, start, size):
+            for source, target, length in ((key, self.key_block, self.depth), (value, self.value_block, self.width)):
+                for column in vectors(length, lanes):
+                    target[row * length + column] = source.read(column)
+        if not self._scans_mask:
+            return False
+        zeros = Variable(0, np.int32, lanes)
+        for block, length in (self.key_block, self.depth), (self.value_block, self.width):
+            for offset in vectors(size * length, lanes):
+                zeros.value |= (block[offset] * 0.0).differs(0.0).to(np.int32)
+        return across_lanes(operator.or_, zeros.value).equals(0)
+
+    @cached_property
+    def _scans_mask(self) -> bool:
+        """A mask with a row for each query is dear to read across the lanes, but cheap to scan along the keys."""
+        strides = self.mask and self.mask.strides()
+        return bool(strides and strides[2] == 1 and strides[3] != 0 and MASK_BLOCKS.wanted(True))
+
+    def mask_effect(
+        self, image: Dimension, head: Dimension, first: Dimension, start: Dimension, size: Dimension
+    ) -> tuple[Expression | bool, Expression | bool]:
+        """Whether the mask changes any score of a panel's block, and whether it leaves any visible."""
+        if not self._scans_mask:
+            return self.mask is not None, True
+        mark(MASK_BLOCKS)
+        found = Variable(0, np.int32, self.tile.lanes)
+        for row in loop(minimum(self.tile.width, self.queries - first)):
+            for keys in vectors(size, self.tile.lanes):
+                used = ramp_in(keys)
+                at = (
+                    ramp(let(start + used.start), used.lanes, used.count, self.keys, aligned=False)
+                    if used
+                    else start + keys
+                )
+                score = self.masked(lift(0.0, np.dtype(np.float32)), image, head, at, let(first + row, self.queries))
+                is_kept = (
+                    self.mask[image, head, at, let(first + row, self.queries)]
+                    if self.mask.dtype == np.bool_
+                    else score.equals(0.0)
+                )
+                effect = (~is_kept).to(np.int32) * CHANGES | score.differs(-np.inf).to(np.int32) * SHOWS
+                found.value |= select(used.in_use(), effect, 0) if used else effect
+        effects = across_lanes(operator.or_, found.value)
+        return (effects & CHANGES).differs(0), (effects & SHOWS).differs(0)
 
     def absorb(
-        self, image: Dimension, head: Dimension, slot: Dimension, first: Dimension, start: Dimension, size: Dimension
+        self,
+        at: tuple[Dimension, Dimension, Dimension],
+        slot: Dimension,
+        start: Dimension,
+        size: Dimension,
+        masks: Expression | bool,
     ) -> None:
-        """Adds the loaded block to a panel."""
+        """Adds the loaded block to the panel that begins `at` an image, a head and a query."""
         (scaled, greatest, totals, sums), tile, across = self.parts(slot), self.tile, self.tile.width
-        weights, factors, causal = self.weights + across, self.weights, self.options["causal"]
-        scores = Product(tile, size, lambda row: self.keys + row * self.depth, Depth(self.depth))
+        image, head, first = at
+        weights, factors, causal = self.weights + across, self.weights, self.causal
+        scores = Product(tile, size, lambda row: self.key_block + row * self.depth, Depth(self.depth))
         for number in loop(scores.tiles):
             scores.into(weights + number * tile.rows * across, scaled, number)
         places = [ramp(vector * tile.lanes, tile.lanes) for vector in range(tile.vectors)]
@@ -150,32 +201,39 @@ class Panels:
             for vector in range(tile.vectors)
         ]
         highest = [Variable(greatest[place]) for place in places]
-        for row in loop(size):
-            at = let(start + row, self.key.shape[2])
-            for place, query, high in zip(places, asked, highest, strict=True):
-                score = weights[row * across + place]
-                if self.mask:
-                    score = _masked(score, self.mask[image, head, at, query], self.options["fill"])
-                if causal is not None:
-                    score = select(
-                        index(query).to(np.int32) < lift(maximum(at - causal, 0), np.dtype(np.int32)), -np.inf, score
-                    )
-                if self.mask or causal is not None:
-                    weights[row * across + place] = score
-                high.value = at_least(high.value, score)
+
+        def find_highest(masked: bool) -> None:
+            for row in loop(size):
+                key = let(start + row, self.keys)
+                for place, query, high in zip(places, asked, highest, strict=True):
+                    score = weights[row * across + place]
+                    if masked and self.mask:
+                        score = self.masked(score, image, head, key, query)
+                    if masked and causal is not None:
+                        is_later = index(query).to(np.int32) < lift(maximum(key - causal, 0), np.dtype(np.int32))
+                        score = select(is_later, -np.inf, score)
+                    if masked:
+                        weights[row * across + place] = score
+                    high.value = at_least(high.value, score)
+
+        is_diagonal = causal is not None and below(first + causal + 1, start + size)
+        either(_any_of(masks, is_diagonal), partial(find_highest, True), partial(find_highest, False))
         for place, high in zip(places, highest, strict=True):
-            factors[place] = exp_of_normal(greatest[place] - _finite(high.value))
+            factors[place] = exp_of_normal(greatest[place] - finite(high.value))
             greatest[place] = high.value
         # Whole rows at once, so that the long chains of `exp` overlap.
         whole = tile.across()
-        shift, added = _finite(greatest[whole]), [Variable(0.0, np.float32, tile.lanes) for _ in places]
+        shift, added = finite(greatest[whole]), [Variable(0.0, np.float32, tile.lanes) for _ in places]
         for row in loop(size):
-            weights[row * across + whole] = weight = exp_of_normal(weights[row * across + whole] - shift)
+            weight = exp_of_normal(weights[row * across + whole] - shift)
+            weights[row * across + whole] = self.guarded(weight)
             for vector, total in enumerate(added):
                 total.value += shuffle(weight, range(vector * tile.lanes, (vector + 1) * tile.lanes))
         for place, total in zip(places, added, strict=True):
             totals[place] = multiply_add(totals[place], factors[place], total.value)
-        values = Product(tile, self.width, lambda row: self.values + row, Depth(size, step=self.width))
+            if self.zero_nan_rows:
+                factors[place] = self.guarded(factors[place])
+        values = Product(tile, self.width, lambda row: self.value_block + row, Depth(size, step=self.width))
         for number in loop(values.tiles):
             values.into(
                 sums + number * tile.rows * across,
@@ -188,9 +246,7 @@ class Panels:
         (_, _, totals, sums), lanes, across = self.parts(slot), self.tile.lanes, self.tile.width
         results = local(np.float32, lanes * lanes)
         for vector in loop(self.tile.vectors):
-            factor = _reciprocal(
-                totals.load(vector * lanes, lanes), self.key.shape[2], self.options["zero_masked_rows"]
-            )
+            factor = self.reciprocal(totals.load(vector * lanes, lanes))
             for column in vectors(self.width, lanes):
                 steps = each_position(column, used) if (used := ramp_in(column)) else [column] * lanes
                 lines = [sums.load(step * across + vector * lanes, lanes) * factor for step in steps]
@@ -201,27 +257,26 @@ class Panels:
                     self.context.write(flatten(at, self.context.shape), results.load_for(column, lane * lanes))
 
 
-def _in_panels(context: KernelContext, *, causal: Any, **options: Any) -> None:
-    machine, (batch, queries, heads, width), keys = context.machine, context.shape, context.inputs[1].shape[2]
+def _in_panels(context: KernelContext) -> None:
+    machine, (batch, queries, heads, width) = context.machine, context.shape
     tile = choose_tile(machine, np.dtype(np.float32), size_hint(queries, 2 * machine.lanes), width)
-    cycles, across = _flops(context.node) // (2 * tile.lanes) + 2 * context.node.output.size, tile.width
+    cycles, across = flops(context.node) // (2 * tile.lanes) + 2 * context.node.output.size, tile.width
     most = machine.level2_bytes // 2 // (8 * across * maximum(width, 1))
     parts = split(ceil_divide(queries, across), 1, tasks_wanted(machine, cycles, batch * heads), most)
     panels = Panels(context, tile, parts.largest)
-
-    def seen_by(end: Dimension) -> Dimension:
-        return keys if causal is None else let(maximum(minimum(keys, end * across + causal), 0), keys + 1)
-
     for (image, _), (head, _), (first, count) in share(machine, cycles, each(batch), each(heads), parts):
         for slot in loop(count):
             panels.begin(image, head, slot, (first + slot) * across)
-        for block in loop(ceil_divide(seen_by(first + count), KEY_BLOCK)):
+        for block in loop(ceil_divide(panels.seen_by((first + count) * across), KEY_BLOCK)):
             start = block * KEY_BLOCK
-            panels.load(image, head, start, minimum(KEY_BLOCK, keys - start))
+            may_skip = panels.load(image, head, start, let(minimum(KEY_BLOCK, panels.keys - start)))
             for slot in loop(count):
-                size = let(minimum(KEY_BLOCK, seen_by(first + slot + 1) - start))
+                size = let(minimum(KEY_BLOCK, panels.seen_by((first + slot + 1) * across) - start))
                 with when(below(0, size)):
-                    panels.absorb(image, head, slot, (first + slot) * across, start, size)
+                    at = image, head, (first + slot) * across
+                    masks, shows = panels.mask_effect(*at, start, size)
+                    with when(may_skip is False or shows | ~may_skip):
+                        panels.absorb(at, slot, start, size, masks)
         for slot in loop(count):
             panels.end(image, head, slot, (first + slot) * across)
 
@@ -234,39 +289,7 @@ def _queries(start: Dimension, lanes: int, queries: Dimension, whole: bool) -> D
     return ramp(start, lanes, let(minimum(lanes, queries - start), lanes + 1), queries, aligned=False)
 
 
-def _one_by_one(context: KernelContext, *, scale: float, causal: Any, zero_masked_rows: bool, fill: float) -> None:
-    """For too few queries to fill the lanes, as in decoding: keys and values stream by once, where they lie."""
-    (query, key, value, mask), machine, (batch, queries, heads, width) = context.inputs, context.machine, context.shape
-    (shared_heads, keys, depth), lanes = key.shape[1:], machine.lanes
-    weights, scaled = context.thread_scratch(np.float32, keys), context.thread_scratch(np.float32, depth)
-    for (image, _), (head, _), (asked, _) in share(
-        machine, _flops(context.node) // lanes, each(batch), each(heads), each(queries)
-    ):
-        mark(FEW_QUERIES)
-        shared = head if shared_heads == heads else let(head // (heads // shared_heads), shared_heads)
-        seen = keys if causal is None else let(maximum(minimum(keys, asked + 1 + causal), 0), keys + 1)
-        for column in vectors(depth, lanes):
-            scaled[column] = query[image, head, asked, column] * scale
-        highest = Variable(-np.inf, np.float32)
-        for row in loop(seen, keys):
-            score = reduce_row(
-                ops.reduce_sum, key.dtype, lanes, (depth,), lambda at: scaled[at[0]] * key[image, shared, row, at[0]]
-            )
-            weights[row] = score = _masked(score, mask[image, head, row, asked], fill) if mask else score
-            highest.value = at_least(highest.value, score)
-        shift = _finite(highest.value)
-
-        def weigh(at: Shape) -> Expression:
-            weights[at[0]] = weight = exp_of_normal(weights[at[0]] - shift)
-            return weight
-
-        factor = _reciprocal(reduce_row(ops.reduce_sum, key.dtype, lanes, (seen,), weigh), keys, zero_masked_rows)
-        ways = next(count for count in (8, 4, 2, 1) if count == 1 or width % (count * lanes) == 0)
-        for group in column_groups(0, width, width, lanes, ways):
-            totals = Totals(ops.reduce_sum, key.dtype, lanes if ramp_in(*group) else 1, len(group))
-            for row, partial_totals in totals.over(seen):
-                weight, position = weights[row], let(row, keys)
-                for column, total in zip(group, partial_totals.variables, strict=True):
-                    total.value = multiply_add(weight, value[image, shared, position, column], total.value)
-            for column, result in zip(group, totals.values, strict=True):
-                context.write(flatten((image, asked, head, column), context.shape), result * factor)
+def _any_of(first: Expression | bool, second: Expression | bool) -> Expression | bool:
+    if isinstance(first, bool):
+        return first or second
+    return second or first if isinstance(second, bool) else first | second
