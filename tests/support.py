@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 
 import fusewright as fw
+from fusewright.ops.quantisation import Quantisation
 
 TARGETS = ["interpreter", "cpu"]
 
@@ -35,3 +36,8 @@ def run_onnxruntime(model, feed):
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     source = model.SerializeToString() if hasattr(model, "SerializeToString") else str(model)
     return onnxruntime.InferenceSession(source, options).run(None, feed)
+
+
+def saturated(steps, dtype, zero_point=0, low=None, high=None):
+    """The codes that lie so many steps from the zero point."""
+    return Quantisation(np.array(1.0), np.array(zero_point, dtype)).saturate(steps, low, high)

@@ -10,6 +10,8 @@ import pytest
 from support import assert_close, normal, run_onnxruntime
 from tool_models import cnn, decoder, parsed, saved, with_unknown_op
 
+import fusewright as fw
+
 FEED = {"image": normal(2, 3, 8, 8)}
 RULES = """
 from fusewright import ops
@@ -148,9 +150,11 @@ def test_quantize_takes_samples_along_either_axis(fusewright, batch, shape, coun
     assert_close(run_onnxruntime("int8.onnx", feed)[0], run_onnxruntime(cnn(), feed)[0], tolerance=0.03)
 
 
-def test_quantize_warns_of_random_samples(fusewright):
-    out = fusewright("quantize cnn.onnx").out
-    assert "Conv_c1" in out and "random inputs" in out
+def test_quantize_needs_no_samples(fusewright):
+    x = fw.ops.input("x", [2, 64])
+    fw.save(fw.Graph([x], x @ normal(64, 64)), "dense.onnx")
+    assert "4 bits, blocks of 32" in fusewright("quantize dense.onnx --bits 4 -o small.onnx").out
+    assert fw.ops.block_matmul in {node.op for node in fw.load("small.onnx").nodes}
 
 
 def test_ops(fusewright):

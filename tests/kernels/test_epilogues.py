@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from machines import MACHINES, check, integers
-from support import normal, run
+from support import normal, run, saturated
 
 import fusewright as fw
 from fusewright import ops
@@ -13,7 +13,7 @@ from fusewright.kernels.scalar.rounding import fused, fuses, limited
 from fusewright.lower import lower
 from fusewright.lower.qdq.conversion import integer_arithmetic
 from fusewright.machine import host
-from fusewright.ops.fixed_point import every_byte, look_up, narrowed, scale_by, split_factor
+from fusewright.ops.fixed_point import every_byte, look_up, rescale
 from fusewright.ops.quantisation import Quantisation
 from fusewright.targets.cpu import compile_for
 
@@ -34,18 +34,18 @@ def test_around_every_threshold(dtype, zero, low, widened):
     sums = np.concatenate([*(thresholds + step for step in range(-2, 3)), [[-(2**24) - 1] * 64, [2**24 + 1] * 64]])
     halves = np.stack(np.divmod(sums, 1024)).astype(np.int16)
 
-    def rescale(halves):
+    def requantized(halves):
         high, rest = (ops.cast(ops.slice_axis(halves, 0, part, part + 1), dtype=np.int32) for part in (0, 1))
-        steps = narrowed(scale_by(high * 1024 + rest, *split_factor(factors), "exact"), dtype, zero, low)
+        steps = saturated(rescale(high * 1024 + rest, factors, "exact"), dtype, zero, low)
         return ops.cast(ops.cast(steps, dtype=np.int32) - 7, dtype=widened) if widened else steps
 
-    assert "fused" in lowered_ops(rescale, halves)
-    check(rescale, halves, tolerance=0)
+    assert "fused" in lowered_ops(requantized, halves)
+    check(requantized, halves, tolerance=0)
 
 
 def test_sums_that_float32_cannot_hold_are_rescaled_in_integers():
     x = ((np.arange(100, 127) * 2 + 1) * 2**21 + np.array([[-1], [0], [1]])).astype(np.int32)
-    (got,) = check(lambda x: narrowed(scale_by(x, *split_factor(2.0**-22), "exact"), np.int8), x, tolerance=0)
+    (got,) = check(lambda x: saturated(rescale(x, 2.0**-22, "exact"), np.int8), x, tolerance=0)
     np.testing.assert_array_equal(got, np.rint(x / 2**22))
 
 
@@ -72,7 +72,7 @@ def test_hard_swish_tables_become_arithmetic(dtype):
 
     def swish(x):
         sums = ops.cast(x, dtype=np.int32)
-        steps = (narrowed(scale_by(sums, *split_factor(0.25), "exact"), dtype, zero) for zero, _ in layers * 2)
+        steps = (saturated(rescale(sums, 0.25, "exact"), dtype, zero) for zero, _ in layers * 2)
         results = [look_up(table, item) for item, (_, table) in zip(steps, layers * 2, strict=True)]
         return [*results[::2], *(ops.cast(item, dtype=np.int32) for item in results[1::2])]
 
@@ -84,7 +84,7 @@ def test_other_tables_stay_tables():
     table, x = np.sort(integers(np.int8, 256)), np.arange(-600, 600, dtype=np.int16)
 
     def layer(x):
-        return look_up(table, narrowed(scale_by(ops.cast(x, dtype=np.int32), *split_factor(0.25), "exact"), np.int8))
+        return look_up(table, saturated(rescale(ops.cast(x, dtype=np.int32), 0.25, "exact"), np.int8))
 
     assert "tabulated" in lowered_ops(layer, x)
     check(layer, x, tolerance=0)

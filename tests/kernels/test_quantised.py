@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from machines import MACHINES, check, integers, kinds, variants
-from support import normal
+from support import normal, saturated
 
 import fusewright as fw
 from fusewright import ops
@@ -14,7 +14,7 @@ from fusewright.lower import lower
 from fusewright.lower.generation import function_of
 from fusewright.machine import Machine, host
 from fusewright.machine.variants import overriding
-from fusewright.ops.fixed_point import look_up, narrowed, scale_by, split_factor
+from fusewright.ops.fixed_point import look_up, rescale
 
 X86 = "x86_64-unknown-linux-gnu"
 on_x86 = pytest.mark.skipif(not host().has("ssse3"), reason="only x86 sums bytes in 16 bits")
@@ -174,19 +174,19 @@ def test_rescaling_around_every_threshold(rounding, dtype, zero, low):
     thresholds = np.rint((np.arange(-260, 260) + 0.5)[:, None] / factors)
     x = np.concatenate([*(thresholds + step for step in range(-2, 3)), [[-(2**31)] * 204, [2**31 - 1] * 204]])
 
-    def rescale(x):
-        return narrowed(scale_by(x, *split_factor(factors), rounding), dtype, zero, low)
+    def requantized(x):
+        return saturated(rescale(x, factors, rounding), dtype, zero, low)
 
-    (step,) = lower(graph_of(rescale, x.astype(np.int32)), MACHINES["avx2"]).steps
+    (step,) = lower(graph_of(requantized, x.astype(np.int32)), MACHINES["avx2"]).steps
     assert [node.op.name for node in step.nodes] == ["rescaled"]
-    exactly(rescale, x.astype(np.int32))
+    exactly(requantized, x.astype(np.int32))
 
 
 @pytest.mark.parametrize("shape", [(5, 1, 1), (9, 1)], ids=["by channel", "by row"])
 def test_pooling_rescaled_sums(shape):
-    factors = split_factor(np.random.default_rng(0).uniform(0.001, 0.01, shape))
+    factors = np.random.default_rng(0).uniform(0.001, 0.01, shape)
     exactly(
-        lambda x: ops.max_pool(narrowed(scale_by(x, *factors), np.int8, 3, -20), window=3, strides=2, low=1, high=1),
+        lambda x: ops.max_pool(saturated(rescale(x, factors), np.int8, 3, -20), window=3, strides=2, low=1, high=1),
         integers(np.int16, 2, 5, 9, 8).astype(np.int32),
     )
 
@@ -278,7 +278,7 @@ def test_a_dense_layer_takes_an_image_as_it_lies(symbolic, columns, spread):
     filters, weights = integers(np.int8, 8, 1, 3, 3), bell(spread, 8 * 4 * 6, columns)
 
     def layers(x):
-        image = narrowed(scale_by(ops.integer_conv(x, filters, low=1), *split_factor(0.002)), np.int8)
+        image = saturated(rescale(ops.integer_conv(x, filters, low=1), 0.002), np.int8)
         return ops.integer_matmul(ops.reshape(image, shape=(x.shape[0], -1)), weights, np.array(3, np.int8))
 
     x = integers(np.int8, 5, 1, 5, 7)

@@ -13,6 +13,7 @@ from fusewright.ops.activations import (
     softplus,
 )
 from fusewright.ops.algebra import determinant, einsum
+from fusewright.ops.block_matmul import block_matmul
 from fusewright.ops.control import branch, decided_size, fail, if_else, loop, opaque, while_loop
 from fusewright.ops.elementwise import (
     absolute,

@@ -5,14 +5,14 @@ A real factor below one is an int32 `multiplier`, read as a fraction of 2**31, a
 
 from __future__ import annotations
 
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fusewright.errors import GraphError, UnsupportedError
 from fusewright.ir import Array, Value
-from fusewright.ops.activations import clip, elementwise_composite
+from fusewright.ops.activations import elementwise_composite
 from fusewright.ops.elementwise import absolute, as_dtype, cast, floor, shift_left, shift_right, sign, where
 from fusewright.ops.indexing import gather
 from fusewright.ops.sources import constant
@@ -111,18 +111,6 @@ def rescale(x: Value, factor: ArrayLike, rounding: Rounding = "twice") -> Value:
     # A 64-bit sum leaves room for only 16 bits of the multiplier.
     short = np.minimum((multiplier.astype(np.int64) + 2**15) >> 16, 2**15 - 1)
     return requantize(x, constant(short, np.int32), constant(-16 - exponent, np.int32), rounding="up")
-
-
-def centred(x: Value, zero_point: int) -> Value:
-    """`x - zero_point` in int32."""
-    return as_dtype(x, np.int32) - zero_point if zero_point else as_dtype(x, np.int32)
-
-
-def narrowed(x: Value, dtype: Any, zero_point: int = 0, low: int | None = None, high: int | None = None) -> Value:
-    """`x + zero_point`, clipped to `low` and `high` (by default the limits of `dtype`), in that dtype."""
-    limits = np.iinfo(dtype)
-    x = x + zero_point if zero_point else x
-    return as_dtype(clip(x, limits.min if low is None else low, limits.max if high is None else high), dtype)
 
 
 def every_byte(dtype: DTypeLike) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from fusewright.errors import Error, GraphError, UnsupportedError
+from fusewright.frontends.onnx_blocks import with_activation_bits_listed
 from fusewright.frontends.onnx_export.protos import Functions, Layout, Store
 from fusewright.frontends.onnx_export.schemas import NEWEST_OPSET, OLDEST_OPSET, element_type
 from fusewright.frontends.onnx_export.steps import Unspellable
@@ -102,7 +103,8 @@ def _describe(proto: onnx.ModelProto, graph: Graph, source: Mapping[str, Any]) -
             setattr(proto, field, item)
     if source.get("graph_doc_string"):
         proto.graph.doc_string = source["graph_doc_string"]
-    onnx.helper.set_model_props(proto, with_state_listed(source.get("metadata_props", {}), graph))
+    entries = with_state_listed(source.get("metadata_props", {}), graph)
+    onnx.helper.set_model_props(proto, with_activation_bits_listed(entries, graph))
     types = {value.name: value.type for value in graph.inputs}
     for port in proto.graph.input:
         _name_dimensions(port, types[port.name], ())

@@ -104,6 +104,13 @@ def _(writer: Writer, node: Node) -> Spelled:
     return writer.emit("DequantizeLinear", *node.inputs, **node.attributes) if same_shapes else None
 
 
+@spells(ops.block_matmul)
+def _(writer: Writer, node: Node) -> Any:
+    """The rounding of the activations goes in the model's metadata."""
+    x, *weights = node.inputs
+    return x @ ops.dequantize_blocks(*weights, axis=0, block_size=node.attributes["block_size"])
+
+
 @spells(dynamic_quantize)
 def _(writer: Writer, node: Node) -> Spelled:
     return writer.emit_several("DynamicQuantizeLinear", 3, node.inputs[0])

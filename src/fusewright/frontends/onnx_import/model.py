@@ -8,6 +8,7 @@ import onnx
 
 from fusewright import ops
 from fusewright.errors import Error, GraphError
+from fusewright.frontends.onnx_blocks import with_activations_rounded
 from fusewright.frontends.onnx_import.conversion import convert_nodes
 from fusewright.frontends.onnx_import.files import parse
 from fusewright.frontends.onnx_import.scope import Scope
@@ -68,6 +69,7 @@ def read_model(
         metadata={"onnx": metadata, **listed},
         requirements=scope.requirements,
     )
+    built = with_activations_rounded(built, {entry.key: entry.value for entry in model.metadata_props})
     if pairs:
         return select(with_state(built, state_pairs(built)), None, outputs)
     return built if outputs is None else without_unused_inputs(built)

@@ -10,7 +10,7 @@ from typing import Any
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Op, rebuild
-from fusewright.lower.quantised import elements, products, windows
+from fusewright.lower.quantised import blockwise, elements, products, windows
 from fusewright.lower.quantised.ranges import find_ranges
 from fusewright.machine import Machine
 
@@ -18,6 +18,7 @@ LOWERINGS: dict[Op, Callable[..., Any]] = {
     ops.dynamic_quantize: products.lower_dynamic_quantize,
     ops.integer_matmul: products.lower_integer_matmul,
     ops.packed_matmul: products.lower_packed_matmul,
+    ops.block_matmul: blockwise.lower_block_matmul,
     ops.gather: elements.lower_look_up,
     ops.integer_conv: windows.lower_integer_conv,
 }

@@ -26,7 +26,8 @@ def with_named_nodes(graph: Graph, source: Graph | None = None) -> Graph:
         names = node.origins or [node.output.name or f"{node.op.name}_{numbers[node]}"]
         origins = tuple(sorted(names, key=lambda name: (node.op, name) not in alike))
         types = [value.type for value in node.outputs]
-        copy = Node(node.op, tuple(inputs), node.attributes, types, node.requirements, origins)
+        bodies = {name: with_named_nodes(body) for name, body in subgraphs(node).items()}
+        copy = Node(node.op, tuple(inputs), {**node.attributes, **bodies}, types, node.requirements, origins)
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             new.name = old.name
         return copy.outputs
@@ -37,7 +38,7 @@ def with_named_nodes(graph: Graph, source: Graph | None = None) -> Graph:
 def excluded_names(graph: Graph, patterns: Iterable[str] | str) -> set[str]:
     """The nodes whose own name, or that of their weights, is one of the patterns or matches it as a file name would."""
     origins: dict[str, set[str]] = {}
-    for node in _all_nodes(graph):
+    for node in all_nodes(graph):
         for name in node.origins if node.inputs else ():
             for spelling in (name, name.lstrip("/")):  # PyTorch's exporter starts every name with a slash.
                 origins.setdefault(spelling, set()).add(name)
@@ -59,8 +60,8 @@ def is_excluded(node: Node, names: set[str]) -> bool:
     return not names.isdisjoint(node.origins)
 
 
-def _all_nodes(graph: Graph) -> Iterator[Node]:
+def all_nodes(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         yield node
         for body in subgraphs(node).values():
-            yield from _all_nodes(body)
+            yield from all_nodes(body)

@@ -42,7 +42,9 @@ def quantize_statically(
         plan = attempt.within(max_error)
         drifts = attempt.drifts(plan)
     result, layers, error_after = attempt.finish(plan, choose_parameters(plan, attempt.ranges, drifts))
-    return result, Report(layers, constant_bytes(graph), constant_bytes(result), error_before, error_after)
+    return result, Report(
+        layers, constant_bytes(graph), constant_bytes(result), error_before, error_after, len(samples)
+    )
 
 
 def _statistics(graph: Graph, observe: Observer, samples: Samples, products: Collection[Product]) -> Statistics:

@@ -6,15 +6,19 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.frontends.onnx_import.contrib import DOMAIN
+from fusewright.frontends.onnx_import.contrib.block_operands import block_operands
 from fusewright.frontends.onnx_import.contrib.fused import plus
 from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import Value
 from fusewright.ir.dimensions import LARGEST_SIZE, ceil_divide
+from fusewright.ops.block_matmul import ACTIVATION_BITS
 from fusewright.ops.movement import normal_axis, replaced
 from fusewright.ops.packed import packed_matmul, unpack_bits
 from fusewright.ops.quantised import spread_blocks
 
+INT8_ACCURACY = 4
+"""The `accuracy_level` that allows activations to be rounded to bytes."""
 FLOAT4_LEVELS = np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4])
 # fmt: off
 NORMAL_FLOAT4_LEVELS = np.array([
@@ -37,10 +41,12 @@ def _(
 ) -> Value:
     inner, outputs, block, bits = (*map(node.integer, ("K", "N", "block_size")), node.integer("bits", 4))
     node.refuse(weight_prepacked=node.flag("weight_prepacked"))
-    node.ignore("accuracy_level")  # It allows less precision than we use.
+    may_round = node.integer("accuracy_level", 0) == INT8_ACCURACY and groups is None and x.dtype == np.float32
     x, blocks = ops.assume_shape(x, shape=(*x.shape[:-1], inner)), ceil_divide(inner, block)
     if weights.size == 0:
         return plus(ops.full((*x.shape[:-1], outputs), 0, x.dtype), bias)
+    if may_round and (operands := block_operands(weights, scales, zero_points, inner, outputs, bits, block)):
+        return plus(ops.block_matmul(x, *operands, block_size=block, activation_bits=ACTIVATION_BITS[bits]), bias)
     weights, scales = (
         ops.reshape(weights, shape=(outputs, blocks, block * bits // 8)),
         ops.reshape(scales, shape=(outputs, blocks)),
