@@ -15,6 +15,7 @@ from tool_models import cnn, decoder, parsed, saved, with_branch, with_unknown_o
 import fusewright as fw
 from fusewright import ops
 from fusewright.ir import originating_from
+from fusewright.machine.variants import VARIANTS, overriding
 from fusewright.rewrite import need, rule
 from fusewright.tools import report_html, to_dot
 from fusewright.tools.report import folding
@@ -143,6 +144,16 @@ def test_branches_open_and_count_on_every_tab(opened):
     assert page.locator(".arena .body").count() == 2 and "float32[4, 64]" in column(page, "type")
 
 
+def test_kernels_show_their_variants(opened):
+    x = ops.input("x", [1, 32, 16, 16])
+    with overriding(force=["winograd"]):
+        page = opened(report_html(fw.Graph([x], ops.conv(x, normal(32, 32, 3, 3))), profile=True))
+    for name in ("Profile", "Kernels"):
+        tab(page, name)
+        assert any("winograd" in text.split(", ") for text in column(page, "variant"))
+    assert VARIANTS["winograd"].summary in column(page, "what it is")
+
+
 def test_a_loops_body_opens(opened):
     x = ops.input("x", [4])
     page = opened(report_html(fw.Graph([x], ops.while_loop(lambda step, h: [True, ops.sin(h)], [x], 5))))
@@ -264,7 +275,7 @@ def test_a_long_graph_without_repeats_is_drawn_a_part_at_a_time(opened, monkeypa
     assert pane(page, "Source").locator(".box").count() == 16
     page.fill("#search", "step290/")
     page.press("#search", "Enter")
-    assert pane(page, "Source").get_by_role("combobox").input_value() == "part 15"
+    assert pane(page, "Source").get_by_role("combobox").input_value() == "part 15 of 16"
     page.fill("#search", "")
     page.locator("#details dt:text-is('Table of kernels') + dd button").click()
     assert "step290/mix" in page.locator("tr:focus").inner_text() and "251 to 300" in page.inner_text("#views")

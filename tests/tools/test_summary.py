@@ -5,6 +5,7 @@ from tool_models import cnn, embedder, parsed, with_branch, with_unknown_op
 
 import fusewright as fw
 from fusewright import ops
+from fusewright.ir import composite
 from fusewright.tools import summarise, units
 
 
@@ -38,6 +39,12 @@ def test_a_recurrent_layer_counts_every_step():
     text = "g (float[10, 1, 8] x) => (float[10, 1, 1, 16] y) { y = LSTM <hidden_size = 16> (x, w, r) }"
     products = 10 * 2 * 64 * (8 + 16)
     assert products <= summarise(parsed(text, w=normal(1, 64, 8), r=normal(1, 64, 16))).operations < 1.2 * products
+
+
+def test_preparing_a_weight_inside_a_composite_is_no_operation():
+    scaled_product = composite(lambda x, weights: x @ (weights * 2))
+    x = ops.input("x", [1, 4])
+    assert summarise(fw.Graph([x], scaled_product(x, normal(4, 6)))).operations == 2 * 4 * 6
 
 
 def test_a_branch_lists_both_bodies_and_costs_the_dearer():

@@ -40,7 +40,12 @@ def operations(node: Node, sizes: Mapping[Symbol, int]) -> int:
         count = node.inputs[0].size
     elif op.definition:
         parameters = [value and Value(value.type) for value in node.inputs]
-        return sum(operations(inner, sizes) for inner in topological_order(op.expand(node, parameters)))
+        # Unpacking or rearranging a weight is no part of a run.
+        varying = {new for old, new in zip(node.inputs, parameters, strict=True) if old and old.constant is None}
+        for inner in topological_order(op.expand(node, parameters)):
+            if not varying.isdisjoint(inner.operands):
+                varying.update(inner.outputs)
+                count += operations(inner, sizes)
     return evaluated(count, sizes)
 
 

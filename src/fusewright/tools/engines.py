@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,14 +44,14 @@ class Runner(NamedTuple):
 
 
 def fusewright(job: Job) -> Runner:
-    import fusewright as fw
+    from fusewright.api import compile
 
-    options: dict = {"shapes": job.shapes, "signature": job.signature, "threads": job.threads, **job.options}
+    options: dict[str, Any] = {"shapes": job.shapes, "signature": job.signature, "threads": job.threads, **job.options}
     if job.rule_files:
         from fusewright.tools.stages import read_rules
 
         options["rules"] = read_rules(job.rule_files)
-    model = fw.compile(job.path, **options)
+    model = compile(job.path, **options)
     return Runner(model.run, getattr(model, "reset", lambda: None))
 
 

@@ -48,6 +48,10 @@ def decoding_sizes(graph: Graph, past: int) -> dict[Symbol, int] | None:
     sizes = {
         symbol: past if symbol in lengths else past + 1 if symbol in masks else 1 for symbol in graph.input_symbols
     }
+    for state in states:  # Such as a head's size, which some files leave open.
+        for size, first in zip(state.type.shape, state.first_shape, strict=True):
+            if (symbol := as_symbol(size)) and symbol not in lengths:
+                sizes[symbol] = evaluated(first, sizes) or 1
     state, axis = axes[0]
     return sizes | dict.fromkeys(masks, evaluated(graph.outputs[state_pairs(graph)[state.name]].shape[axis], sizes))
 

@@ -103,7 +103,8 @@ class Pane {
     const change = () => this.open(bodies[this.menu.selectedIndex][1]);
     this.menu = make("select", { "aria-label": "The part that is shown", change }, bodies.map(([name]) => make("option", {}, name)));
     this.menu.value = diagram.label;
-    this.trail.replaceChildren(make("button", { click: () => this.close() }, "← Back"), make("span", {}, title), this.menu);
+    const name = make("span", {}, title === diagram.label ? "" : title);
+    this.trail.replaceChildren(make("button", { click: () => this.close() }, "← Back"), name, this.menu);
   }
 
   // Selecting a node inside takes the other panes there too.

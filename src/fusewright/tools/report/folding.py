@@ -108,12 +108,10 @@ def _fold(boxes: list[Box]) -> list[Box]:
     if len(result) <= MOST_BOXES:
         return result
     parts = [result[start : start + MOST_BOXES // 2] for start in range(0, len(result), MOST_BOXES // 2)]
-    return [
-        _group(f"part {number} of {len(parts)}", f"{count_boxes(part)} nodes", [(f"part {number}", part)])
-        for number, part in enumerate(parts, 1)
-    ]
+    named = {f"part {number} of {len(parts)}": part for number, part in enumerate(parts, 1)}
+    return [_group(name, f"{count_boxes(part)} nodes", [(name, part)]) for name, part in named.items()]
 
 
 def _group(title: str, caption: str, bodies: list[tuple[str, list[Box]]]) -> Box:
     sources = dict.fromkeys(source for _, body in bodies for box in body for source in box.sources)
-    return Box(title, caption, "group", details=[("holds", caption)], bodies=bodies, sources=list(sources))
+    return Box(title, caption, "group", bodies=bodies, sources=list(sources))

@@ -76,7 +76,7 @@ function select(chosen) {
     const rest = members.length > MOST_LINKS ? `and ${members.length - MOST_LINKS} more` : "";
     lines.push(make("dt", {}, view.name), make("dd", {}, links, rest));
   }
-  byId("details").replaceChildren(make("h2", {}, chosen.title), make("dl", {}, lines));
+  byId("details").replaceChildren(make("h2", {}, chosen.title), entries.length ? "" : chosen.caption, make("dl", {}, lines));
   refresh();
 }
 

@@ -151,10 +151,14 @@ def _add_summary(page: _Page, summary: Summary, sizes_given: bool) -> None:
 
 
 def _heaviest(layers: Table) -> list[Line]:
-    """By operations. Layers that are alike count together."""
+    """By operations. Layers that are alike count together. A loop is one layer, but a branch is not."""
     alike: dict[str, list[Line]] = {}
-    for line in (line for line, _ in tables.walk(layers.lines) if not line.children):
-        alike.setdefault(line.kind, []).append(replace(line, kind=""))
+    pending = layers.lines[::-1]
+    while pending:
+        if len((line := pending.pop()).children) > 1:
+            pending += reversed([inner for body in line.children for inner in body.children])
+        else:
+            alike.setdefault(line.kind, []).append(replace(line, kind="", children=[]))
     lines = [
         layers.group(f"{len(lines)} like {lines[0].title}", lines, folded=True) if len(lines) > 1 else lines[0]
         for lines in alike.values()

@@ -73,7 +73,7 @@ class Table {
 
   drawRow(row) {
     const cells = row.texts.map((text, column) => make("td", this.columns[column][1] ? { class: "figure" } : {}, text));
-    this.columns.forEach(([name], column) => ["result", "type"].includes(name) && cells[column].classList.add("type"));
+    this.columns.forEach(([name], column) => ["result", "type", "layout"].includes(name) && cells[column].classList.add("type"));
     const opens = row.children && !this.isFlat;
     const click = () => {
       if (row.title) select(row);
