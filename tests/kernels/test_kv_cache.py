@@ -44,7 +44,9 @@ def test_a_guard_against_nan_costs_no_second_reading(queries):
     mask[0], mask[1, 290], query[0, 0, 2, 3], value[0, 1, 7, 2] = -np.inf, np.inf, np.nan, np.nan
     inputs = [ops.input(name, array.shape) for name, array in zip("qkvm", (query, key, value, mask), strict=True)]
     graph = fw.optimize(fw.Graph(inputs, guarded(*inputs)))
-    assert [step.kind for step in lower(graph, MACHINES["avx2"]).steps if step.anchor] == ["tiled_attention"]
+    assert [step.kind for step in lower(graph, MACHINES["avx2"]).steps if inputs[2] in step.inputs] == [
+        "tiled_attention"
+    ]
     (result,) = check(lambda *operands: fw.ir.inline(graph, operands), query, key, value, mask)
     assert np.isnan(result).sum() == queries
 

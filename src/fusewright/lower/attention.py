@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Graph, Node, Value, rebuild
-from fusewright.kernels.attention.flash import tiled_attention
+from fusewright.ir import Dimension, Graph, Node, Value, rebuild
+from fusewright.ir.dimensions import at_most, ceil_divide
+from fusewright.kernels.attention.flash import MASK_BLOCKS, SHOWN, tiled_attention
+from fusewright.machine.costs import KEY_BLOCK
 from fusewright.ops.kv_cache import write_cache
+from fusewright.ops.movement import pad_axis
 
 
 class Cached(NamedTuple):
@@ -37,14 +42,37 @@ def _layout(cached: Cached) -> tuple[object, ...]:
     return cached.new.shape[2], cached.past and cached.past.shape[2], starts
 
 
-def _lowered(node: Node, query: Value, key: Value, value: Value, mask: Value | None, guarded: bool) -> Value:
+def _summary(mask: Value, fill: float) -> Value:
+    """For each query and block of keys, how many scores the mask changes and how many it leaves visible."""
+    if mask.dtype == np.bool_:
+        counts = ops.where(mask, np.int32(SHOWN), np.int32(1 + SHOWN * (fill != -np.inf)))
+    else:
+        counts = ops.where(
+            ops.equal(mask, 0), np.int32(SHOWN), ops.where(ops.equal(mask, -np.inf), np.int32(1), np.int32(1 + SHOWN))
+        )
+    blocks = ceil_divide(mask.shape[-1], KEY_BLOCK)
+    padded = pad_axis(counts, -1, 0, blocks * KEY_BLOCK - mask.shape[-1])
+    return ops.reduce_sum(ops.reshape(padded, shape=(*mask.shape[:-1], blocks, KEY_BLOCK)), axes=-1)
+
+
+def _pays_to_summarise(mask: Value, keys: Dimension) -> bool:
+    """A mask with a row for each query is dear to read in every head and layer, and often hides whole blocks."""
+    applies = mask.rank > 1 and mask.shape[-1] == keys and mask.shape[-2] != 1
+    return applies and bool(MASK_BLOCKS.wanted(not at_most(keys, 2 * KEY_BLOCK)))
+
+
+def _lowered(
+    node: Node, query: Value, key: Value, value: Value, mask: Value | None, summary: Value | None, guarded: bool
+) -> Value:
     count, keys, values = key.shape[2], _taken_apart(key), _taken_apart(value)
     if _layout(keys) != _layout(values):
         keys, values = Cached(key), Cached(value)
     if mask is not None:
         mask = ops.reshape(mask, shape=(1,) * (4 - mask.rank) + mask.shape)
         mask = ops.broadcast_to(ops.move_axis(mask, 2, 3), shape=(*query.shape[:2], count, query.shape[2]))
-    operands = query, keys.new, values.new, mask, keys.past, values.past, keys.starts
+    if summary is not None:
+        summary = ops.broadcast_to(summary, shape=(*query.shape[:3], summary.shape[-1]))
+    operands = query, keys.new, values.new, mask, keys.past, values.past, keys.starts, summary
     result = ops.move_axis(tiled_attention(*operands, keys=count, zero_nan_rows=guarded, **node.attributes), 1, 2)
     return result if result.shape == node.output.shape else ops.assume_shape(result, shape=node.output.shape)
 
@@ -81,14 +109,19 @@ def _guarded_attention(node: Node) -> Value | None:
 
 
 def lower_attention(graph: Graph) -> Graph:
-    operands: dict[Value, list[Value]] = {}
+    lowerings: dict[Value, Callable[..., Value]] = {}
+    summarise = cache(_summary)
 
     def transform(node: Node, inputs: list[Value]) -> Value | None:
         if node.op is ops.attention and node.output.dtype == np.float32:
-            operands[node.output] = inputs
-            return _lowered(node, *inputs, guarded=False)
-        if (result := _guarded_attention(node)) and result.node and result in operands:
-            return _lowered(result.node, *operands[result], guarded=True)
+            _, key, _, mask = inputs
+            summary = (
+                summarise(mask, node.attributes["fill"]) if mask and _pays_to_summarise(mask, key.shape[2]) else None
+            )
+            lowerings[node.output] = partial(_lowered, node, *inputs, summary)
+            return lowerings[node.output](guarded=False)
+        if (result := _guarded_attention(node)) in lowerings:
+            return lowerings[result](guarded=True)
         return None
 
     return rebuild(graph, transform) if any(node.op is ops.attention for node in graph.nodes) else graph

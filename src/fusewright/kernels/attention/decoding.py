@@ -45,7 +45,7 @@ from fusewright.machine.variants import variant
 
 FEW_QUERIES = variant("few_queries", "Attention for too few queries to fill a vector: keys and values stream by once.")
 
-BLOCK, PART = 32, 256
+BLOCK, PART = 32, 640
 """The keys that stay in the first cache while every query reads them, and the most keys of a task."""
 MOST_UNROLLED_VECTORS = 16
 
@@ -70,7 +70,7 @@ class Decoder(Operands):
         self.group = self.heads // self.shared_heads
         self.together = next(n for n in (4, 3, 2, 1) if n == 1 or self.group % n == 0)
         """The heads that take each key and value while it is in registers."""
-        self.parts = split(self.keys, BLOCK, 1, PART)
+        self.parts = split(self.keys, BLOCK, 2, PART, multiple=2)
         self.slot = (ceil_divide(self.width, self.lanes) + 1) * max(self.lanes, 2)
         self.partials = scratch(np.float32, self.batch * self.heads * self.queries * self.parts.parts * self.slot)
         self.scaled = context.thread_scratch(np.float32, self.queries * self.group * self.depth)

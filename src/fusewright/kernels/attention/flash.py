@@ -6,7 +6,7 @@ Queries lie across the lanes. The softmax then needs no sums across lanes, and k
 from __future__ import annotations
 
 import operator
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -50,8 +50,8 @@ from fusewright.machine.variants import variant
 MASK_BLOCKS = variant(
     "mask_blocks", "Attention skips blocks that a mask hides, and ignores the mask where it hides nothing."
 )
-CHANGES, SHOWS = 1, 2
-"""What a block of a mask does to some of its scores."""
+SHOWN = 1 << 16
+"""A mask's summary counts, in each block of keys, 1 for a score that it changes and this for one that stays visible."""
 
 
 @primitive
@@ -63,6 +63,7 @@ def tiled_attention(
     past_key: Value | None = None,
     past_value: Value | None = None,
     starts: Value | None = None,
+    summary: Value | None = None,
     *,
     keys: Dimension,
     scale: float,
@@ -74,7 +75,7 @@ def tiled_attention(
     """`attention`, with a mask of [batch, heads, keys, queries] and a result of [batch, queries, heads, width].
 
     It attends to the first `keys` positions of the past followed by the new, or of their `write_cache` at `starts`.
-    With `zero_nan_rows`, weights that are NaN count as zero.
+    `summary` is the mask's, of [batch, heads, queries, blocks]. With `zero_nan_rows`, NaN weights count as zero.
     """
     batch, heads, queries, _ = query.shape
     return TensorType(query.dtype, (batch, queries, heads, value.shape[3]))
@@ -139,7 +140,7 @@ class Panels(Operands):
             for source, target, length in ((key, self.key_block, self.depth), (value, self.value_block, self.width)):
                 for column in vectors(length, lanes):
                     target[row * length + column] = source.read(column)
-        if not self._scans_mask:
+        if self.summary is None:
             return False
         zeros = Variable(0, np.int32, lanes)
         for block, length in (self.key_block, self.depth), (self.value_block, self.width):
@@ -147,38 +148,17 @@ class Panels(Operands):
                 zeros.value |= (block[offset] * 0.0).differs(0.0).to(np.int32)
         return across_lanes(operator.or_, zeros.value).equals(0)
 
-    @cached_property
-    def _scans_mask(self) -> bool:
-        """A mask with a row for each query is dear to read across the lanes, but cheap to scan along the keys."""
-        strides = self.mask and self.mask.strides()
-        return bool(strides and strides[2] == 1 and strides[3] != 0 and MASK_BLOCKS.wanted(True))
-
     def mask_effect(
         self, image: Dimension, head: Dimension, first: Dimension, start: Dimension, size: Dimension
     ) -> tuple[Expression | bool, Expression | bool]:
         """Whether the mask changes any score of a panel's block, and whether it leaves any visible."""
-        if not self._scans_mask:
+        if self.summary is None:
             return self.mask is not None, True
         mark(MASK_BLOCKS)
-        found = Variable(0, np.int32, self.tile.lanes)
+        found = Variable(0, np.int32)
         for row in loop(minimum(self.tile.width, self.queries - first)):
-            for keys in vectors(size, self.tile.lanes):
-                used = ramp_in(keys)
-                at = (
-                    ramp(let(start + used.start), used.lanes, used.count, self.keys, aligned=False)
-                    if used
-                    else start + keys
-                )
-                score = self.masked(lift(0.0, np.dtype(np.float32)), image, head, at, let(first + row, self.queries))
-                is_kept = (
-                    self.mask[image, head, at, let(first + row, self.queries)]
-                    if self.mask.dtype == np.bool_
-                    else score.equals(0.0)
-                )
-                effect = (~is_kept).to(np.int32) * CHANGES | score.differs(-np.inf).to(np.int32) * SHOWS
-                found.value |= select(used.in_use(), effect, 0) if used else effect
-        effects = across_lanes(operator.or_, found.value)
-        return (effects & CHANGES).differs(0), (effects & SHOWS).differs(0)
+            found.value |= self.summary[image, head, let(first + row, self.queries), start // KEY_BLOCK]
+        return (found.value & (SHOWN - 1)).differs(0), found.value >= SHOWN
 
     def absorb(
         self,

@@ -38,7 +38,8 @@ class Row(NamedTuple):
 
 class Operands:
     def __init__(self, context: KernelContext) -> None:
-        self.query, self.key, self.value, self.mask, self.past_key, self.past_value, self.starts = context.inputs
+        self.query, self.key, self.value, self.mask, self.past_key, self.past_value = context.inputs[:6]
+        self.starts, self.summary = context.inputs[6:]
         self.batch, self.queries, self.heads, self.width = context.shape
         self.shared_heads, self.depth = self.key.shape[1], self.key.shape[3]
         options = context.node.attributes
