@@ -51,7 +51,7 @@ def along_other_axes(context: Context, node: Node) -> Stream:
     return on_first_operand(context, node, x.rank + from_end - sum(axis < x.rank + from_end for axis in axes))
 
 
-@streams(ops.batch_norm, ops.packed_matmul)
+@streams(ops.batch_norm, ops.packed_matmul, ops.block_matmul)
 def _(context: Context, node: Node) -> Stream:
     if context.signal(node).axis == (1 if node.op is ops.batch_norm else node.inputs[0].rank - 1):
         raise NotStreamable(WHOLE_SIGNAL)
