@@ -9,7 +9,7 @@ from fusewright.ir import Graph
 from fusewright.targets.model import Model
 
 if TYPE_CHECKING:
-    from fusewright import ops, rewrite, tools
+    from fusewright import extend, ops, rewrite, tools
     from fusewright.rewrite import find
     from fusewright.rewrite.rule import need, rule
     from fusewright.rules import explain
@@ -30,7 +30,7 @@ _HOMES = {
     "quantize": "transforms.quantize",
     "streaming": "transforms.streaming",
 }
-_MODULES = ("onnxruntime", "ops", "rewrite", "tools")
+_MODULES = ("extend", "onnxruntime", "ops", "rewrite", "tools")
 
 
 def __getattr__(name: str) -> Any:

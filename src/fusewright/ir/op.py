@@ -47,6 +47,8 @@ class Op:
         self.converters: dict[Op, Callable[..., Any]] = {}
         self.elementwise = False
         """Each output element depends on the matching elements of the inputs, which broadcast as in NumPy."""
+        self.has_kernel = False
+        """Whether a kernel has been declared for it, for the CPU and for C."""
         self.always_tuple = False
         self.pure = True
         """False if two nodes with equal inputs may differ, so that they may be neither merged nor folded."""

@@ -16,6 +16,7 @@ from fusewright.kernels.fusion.composition import Fusion, everywhere
 from fusewright.kernels.fusion.indexing import INDEXING_OPS
 from fusewright.kernels.fusion.views import moves_last_axis
 from fusewright.kernels.scalar.casts import storage
+from fusewright.kernels.scalar.table import LONG_OPS
 from fusewright.machine import Machine
 from fusewright.machine.costs import INTERLEAVED_REGISTERS, LONG_EPILOGUE, size_hint
 from fusewright.machine.variants import variant
@@ -26,8 +27,6 @@ Elements = Sequence[tuple[Dimension, Expression]]
 Writer = Callable[[Elements], None]
 
 INTERLEAVED = variant("interleaved_epilogue", "Takes several rows through a long epilogue as one wide vector.")
-LONG_OPS: set[Op] = set()
-"""The ops that make an epilogue long by themselves."""
 
 Bands = Callable[[Dimension, Dimension, Dimension, Writer], None]
 """Given an image, a first row and a number of rows, computes that band of a result and passes it to a writer."""
@@ -195,6 +194,8 @@ KERNELS: dict[Op, Kernel] = {}
 def kernel(*ops: Op, **traits: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def register(generate: Callable[..., None]) -> Callable[..., None]:
         KERNELS.update(dict.fromkeys(ops, Kernel(generate, **traits)))
+        for op in ops:
+            op.has_kernel = True
         return generate
 
     return register

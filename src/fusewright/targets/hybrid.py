@@ -28,8 +28,9 @@ def needs_host(node: Node) -> bool:
     """Whether no target can generate code for the node."""
     if node.op is ops.opaque or not all(map(_is_numeric, (*node.operands, *node.outputs))):
         return True
-    built_in = node.op.definition or getattr(ops, node.op.name, None) is node.op or node.op is ops.constant_op
-    return not built_in or any(needs_host(inner) for body in subgraphs(node).values() for inner in body.nodes)
+    is_built_in = getattr(ops, node.op.name, None) is node.op or node.op is ops.constant_op
+    generates = is_built_in or node.op.definition or node.op.has_kernel
+    return not generates or any(needs_host(inner) for body in subgraphs(node).values() for inner in body.nodes)
 
 
 def _opaque_nodes(graph: Graph) -> list[Node]:

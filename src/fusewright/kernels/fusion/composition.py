@@ -20,13 +20,11 @@ from fusewright.codegen.language import (
 from fusewright.errors import UnsupportedError
 from fusewright.ir import Node, Shape, TensorType, Value
 from fusewright.ir.dimensions import substitute
-from fusewright.kernels.fusion.indexing import INDEXING_OPS
+from fusewright.kernels.fusion.indexing import INDEXING_OPS, Reader
 from fusewright.kernels.fusion.views import VIEWS, stretched
 from fusewright.kernels.scalar import casts
 from fusewright.kernels.scalar.casts import storage
 from fusewright.kernels.scalar.table import SCALARS
-
-Reader = Callable[[Shape], Expression]
 
 
 def everywhere(element: Expression) -> Reader:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -35,11 +35,17 @@ from fusewright.ir.dimensions import maximum, minimum, substitute, symbols_of
 from fusewright.kernels.scalar import casts
 from fusewright.ops.movement import replaced
 
-if TYPE_CHECKING:
-    from fusewright.kernels.fusion.composition import Fusion, Reader
-
+Reader = Callable[[Shape], Expression]
 Choice = tuple[Any, Callable[[], Expression]]
 """A condition, and what to read under it."""
+
+
+class Fusion(Protocol):
+    """What these ops need of `composition.Fusion`, to read their operands."""
+
+    def read(self, value: Value, at: Shape) -> Expression: ...
+
+    def read_each_lane(self, value: Value, at: Shape) -> Expression: ...
 
 
 def checked_index(found: Expression, *, size: Dimension, in_use: Any = True) -> Expression:

@@ -25,7 +25,7 @@ from fusewright.codegen.language import (
 from fusewright.ir import Dimension, DType, Op, Shape
 from fusewright.ir.dimensions import at_most, ceil_divide, minimum, product
 from fusewright.kernels.context import KernelContext, kernel
-from fusewright.kernels.fusion.composition import Reader
+from fusewright.kernels.fusion.indexing import Reader
 from fusewright.kernels.scalar.table import SCALARS
 from fusewright.kernels.tasks import each_row, share, split, tasks_wanted
 from fusewright.machine.costs import size_hint

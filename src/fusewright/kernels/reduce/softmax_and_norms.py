@@ -15,7 +15,8 @@ from fusewright.codegen.language import Expression, flatten, loops, unflatten, v
 from fusewright.ir import Node, Shape, Value, topological_order
 from fusewright.ir.dimensions import product
 from fusewright.kernels.context import KernelContext, kernel
-from fusewright.kernels.fusion.composition import Fusion, Reader, everywhere
+from fusewright.kernels.fusion.composition import Fusion, everywhere
+from fusewright.kernels.fusion.indexing import Reader
 from fusewright.kernels.reduce.reductions import reduce_row
 from fusewright.kernels.scalar import mathematics
 from fusewright.kernels.scalar.table import SCALARS

@@ -20,8 +20,7 @@ from fusewright.codegen.language import (
     vector,
 )
 from fusewright.ir import TensorType, Value, primitive
-from fusewright.kernels.context import LONG_OPS
-from fusewright.kernels.scalar.table import spells
+from fusewright.kernels.scalar.table import LONG_OPS, spells
 from fusewright.machine.variants import variant
 
 BY_SHUFFLES = variant("table_by_shuffles", "A table of 256 bytes is read by 16 byte shuffles, and not lane by lane.")

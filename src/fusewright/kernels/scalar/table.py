@@ -31,6 +31,8 @@ from fusewright.kernels.scalar import fixed_point, mathematics
 
 SCALARS: dict[Op, Callable[..., Any]] = {}
 """Functions of a node's operands and attributes. One may return None to leave the node to its definition."""
+LONG_OPS: set[Op] = set()
+"""The ops that make an epilogue long by themselves."""
 
 
 def spells(op: Op) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

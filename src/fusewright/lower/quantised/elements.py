@@ -10,8 +10,8 @@ from fusewright import ops
 from fusewright.ir import Array, Graph, Node, Value
 from fusewright.ir.dimensions import at_most, maximum
 from fusewright.kernels.conv.winograd.kernel import winograd_conv
+from fusewright.kernels.requantize import approximation, rescaled
 from fusewright.kernels.scalar.lookup_tables import tabulated
-from fusewright.kernels.scalar.rescaling import approximation, rescaled
 from fusewright.kernels.scalar.rounding import ROUNDER_REACH, float_rescaled, fuses
 from fusewright.lower.qdq.scaled_integers import EXACT_IN_FLOAT32
 from fusewright.lower.quantised.operands import BYTES
