@@ -232,10 +232,11 @@ def _run_direction(cell: Cell, x: Value, lengths: Value | None, *operands: Any) 
     """Every hidden state, then the last states. The operands have lost their axis of directions."""
     input_weights, hidden_weights, bias, first_hidden, first_memory, peepholes = operands
     (time, batch, _), width, gates = x.shape, hidden_weights.shape[1], GATES[cell.kind]
+    x = flip(x, [0]) if cell.reverse else x
     projected, matrix = matmul(x, move_axis(input_weights, 0, 1)), move_axis(hidden_weights, 0, 1)
     if bias is not None:
         input_bias, hidden_bias = _split(bias, 2)
-        projected = projected + input_bias
+        projected = projected + (input_bias if cell.kind == "gru" else input_bias + hidden_bias)
 
     def products_of(hidden: Value, start: int, stop: int) -> list[Value]:
         columns = (-1, start * width, stop * width)
@@ -244,8 +245,11 @@ def _run_direction(cell: Cell, x: Value, lengths: Value | None, *operands: Any) 
 
     def step(iteration: Value, *states: Value) -> list[Value]:
         now = as_value(time - 1, np.int64) - iteration if cell.reverse else iteration
-        inputs = _split(gather(projected, now), gates)
-        products = products_of(states[0], 0, gates - cell.resets_first)
+        row = gather(projected, iteration)
+        if cell.kind == "gru":
+            inputs, products = _split(row, gates), products_of(states[0], 0, gates - cell.resets_first)
+        else:  # With one sum for all the gates, both of its terms share one gradient.
+            inputs, products = _split(row + states[0] @ matrix, gates), [as_value(0, x.dtype)] * gates
         if cell.resets_first:
             products += products_of(cell.reset_hidden(inputs, products, states[0]), 2, 3)
         advanced = cell.advance(inputs, products, states, _split(peepholes, 3) if peepholes else ())

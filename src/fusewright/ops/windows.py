@@ -16,6 +16,7 @@ from fusewright.ir import Array, Dimension, Node, Op, Shape, TensorType, Value, 
 from fusewright.ir.dimensions import at_most, ceil_divide, maximum, minimum, product
 from fusewright.ops import elementwise
 from fusewright.ops.elementwise import as_dtype, common_dtype, equal, is_nan, where
+from fusewright.ops.linear import to_matrix
 from fusewright.ops.movement import along_axis, broadcast_to, flip, move_axis, reshape, slice_axis, transpose
 from fusewright.ops.patches import fold, spread, unfold
 from fusewright.ops.reductions import identity_element, reduce_min, reduce_sum
@@ -164,8 +165,9 @@ def _to_weights_by_patches(x: Value, gradient: Value, shape: Shape, *, groups: i
     patches = reshape(patches, shape=(batch, groups, depth, *patches.shape[2:]))
     patches = transpose(patches, permutation=(1, 0, *range(3, patches.rank, 2), *range(4, patches.rank, 2), 2))
     patches = reshape(patches, shape=(groups, rows, product(window) * depth))
-    gradient = move_axis(reshape(move_axis(gradient, 1, -1), shape=(rows, groups, filters // groups)), 0, 2)
-    return move_axis(reshape(gradient @ patches, shape=(filters, *window, depth)), -1, 1)
+    gradient = reshape(move_axis(gradient, 1, -1), shape=(rows, groups, filters // groups))
+    result = move_axis(to_matrix(patches, gradient), 0, 1) if groups == 1 else move_axis(gradient, 0, 2) @ patches
+    return move_axis(reshape(result, shape=(filters, *window, depth)), -1, 1)
 
 
 def _to_bias(gradient: Value) -> Value:

@@ -76,6 +76,17 @@ def test_the_backward_loop_carries_no_whole_sequence():
     assert max(value.size for body in bodies for node in body.nodes for value in node.outputs) <= 9
 
 
+def test_a_recurrent_layer_runs_once_forwards_and_multiplies_once_a_step():
+    shapes = (5, 2, 3), (1, 16, 3), (1, 16, 4), (1, 32)
+    graph, feed = graph_of(lambda *operands: recurrent(*operands, cell="lstm")[0], arrays(*shapes))
+    nodes = fw.grad(graph).nodes
+    bodies = [body for node in nodes for body in subgraphs(node).values()]
+    assert [sum(node.op is ops.matmul for node in body.nodes) for body in bodies] == [1, 1]
+    assert not {recurrent, ops.scatter} & {node.op for node in nodes}
+    check_gradients(graph, feed, order=2)
+    check_against_interpreter(fw.grad(graph), feed, "cpu")
+
+
 def test_a_loop_that_stops_by_itself():
     def function(x, rate):
         def step(iteration, value):

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from fusewright import ops
 from fusewright.errors import GraphError, UnsupportedError
-from fusewright.ir import Graph, Node, Value
+from fusewright.ir import Graph, Node, Op, Value, rebuild, topological_order
 from fusewright.ir.attributes import symbols_in
 from fusewright.ops.elementwise import flat_gradient
-from fusewright.transforms.gradients.backward import backpropagate
-from fusewright.transforms.gradients.control import RULES
+from fusewright.transforms.gradients.backward import Rules, backpropagate, zeros_like
+from fusewright.transforms.gradients.branches import branch_gradients
+from fusewright.transforms.gradients.loops import loop_gradients, recording
 from fusewright.transforms.gradients.named_weights import inputs_as_weights, listed, weight_constants, weights_as_inputs
-from fusewright.transforms.gradients.paths import is_real
+from fusewright.transforms.gradients.paths import Paths, is_real
+
+RULES: Rules = {ops.branch: branch_gradients, ops.loop: loop_gradients}
 
 
 def grad(
@@ -37,11 +41,10 @@ def grad(
     lifted = [name for name in names if name in constants]
     graph = weights_as_inputs(graph, lifted)
 
-    inner = {value.name: value for node in graph.nodes for value in node.outputs if value.name}
-    inputs = {value.name: value for value in graph.inputs}
     of = next(iter(graph.outputs)) if of is None else of
-    (root,) = _find([of], graph.outputs, inputs, inner)
-    sources = _find(names, inputs, graph.outputs, inner)
+    for op in (ops.recurrent, ops.loop):
+        graph = _with_records(graph, op, *_ends(graph, of, names))
+    root, sources = _ends(graph, of, names)
     start = ops.full(root.shape, 1, root.dtype) if seed is None else Value(root.type, seed)
     if seed is not None and any(symbol not in graph.input_symbols for symbol in symbols_in(root.type)):
         start = ops.input(seed, [size if isinstance(size, int) else None for size in root.shape], root.dtype)
@@ -54,15 +57,43 @@ def grad(
         if source not in gradients and source in steps:
             raise UnsupportedError(f"{name!r} reaches {of!r} only through {steps[source].label}, which has no gradient")
         label = f"{name}_grad"
-        while label in outputs or label in inputs:
+        while label in outputs or any(label == value.name for value in graph.inputs):
             label += "_grad"
-        outputs[label] = gradients.get(source) or ops.full(source.shape, 0, source.dtype)
+        outputs[label] = gradients.get(source) or zeros_like(source)
     result = graph.replace(
         inputs=[*graph.inputs, *[start] * (seed is not None)],
         outputs=outputs,
         metadata={**graph.metadata, "differentiated": True},
     )
     return inputs_as_weights(result, set(lifted)) if lifted else result
+
+
+def _ends(graph: Graph, of: str, names: list[str]) -> tuple[Value, list[Value]]:
+    inner = {value.name: value for node in graph.nodes for value in node.outputs if value.name}
+    inputs = {value.name: value for value in graph.inputs}
+    return _find([of], graph.outputs, inputs, inner)[0], _find(names, inputs, graph.outputs, inner)
+
+
+def _with_records(graph: Graph, op: Op, root: Value, sources: list[Value]) -> Graph:
+    """Recurrent layers between the ends become loops, and loops record what their gradients need.
+
+    The backward pass would otherwise run each a second time to get that.
+    """
+    path = topological_order([root])
+    varying = Paths(path, sources).varying
+    chosen = {node for node in path if node.op is op and not varying.isdisjoint(node.inputs)}
+
+    def transform(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
+        if node in chosen:
+            with suppress(UnsupportedError):  # The backward pass says so, if it does get here.
+                results = recording(node.with_inputs(inputs)) if op is ops.loop else op.expand(node, inputs)
+                if [value.type for value in results] == [value.type for value in node.outputs]:
+                    for new, old in zip(results, node.outputs, strict=True):
+                        new.name = old.name
+                    return results
+        return None
+
+    return rebuild(graph, transform) if chosen else graph
 
 
 def _find(names: list[str], *tables: dict[str, Value]) -> list[Value]:

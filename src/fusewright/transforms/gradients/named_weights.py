@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -58,7 +57,7 @@ def weights_as_inputs(graph: Graph, names: Iterable[str] | None = None) -> Graph
 def _reading(graph: Graph, inputs: Mapping[str, Value]) -> Graph:
     """The graph with these further inputs, each in place of the weight that it is keyed by."""
 
-    def transform(node: Node, operands: list[Any]) -> Any:
+    def transform(node: Node, operands: list[Value | None]) -> Value | Sequence[Value] | None:
         if node.op is ops.constant_op:
             return inputs.get(node.output.name) if is_float(node.output.dtype) else None
         bodies = subgraphs(node)
