@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fusewright.errors import Error
 from fusewright.ir import Graph
@@ -18,16 +18,18 @@ from fusewright.targets.recompiling import compile_flexibly
 from fusewright.targets.state.model import with_sessions
 
 if TYPE_CHECKING:
+    from fusewright.rewrite import Rule
     from fusewright.targets.cpu.export.exporting import ExportedModel
     from fusewright.targets.mcu import EmittedModel
 
 TARGETS = ("cpu", "interpreter", "cuda")
+Rules: TypeAlias = "Iterable[Rule] | Rule"
 Shapes = Mapping[str, Sequence[int | str | None]]
 
 
 @delaying_forks()
 def load(
-    source: Any,
+    source: object,
     *,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
@@ -49,7 +51,14 @@ def load(
 
 
 @delaying_forks()
-def optimize(graph: Graph, *, rules: Any = (), skip: Iterable[str] = (), verify: Any = False, **options: Any) -> Graph:
+def optimize(
+    graph: Graph,
+    *,
+    rules: Rules = (),
+    skip: Iterable[str] = (),
+    verify: bool | Mapping[str, object] | None = False,
+    **options: Any,
+) -> Graph:
     """The graph after the portable rules and the given `rules`, but for those named in `skip`.
 
     The argument is not changed. `verify` runs the graph before and after, on sample inputs or on the given
@@ -57,7 +66,7 @@ def optimize(graph: Graph, *, rules: Any = (), skip: Iterable[str] = (), verify:
     """
     from fusewright.rules import optimize
 
-    return optimize(graph, rules=rules, skip=skip, verify=verify, **options)
+    return optimize(graph, rules=rules, skip=skip, verify=False if verify is None else verify, **options)
 
 
 def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None) -> None:
@@ -68,7 +77,7 @@ def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None
 
 
 def compile(
-    source: Any,
+    source: object,
     *,
     target: str = "cpu",
     threads: int | None = None,
@@ -77,7 +86,7 @@ def compile(
     state: StateOption = None,
     strict: bool = False,
     optimize: bool = True,
-    rules: Any = (),
+    rules: Rules = (),
     skip: Iterable[str] = (),
     precision: str = "float32",
     cache: bool = True,
@@ -104,7 +113,7 @@ def fill_cache(
     state: StateOption = None,
     strict: bool = False,
     optimize: bool = True,
-    rules: Any = (),
+    rules: Rules = (),
     skip: Iterable[str] = (),
 ) -> None:
     """Compile into the cache, for a later `compile` with the same options on any machine that can run `cpu`'s code."""
@@ -114,11 +123,11 @@ def fill_cache(
 
 @delaying_forks()
 def _compile(
-    source: Any,
+    source: object,
     *,
     target: str,
     options: Options,
-    rules: Any,
+    rules: Rules,
     shapes: Shapes | None,
     signature: str | None,
     state: StateOption,
@@ -144,7 +153,7 @@ def _names(skip: Iterable[str]) -> frozenset[str]:
     return frozenset([skip] if isinstance(skip, str) else skip)
 
 
-def _optimiser(options: Options, rules: Any) -> Callable[[Graph], Graph]:
+def _optimiser(options: Options, rules: Rules) -> Callable[[Graph], Graph]:
     if rules and not options.optimize:
         raise Error("rules cannot run with optimize=False")
     return lambda graph: optimize(graph, rules=rules, skip=options.skip) if options.optimize else graph
@@ -152,7 +161,7 @@ def _optimiser(options: Options, rules: Any) -> Callable[[Graph], Graph]:
 
 @delaying_forks()
 def export(
-    source: Any,
+    source: object,
     folder: str | os.PathLike[str],
     platform: str | None = None,
     cpu: str | None = None,
@@ -164,7 +173,7 @@ def export(
     state: StateOption = None,
     strict: bool = True,
     optimize: bool = True,
-    rules: Any = (),
+    rules: Rules = (),
     skip: Iterable[str] = (),
 ) -> ExportedModel:
     """Write the cpu target's code as NAME.o, NAME.h and NAME.weights, for a program in C or any other language.
@@ -187,7 +196,7 @@ def export(
 
 @delaying_forks()
 def emit_c(
-    source: Any,
+    source: object,
     folder: str | os.PathLike[str] | None = None,
     *,
     name: str = "model",
@@ -198,7 +207,7 @@ def emit_c(
     max_ram: int | None = None,
     float_io: bool = False,
     optimize: bool = True,
-    rules: Any = (),
+    rules: Rules = (),
     skip: Iterable[str] = (),
 ) -> EmittedModel:
     """A graph, or whatever `load` takes, as C. With a `folder`, NAME.c and NAME.h are written there.

@@ -25,7 +25,7 @@ from fusewright.ir import (
 from fusewright.ir.dimensions import LARGEST_SIZE, as_symbol, substitute
 
 
-def prepare_inputs(graph: Graph, feed: Mapping[str, Any]) -> tuple[list[Any], Sizes]:
+def prepare_inputs(graph: Graph, feed: Mapping[str, object]) -> tuple[list[Any], Sizes]:
     """The arguments in the graph's order, each a plain C-ordered array, and the sizes that they decide."""
     names = [value.name for value in graph.inputs]
     if not isinstance(feed, Mapping):
@@ -33,7 +33,7 @@ def prepare_inputs(graph: Graph, feed: Mapping[str, Any]) -> tuple[list[Any], Si
     for name in feed:
         if name not in names:
             raise InputError(f"the model has no input {name!r}; its inputs are {names}")
-    arguments = []
+    arguments: list[Any] = []
     for value in graph.inputs:
         if value.name not in feed and value.name not in graph.defaults and not isinstance(value.type, OptionalType):
             raise InputError(f"the input {value.name!r} ({value.type}) is missing")
@@ -52,7 +52,7 @@ def type_fits(type: TensorType, array: Array) -> bool:
     return len(type.shape) == array.ndim and all(a == b for a, b in pairs if isinstance(a, int))
 
 
-def _as_type(name: str, type: Type | None, given: Any, inside: bool = False) -> Any:
+def _as_type(name: str, type: Type | None, given: object, inside: bool = False) -> object:
     if isinstance(type, OptionalType):
         return None if given is None else _as_type(name, type.element, given, inside=True)
     if isinstance(type, SequenceType):
@@ -70,7 +70,7 @@ def _as_type(name: str, type: Type | None, given: Any, inside: bool = False) -> 
     return array
 
 
-def _as_tensor(name: str, dtype: DType, given: Any, expected: object) -> Array:
+def _as_tensor(name: str, dtype: DType, given: object, expected: object) -> Array:
     try:
         array = np.asarray(given)
     except (ValueError, TypeError) as problem:
@@ -85,7 +85,7 @@ def _as_tensor(name: str, dtype: DType, given: Any, expected: object) -> Array:
     return np.require(array, dtype, ["C", "A", "E"])
 
 
-def _check_shapes(pairs: list[tuple[Value, Any]]) -> Sizes:
+def _check_shapes(pairs: list[tuple[Value, Array]]) -> Sizes:
     sizes: Sizes = {}
     deciders: dict[Symbol, str] = {}
     for value, array in pairs:

@@ -16,7 +16,7 @@ from fusewright.errors import InputError
 from fusewright.evaluate.inputs import prepare_inputs, type_fits
 from fusewright.evaluate.precision import widen_half_floats
 from fusewright.evaluate.sizes import Sizes, bind_arguments, bind_decided, check_requirements
-from fusewright.ir import STRING, Deferred, Graph, Node, TensorType, Type, Value, subgraphs, trace
+from fusewright.ir import STRING, Array, Deferred, Graph, Node, TensorType, Type, Value, subgraphs, trace
 from fusewright.ir.attributes import substitute_in
 from fusewright.ir.dimensions import substitute
 from fusewright.ir.types import LARGEST_TENSOR_BYTES
@@ -25,7 +25,7 @@ Observer = Callable[[Value, Any], None]
 _definitions: WeakKeyDictionary[Node, Graph] = WeakKeyDictionary()
 
 
-def interpret(graph: Graph, feed: Mapping[str, Any], observe: Observer | None = None) -> dict[str, Any]:
+def interpret(graph: Graph, feed: Mapping[str, object], observe: Observer | None = None) -> dict[str, Any]:
     """Check the named inputs, run the graph, and return new arrays by name."""
     arguments, sizes = prepare_inputs(graph, feed)
     results = run_graph(widen_half_floats(graph), arguments, sizes, observe)
@@ -117,14 +117,14 @@ def _is_too_large(type: Type, sizes: Sizes) -> bool:
     return math.prod(size or 1 for size in shape if isinstance(size, int)) > LARGEST_TENSOR_BYTES
 
 
-def _check_shapes(node: Node, types: Sequence[Type], results: Sequence[Any]) -> None:
+def _check_shapes(node: Node, types: Sequence[Type], results: Sequence[Array]) -> None:
     """Generated code trusts the types, but a host node may give anything."""
     for type, array in zip(types, results, strict=True):
         if isinstance(type, TensorType) and not type_fits(type, array):
             raise InputError(f"{node.label} gave the shape {list(array.shape)}, where {type} was expected")
 
 
-def _run_body(body: Graph, sizes: Sizes, *arguments: Any) -> list[Any]:
+def _run_body(body: Graph, sizes: Sizes, *arguments: object) -> list[Any]:
     return run_graph(body, arguments, sizes)
 
 

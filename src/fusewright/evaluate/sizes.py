@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from fusewright.errors import InputError
-from fusewright.ir import Graph, Requirement, Symbol, TensorType, Value
+from fusewright.ir import Array, Dimension, Graph, Requirement, Symbol, TensorType, Value
 from fusewright.ir.attributes import symbols_in
 from fusewright.ir.dimensions import as_symbol
 
 Sizes = dict[Symbol, int]
 
 
-def bind_arguments(graph: Graph, arguments: Iterable[Any], sizes: Sizes) -> None:
+def bind_arguments(graph: Graph, arguments: Iterable[Array], sizes: Sizes) -> None:
     for value, array in zip(graph.inputs, arguments, strict=True):
         if isinstance(value.type, TensorType):
             for declared, size in zip(value.shape, array.shape, strict=True):
@@ -43,6 +43,6 @@ def check_requirements(graph: Graph, requirements: Iterable[Requirement], sizes:
             raise InputError(f"{actual}" + f", given the input {' and '.join(involved)}" * bool(involved))
 
 
-def _given(size: Any, sizes: Sizes) -> Any:
+def _given(size: Dimension, sizes: Sizes) -> Dimension:
     symbol = as_symbol(size)
     return sizes.get(symbol, size) if symbol else size

@@ -2,9 +2,9 @@
 
 from fusewright.ir.deferred import Deferred
 from fusewright.ir.dimensions import Dimension, Polynomial, Shape, Symbol, symbol, unknown
-from fusewright.ir.graph import Graph, topological_order
-from fusewright.ir.node import Node, Placeholder, Value, originating_from
-from fusewright.ir.op import Op, composite, primitive
+from fusewright.ir.graph import Graph
+from fusewright.ir.node import Node, Op, Placeholder, Value, composite, primitive, topological_order
+from fusewright.ir.origins import originating_from
 from fusewright.ir.rebuild import inline, map_subgraphs, rebuild, specialise, subgraphs, trace
 from fusewright.ir.requirements import Requirement, broadcast_shapes, require, unify
 from fusewright.ir.types import (

@@ -14,7 +14,7 @@ from fusewright.ir.types import TensorType
 LARGEST_COMPARED_BYTES = 4096
 
 
-def symbols_in(attribute: Any) -> tuple[Symbol, ...]:
+def symbols_in(attribute: object) -> tuple[Symbol, ...]:
     """The free symbols of an attribute, oldest first."""
     found: set[Symbol] = set()
     pending = [attribute]
@@ -40,7 +40,7 @@ def substitute_in(attribute: Any, sizes: Mapping[Symbol, Dimension]) -> Any:
     return substitute(attribute, sizes)
 
 
-def attribute_key(attribute: Any) -> Hashable:
+def attribute_key(attribute: object) -> Hashable:
     """A key that is equal only for attributes that mean the same. Large arrays go by identity."""
     if isinstance(attribute, tuple):
         return tuple(map(attribute_key, attribute))

@@ -7,7 +7,7 @@ keeps the recipes instead, and the target computes one weight at a time.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -42,7 +42,7 @@ class Deferred(NDArrayOperatorsMixin):
             result = np.asarray(self._function(*map(_computed, self._operands)), self.dtype)
         return np.array(result, dtype, copy=copy)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: object, **options: object) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: object) -> Any:
         return getattr(ufunc, method)(*map(_computed, operands), **options)
 
     def __getattr__(self, name: str) -> Any:
@@ -56,7 +56,7 @@ class Deferred(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Array]:
         return iter(np.asarray(self))
 
 

@@ -57,7 +57,7 @@ class Symbol(Atom):
     def __repr__(self) -> str:
         return self.name if self.named else f"{self.name}#{self.serial}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return (_named, (self.name,)) if self.named else (Symbol, (self.name, self.low, self.high))
 
 
@@ -69,7 +69,7 @@ class Call(Atom):
         self.function, self.arguments = function, arguments
         self.symbols = frozenset().union(*map(symbols_of, arguments))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _interned_call, (self.function, self.arguments, self.low, self.high)
 
     def __repr__(self) -> str:
@@ -106,7 +106,7 @@ class Polynomial:
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _restored, (list(self.terms.items()),)
 
     def __eq__(self, other: object) -> bool:
@@ -387,7 +387,7 @@ def substitute(size: Any, values: Mapping[Symbol, Dimension], memo: dict[Atom, D
     return sum(coefficient * product(map(value_of, monomial)) for monomial, coefficient in size.terms.items())
 
 
-def as_dimension(size: Any) -> Dimension:
+def as_dimension(size: object) -> Dimension:
     """What users write for a size: an integer, a name, or None for an unknown."""
     if isinstance(size, str):
         return symbol(size)

@@ -2,38 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from fusewright.errors import GraphError
 from fusewright.ir.attributes import symbols_in
 from fusewright.ir.dimensions import Symbol, as_symbol
-from fusewright.ir.node import Node, Value
+from fusewright.ir.node import Node, Value, topological_order
 from fusewright.ir.printing import format_graph
 from fusewright.ir.requirements import Requirement
 from fusewright.ir.types import Array, TensorType
-
-
-def topological_order(
-    roots: Iterable[Value],
-    is_leaf: Callable[[Value], bool] = lambda value: False,
-    source_of: Callable[[Symbol], Value | None] = lambda symbol: symbol.source,
-) -> list[Node]:
-    """The nodes that `roots` need, each after its inputs and after the sources of the sizes that it mentions."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    stack: list[tuple[Node | None, Any]] = [(None, iter(roots))]
-    while stack:
-        for value in stack[-1][1]:
-            if value is not None and (node := value.node) is not None and node not in seen and not is_leaf(value):
-                seen.add(node)
-                stack.append((node, iter((*node.inputs, *map(source_of, node.symbols)))))
-                break
-        else:
-            if (finished := stack.pop()[0]) is not None:
-                order.append(finished)
-    return order
 
 
 class Graph:
@@ -125,7 +104,7 @@ class Graph:
         """A graph like this one, but for the given arguments of the constructor."""
         return Graph(**{**{field: getattr(self, field) for field in self.FIELDS}, **changes})
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """With the nodes first and in order, none leads pickle to one that it has not seen, so it never goes deep."""
         return {"nodes": self.nodes, **vars(self)}
 

@@ -1,60 +1,25 @@
-"""Values and nodes. Both are immutable, so graphs share them freely."""
+"""Values, nodes and the ops that build them. Values and nodes are immutable, so graphs share them freely."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
+
+import numpy as np
 
 from fusewright.errors import GraphError
 from fusewright.ir.attributes import symbols_in
-from fusewright.ir.dimensions import Dimension, Shape, Symbol
-from fusewright.ir.requirements import Requirement
-from fusewright.ir.types import Array, DType, TensorType, Type
-
-if TYPE_CHECKING:
-    from fusewright.ir.op import Op
+from fusewright.ir.dimensions import Dimension, Polynomial, Shape, Symbol, as_symbol
+from fusewright.ir.op import UNCLAIMED, Declaration, Function
+from fusewright.ir.operand import Operand
+from fusewright.ir.origins import current_origins, describe, originating_from
+from fusewright.ir.requirements import Requirement, collecting
+from fusewright.ir.types import Array, DType, TensorType, Type, is_float
 
 serials = itertools.count()
-current_origins: ContextVar[tuple[str, ...]] = ContextVar("origins", default=())
-
-
-@contextmanager
-def originating_from(names: Iterable[str]) -> Iterator[None]:
-    """Nodes built inside remember that they stand for these nodes of the source model."""
-    token = current_origins.set(tuple(dict.fromkeys(names)))
-    try:
-        yield
-    finally:
-        current_origins.reset(token)
-
-
-def _operator(name: str, swapped: bool = False) -> Callable[..., Any]:
-    def apply(*operands: Any) -> Any:
-        return Operand.operators[name](*(reversed(operands) if swapped else operands))
-
-    return apply
-
-
-class Operand:
-    """Python's operators as ops, for values and for whatever stands in for them, such as patterns."""
-
-    operators: ClassVar[dict[str, Callable[..., Any]]] = {}
-    __array_ufunc__ = None
-
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
-    __pow__, __rpow__ = _operator("power"), _operator("power", swapped=True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", swapped=True)
-    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
-    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
-    __and__, __or__, __xor__ = _operator("bitwise_and"), _operator("bitwise_or"), _operator("bitwise_xor")
-    __neg__, __invert__ = _operator("negative"), _operator("bitwise_not")
 
 
 class Placeholder(Operand):
@@ -76,7 +41,7 @@ class Value(Operand):
         self.type, self.name, self.node, self.index = type, name, node, index
         self.serial = next(serials)
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+    def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
         """`trace` tells outer values by their age, so a serial from another process would mislead it."""
         for name, item in {**state[1], "serial": next(serials)}.items():
             setattr(self, name, item)
@@ -151,7 +116,7 @@ class Node:
         """The symbols in the attributes."""
         return symbols_in(tuple(self.attributes.values())) if self.attributes else ()
 
-    def with_inputs(self, inputs: Sequence[Value | None], **changes: Any) -> Node:
+    def with_inputs(self, inputs: Sequence[Value | None], **changes: object) -> Node:
         """This node on other inputs, or with other attributes. It keeps its origins and its outputs' names."""
         inputs = tuple(inputs)
         if not changes and inputs == self.inputs:
@@ -172,6 +137,122 @@ class Node:
         return f"<{self.label}>"
 
 
-def describe(op_name: str, origins: Sequence[str]) -> str:
-    shown = ", ".join(map(repr, origins[:3])) + ", ..." * (len(origins) > 3)
-    return f"{op_name} (node {shown})" if origins else op_name
+class Op(Declaration):
+    """Calling an op builds a node, and returns its output or a tuple of them."""
+
+    @cached_property
+    def converters(self) -> dict[Op, Callable[..., Any]]:
+        return {}
+
+    def stands_for(self, other: Op) -> Callable[[Function], Function]:
+        """Decorates a function that restates a node of this op as a call of `other`, or returns None.
+
+        Patterns for `other` then match such nodes.
+        """
+
+        def register(converter: Function) -> Function:
+            self.converters[other] = converter
+            return converter
+
+        return register
+
+    def __call__(self, *inputs: Any, **attributes: Any) -> Any:
+        for name in self.input_names[len(inputs) :]:
+            inputs += (attributes.pop(name, None),)
+        for operand in inputs:
+            if isinstance(operand, Placeholder):
+                return operand.apply(self, inputs, attributes)
+        outputs = self.build(self.as_values(inputs), attributes).outputs
+        return outputs[0] if len(outputs) == 1 and not self.always_tuple else outputs
+
+    def as_values(self, inputs: Sequence[Any]) -> tuple[Value | None, ...]:
+        """Arrays become constants. So do numbers and sizes, in the dtype of the last operand that has one."""
+        if all(operand is None or isinstance(operand, Value) for operand in inputs):
+            return tuple(inputs)
+        lift = Operand.operators["as_value"]
+        typed = [item.dtype for item in inputs if isinstance(item, (Value, np.ndarray))]
+        dtype = next((item for item in reversed(typed) if item != np.bool_), None)
+        if dtype is not None and not is_float(dtype) and any(type(item) is float and item % 1 for item in inputs):
+            raise GraphError(f"{self.name}: a fraction cannot be an operand beside {dtype.name}; cast first")
+        dtypes = (
+            None if name == "indices" else dtype for name in itertools.chain(self.input_names, itertools.repeat(""))
+        )
+        return tuple(
+            None if item is None else lift(item, dtype if type(item) in (int, float, Polynomial) else None)
+            for item, dtype in zip(inputs, dtypes, strict=False)
+        )
+
+    def build(self, inputs: tuple[Value | None, ...], attributes: dict[str, Any]) -> Node:
+        origins = current_origins.get()
+        try:
+            attributes = self._complete(inputs, attributes)
+            with collecting() as pending:
+                if self.type_rule:
+                    result = self.type_rule(*inputs, **attributes)
+                    types: list[Type] = list(result) if isinstance(result, (tuple, list)) else [result]
+                else:
+                    start = next(serials)
+                    with originating_from(()):
+                        outputs = self._define(inputs, attributes)
+                    types = [output.type for output in outputs]
+                    for inner in topological_order(outputs, lambda value: value.serial < start):
+                        pending.extend(item for item in inner.requirements if not _decided_after(start, item))
+        except GraphError as problem:
+            raise GraphError(f"{describe(self.name, origins)}: {problem}") from None
+        needs = tuple(replace(item, subject=f"{describe(self.name, origins)}: {item.subject}") for item in pending)
+        node = Node(self, inputs, attributes, types, tuple(dict.fromkeys(needs)), origins)
+        for declared, output in zip(attributes.get("types", ()), node.outputs, strict=False):
+            for size in declared.shape if isinstance(declared, TensorType) else ():
+                if (unknown := as_symbol(size)) and unknown.source is UNCLAIMED:
+                    unknown.source = output
+        return node
+
+    def expand(self, node: Node, inputs: Sequence[Value | None] | None = None) -> tuple[Value, ...]:
+        """The node's outputs, computed by the op's definition from `inputs` (by default the node's own)."""
+        with originating_from(node.origins), collecting():  # The node holds these requirements already.
+            return self._define(node.inputs if inputs is None else inputs, node.attributes)
+
+    def _define(self, inputs: Sequence[Value | None], attributes: Mapping[str, object]) -> tuple[Value, ...]:
+        assert self.definition is not None
+        result = self.definition(*inputs, **attributes)
+        return tuple(result) if isinstance(result, (tuple, list)) else (result,)
+
+
+def _decided_after(serial: int, requirement: Requirement) -> bool:
+    """A size that a definition takes from data means nothing outside that copy of the definition."""
+    return any(isinstance(symbol.source, Value) and symbol.source.serial > serial for symbol in requirement.symbols)
+
+
+def primitive(type_rule: Callable[..., Any]) -> Op:
+    """Declare an op by its type rule, which maps input values and attributes to a type or a tuple of types."""
+    op = Op(type_rule)
+    op.type_rule = type_rule
+    return op
+
+
+def composite(definition: Callable[..., Any]) -> Op:
+    """Declare an op by its definition in other ops, which gives it a type rule, a meaning and a gradient."""
+    op = Op(definition)
+    op.definition = definition
+    return op
+
+
+def topological_order(
+    roots: Iterable[Value],
+    is_leaf: Callable[[Value], bool] = lambda value: False,
+    source_of: Callable[[Symbol], Value | None] = lambda symbol: symbol.source,
+) -> list[Node]:
+    """The nodes that `roots` need, each after its inputs and after the sources of the sizes that it mentions."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack: list[tuple[Node | None, Iterator[Value | None]]] = [(None, iter(roots))]
+    while stack:
+        for value in stack[-1][1]:
+            if value is not None and (node := value.node) is not None and node not in seen and not is_leaf(value):
+                seen.add(node)
+                stack.append((node, iter((*node.inputs, *map(source_of, node.symbols)))))
+                break
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                order.append(finished)
+    return order

@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from fusewright.ir.graph import Graph
-    from fusewright.ir.node import Value
+from fusewright.ir.deferred import Deferred
+from fusewright.ir.dimensions import Symbol
+from fusewright.ir.node import Node, Value
 
 
-def format_graph(graph: Graph) -> str:
+@runtime_checkable
+class Printable(Protocol):
+    """What printing reads of a graph."""
+
+    name: str
+    inputs: tuple[Value, ...]
+    outputs: dict[str, Value]
+    nodes: list[Node]
+
+    def sizes_from(self, value: Value) -> list[tuple[Symbol, int | None]]: ...
+
+
+def format_graph(graph: Printable) -> str:
     names: dict[Value | None, str] = {None: "None", **{value: value.name for value in graph.inputs}}
     lines: list[str] = []
     for node in graph.nodes:
@@ -33,9 +45,9 @@ def format_graph(graph: Graph) -> str:
     return header + textwrap.indent("\n".join(lines), "  ")
 
 
-def _format_attribute(attribute: Any) -> str:
-    if isinstance(attribute, np.ndarray):
+def _format_attribute(attribute: object) -> str:
+    if isinstance(attribute, (np.ndarray, Deferred)):
         return f"<{attribute.dtype.name}{list(attribute.shape)}>"
-    if hasattr(attribute, "nodes"):
+    if isinstance(attribute, Printable):
         return "\n" + textwrap.indent(format_graph(attribute), "  ")
     return attribute.name if isinstance(attribute, np.dtype) else repr(attribute)

@@ -8,9 +8,10 @@ from typing import Any
 from fusewright.errors import GraphError
 from fusewright.ir.attributes import substitute_in
 from fusewright.ir.dimensions import Dimension, Symbol, as_symbol
-from fusewright.ir.graph import Graph, topological_order
-from fusewright.ir.node import Node, Value, originating_from, serials
+from fusewright.ir.graph import Graph
+from fusewright.ir.node import Node, Value, serials, topological_order
 from fusewright.ir.op import UNCLAIMED
+from fusewright.ir.origins import originating_from
 from fusewright.ir.types import TensorType, Type
 
 Transform = Callable[[Node, list[Any]], Sequence[Value] | Value | None]

@@ -37,7 +37,7 @@ class TensorType:
     dtype: DType
     shape: Shape
 
-    def __init__(self, dtype: DTypeLike, shape: Iterable[Any]) -> None:
+    def __init__(self, dtype: DTypeLike, shape: Iterable[object]) -> None:
         sizes = tuple(size if type(size) is int else as_dimension(size) for size in shape)
         object.__setattr__(self, "dtype", np.dtype(dtype))
         object.__setattr__(self, "shape", sizes)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from fusewright.errors import UnsupportedError
 from fusewright.evaluate import prepare_inputs, run_node, widen_half_floats
 from fusewright.evaluate.interpreter import owned
 from fusewright.evaluate.sizes import Sizes, bind_decided, check_requirements
-from fusewright.ir import Graph, Node, TensorType, Value, subgraphs, unknown
+from fusewright.ir import Array, Graph, Node, Symbol, TensorType, Value, subgraphs, unknown
 from fusewright.ir.attributes import symbols_in
+from fusewright.ir.detaching import detached
 from fusewright.targets.model import Model, Options, Signature
 
 HostTest = Callable[[Node], bool]
@@ -33,17 +35,13 @@ def needs_host(node: Node) -> bool:
     return not generates or any(needs_host(inner) for body in subgraphs(node).values() for inner in body.nodes)
 
 
-def _opaque_nodes(graph: Graph) -> list[Node]:
-    inner = [found for node in graph.nodes for body in subgraphs(node).values() for found in _opaque_nodes(body)]
-    return [node for node in graph.nodes if node.op is ops.opaque] + inner
-
-
 def _label(node: Node) -> str:
     return node.label.replace("opaque", node.attributes["kind"], 1) if node.op is ops.opaque else node.label
 
 
 def refuse_unknown_ops(graph: Graph) -> None:
-    if missing := [_label(node) for node in _opaque_nodes(graph) if node.attributes["run"] is None]:
+    opaque = (node for node in _with_bodies(graph.nodes) if node.op is ops.opaque)
+    if missing := [_label(node) for node in opaque if node.attributes["run"] is None]:
         raise UnsupportedError(f"these ops are not supported: {'; '.join(missing)}")
 
 
@@ -54,45 +52,37 @@ def refuse_host_nodes(graph: Graph, reason: str, on_host: HostTest = needs_host)
         raise UnsupportedError(f"{reason}, and these would run on the host: {'; '.join(labels)}")
 
 
+@dataclass
 class Part:
-    """Consecutive nodes as a graph of their own. Its inputs are flat, and its sizes arrive as scalar inputs."""
+    """Consecutive nodes, compiled as a graph of their own. Its inputs are flat, and its sizes arrive as scalars."""
 
-    def __init__(self, whole: Graph, nodes: Sequence[Node], compile_part: Callable[[Graph], Model]) -> None:
-        made, members = {value for node in nodes for value in node.outputs}, set(nodes)
-        self.inputs = list(
-            dict.fromkeys(
-                value for node in nodes for value in node.operands if value not in made and value.constant is None
-            )
-        )
-        self.outputs = [
-            value
-            for node in nodes
-            for value in node.outputs
-            if value in whole.roots or not members.issuperset(whole.users.get(value, ()))
+    inputs: list[Value]
+    symbols: list[Symbol]
+    outputs: list[Value]
+    model: Model
+
+    @classmethod
+    def of(cls, graph: Graph, nodes: Sequence[Node], compile_part: Callable[[Graph], Model]) -> Part:
+        made, members = [value for node in nodes for value in node.outputs], set(nodes)
+        operands = dict.fromkeys(value for node in nodes for value in node.operands)
+        inputs = [value for value in operands if value.node not in members and value.constant is None]
+        outputs = [
+            value for value in made if value in graph.roots or not members.issuperset(graph.users.get(value, ()))
         ]
-        mentioned = symbols_in(
-            (*(value.type for value in self.inputs), *(item.dimension for node in nodes for item in node.symbols))
-        )
-        self.symbols = [symbol for symbol in mentioned if whole.sizes.get(symbol) not in made]
-        flat = [ops.input(str(position), [unknown()], value.dtype) for position, value in enumerate(self.inputs)]
-        scalars = {symbol: ops.input(f"size_{position}", (), np.int64) for position, symbol in enumerate(self.symbols)}
-        mapping: dict[Any, Any] = {
-            value: ops.reshape(source, shape=value.shape) for value, source in zip(self.inputs, flat, strict=True)
-        }
+        inner = {symbol: source for symbol, source in graph.sizes.items() if source and source.node in members}
+        stated = (item.dimension for node in nodes for item in node.symbols)
+        symbols = [item for item in symbols_in((*(value.type for value in inputs), *stated)) if item not in inner]
+        flat = [ops.input(str(position), [unknown()], value.dtype) for position, value in enumerate(inputs)]
+        scalars = {symbol: ops.input(f"size_{position}", (), np.int64) for position, symbol in enumerate(symbols)}
+        mapping = {value: ops.reshape(source, shape=value.shape) for value, source in zip(inputs, flat, strict=True)}
         for node in nodes:
-            mapping.update(
-                zip(
-                    node.outputs,
-                    node.with_inputs([mapping.get(value, value) for value in node.inputs]).outputs,
-                    strict=True,
-                )
-            )
-        sizes = {**{symbol: mapping[source] for symbol, source in whole.sizes.items() if source in made}, **scalars}
-        self.model = compile_part(
-            Graph([*flat, *scalars.values()], [mapping[value] for value in self.outputs], sizes=sizes)
-        )
+            copy = node.with_inputs([mapping.get(value, value) for value in node.inputs])
+            mapping.update(zip(node.outputs, copy.outputs, strict=True))
+        sizes = {symbol: mapping[source] for symbol, source in inner.items()} | scalars
+        model = compile_part(Graph([*flat, *scalars.values()], [mapping[value] for value in outputs], sizes=sizes))
+        return cls(inputs, symbols, outputs, model)
 
-    def run(self, arrays: Mapping[Any, Any], sizes: Sizes) -> list[Any]:
+    def run(self, arrays: Mapping[Value | None, Array], sizes: Sizes) -> list[Array]:
         given = [
             *(arrays[value].ravel() for value in self.inputs),
             *(np.array(sizes[symbol], np.int64) for symbol in self.symbols),
@@ -100,24 +90,39 @@ class Part:
         return list(self.model.run(dict(zip(self.model.inputs, given, strict=True))).values())
 
 
+def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for body in subgraphs(node).values():
+            yield from _with_bodies(body.nodes)
+
+
 class HybridModel(Model):
+    """In its copy of the graph, compiled nodes and their weights have no attributes, so weights are held only once."""
+
     def __init__(self, graph: Graph, compile_part: Callable[[Graph], Model], on_host: HostTest) -> None:
-        self.graph = graph = widen_half_floats(graph)
-        self.constants = {node.output: node.output.constant for node in graph.nodes if node.op is ops.constant_op}
-        self.stages: list[Node | Part] = []
+        graph = widen_half_floats(graph)
+        stages: list[Node | Part] = []
         computing = (node for node in graph.nodes if node.op is not ops.constant_op)
-        for hosted, group in itertools.groupby(computing, on_host):
+        for is_hosted, group in itertools.groupby(computing, on_host):
             nodes = list(group)
-            self.stages += nodes if hosted else [Part(graph, nodes, compile_part)]
-        super().__init__(
-            Signature.of(graph), self._run, tuple(_label(stage) for stage in self.stages if isinstance(stage, Node))
-        )
+            stages += nodes if is_hosted else [Part.of(graph, nodes, compile_part)]
+        hosted = [stage for stage in stages if isinstance(stage, Node)]
+        read = (*graph.roots, *(value for node in hosted for value in node.operands))
+        constants = {value: value.constant for value in read if value.constant is not None}
+        needed = {
+            id(node.attributes) for node in _with_bodies([*hosted, *filter(None, (value.node for value in constants))])
+        }
+        emptied = {id(node.attributes) for node in graph.nodes} - needed
+        self.graph, self.stages, self.constants = detached((graph, stages, constants), emptied)
+        self.parts = [stage.model for stage in stages if isinstance(stage, Part)]
+        super().__init__(Signature.of(self.graph), self._run, tuple(map(_label, hosted)))
 
-    def _run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+    def _run(self, feed: Mapping[str, object]) -> dict[str, Any]:
         graph, (arguments, sizes) = self.graph, prepare_inputs(self.graph, feed)
-        arrays: dict[Any, Any] = {None: None}
+        arrays: dict[Value | None, Any] = {None: None}
 
-        def record(values: Any, results: Any) -> None:
+        def record(values: Iterable[Value], results: Iterable[Array]) -> None:
             for value, array in zip(values, results, strict=True):
                 arrays[value] = array
                 bind_decided(graph, value, array, sizes)

@@ -58,7 +58,7 @@ class Signature:
         inputs = [Value(type, name) for name, type in self.inputs.items()]
         return Graph(inputs, {}, defaults=self.defaults, requirements=self.requirements)
 
-    def name(self, arrays: Sequence[Any]) -> dict[str, Any]:
+    def name(self, arrays: Sequence[object]) -> dict[str, object]:
         if len(arrays) > len(self.inputs):
             raise InputError(f"the model's inputs are {list(self.inputs)}, but it got {len(arrays)} arrays")
         return dict(zip(self.inputs, arrays, strict=False))
@@ -72,6 +72,8 @@ class Model:
 
     run: Callable[[Mapping[str, Any]], dict[str, Any]]
     """Maps inputs by name to new arrays by name, in the order of `outputs`."""
+    parts: Sequence[Model] = ()
+    """The compiled models that this one calls."""
 
     def __init__(
         self, signature: Signature, run: Callable[..., dict[str, Any]], host_nodes: tuple[str, ...] = ()
@@ -80,7 +82,17 @@ class Model:
         self.inputs, self.outputs = signature.inputs, signature.outputs
         self.defaults, self.metadata = signature.defaults, signature.metadata
 
-    def __call__(self, *arrays: Any) -> Any:
+    @property
+    def threads(self) -> int:
+        """How many threads a call may use on the cpu target. It can be assigned, and None restores the default."""
+        return max((part.threads for part in self.parts), default=1)
+
+    @threads.setter
+    def threads(self, wanted: int | None) -> None:
+        for part in self.parts:
+            part.threads = wanted
+
+    def __call__(self, *arrays: object) -> Any:
         """Run on inputs in order. The result is one array, or a tuple if the model has several outputs."""
         results = tuple(self.run(self.signature.name(arrays)).values())
         return results[0] if len(results) == 1 else results

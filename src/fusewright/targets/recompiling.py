@@ -119,6 +119,7 @@ class ModelWithSharedNames(Model):
         super().__init__(compiled.signature, self._run, compiled.host_nodes)
         self.compiled, self._recipe, self._has_rules, self._lock = compiled, recipe, has_rules, threading.Lock()
         self._unrelated: Model | None = None
+        self.parts = [compiled]
 
     def _run(self, feed: Feed) -> Results:
         try:

@@ -17,5 +17,5 @@ def compile(
     strict: options.Strict = False,
 ) -> None:
     """Compile a model into the cache without running it, as in the build step of a container."""
-    api.fill_cache(source.model, cpu=cpu, strict=strict, **source.options())
+    api.fill_cache(source.model, cpu=cpu, strict=strict, **source.options())  # type: ignore[misc]
     say(f"{source.model} is compiled for {cpu or 'this processor'}, in {cache_folder()}")

@@ -21,7 +21,7 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write a model as an object file, a header and weights, for a program that has no Python."""
-    exported = api.export(source.model, output, platform, cpu, name, **source.options())
+    exported = api.export(source.model, output, platform, cpu, name, **source.options())  # type: ignore[misc]
     if json:
         return print_json(exported)
     rows = [

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fusewright.ir import Graph
+from fusewright.ir.detaching import detached
 from fusewright.lower import lower
 from fusewright.machine import Machine
 from fusewright.targets.cpu import cache
@@ -40,7 +41,7 @@ def build(make_graph: Callable[[], Graph], machine: Machine, options: Options, c
         entry = cache.entry_for(graph, ("optimised", sorted(skip)), machine, options) if cache_parts else None
         if entry and (found := entry.read()):
             return found
-        executable, weights = generate(Signature.of(graph), lower(graph, machine, skip), machine, store)
+        executable, weights = generate(detached(Signature.of(graph)), lower(graph, machine, skip), machine, store)
         model = NativeModel(executable, options.threads)
         remaining.append(partial(weights.move_into, executable.weights))
         if entry:

@@ -143,7 +143,7 @@ class Entry:
         """What root compiles ahead of time is for other users. They may read it if they may read its source."""
         if not (self.options.ahead_of_time and self.file and hasattr(os, "geteuid") and os.geteuid() == 0):
             return
-        if all(os.stat(source).st_mode & stat.S_IROTH for source in (self.file, *self._external_files(model))):
+        if all(os.stat(source).st_mode & stat.S_IROTH for source in (str(self.file), *self._external_files(model))):
             path.parent.chmod(0o755)
             path.chmod(0o644)
 

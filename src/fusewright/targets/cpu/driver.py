@@ -25,7 +25,7 @@ from fusewright.codegen.language import (
     walk,
 )
 from fusewright.ir import Array, Dimension, Graph, Value
-from fusewright.ir.node import describe
+from fusewright.ir.origins import describe
 from fusewright.lower import Program, Step
 from fusewright.lower.generation import function_of, structure, symbols_of_step
 from fusewright.lower.program import depends_on_data, padded, place_in_slot

@@ -93,7 +93,6 @@ class NativeModel(Model):
 
     @property
     def threads(self) -> int:
-        """How many threads a call may use. Assigning None restores the default."""
         return int(self._loaded.words[Word.THREADS])
 
     @threads.setter

@@ -12,7 +12,7 @@ from fusewright.errors import Error
 from fusewright.evaluate import widen_half_floats
 from fusewright.ir import Graph, Value
 from fusewright.ir.attributes import symbols_in
-from fusewright.ir.node import describe
+from fusewright.ir.origins import describe
 from fusewright.ir.state import state_pairs
 from fusewright.lower.qdq.conversion import integer_arithmetic
 from fusewright.targets.hybrid import refuse_host_nodes, refuse_unknown_ops

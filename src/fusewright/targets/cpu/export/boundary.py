@@ -34,7 +34,8 @@ def with_defaults_fixed(graph: Graph) -> Graph:
 
 def without_labels(graph: Graph) -> tuple[Graph, dict[str, Labels]]:
     """An output that only attaches a classifier's labels to numbers becomes those numbers, and a table of labels."""
-    outputs, labels = dict(graph.outputs), {}
+    outputs = dict(graph.outputs)
+    labels: dict[str, Labels] = {}
     for name, value in graph.outputs.items():
         node = value.node
         is_simple = node and node.op is ops.opaque and len(node.operands) == len(node.outputs) == 1
