@@ -126,3 +126,21 @@ def test_mixture_of_quantised_experts(target, bits, blocks, zeros, options):
     shares = np.abs(normal(5, 4, seed=1)) if options.pop("router", False) else None
     inputs += [None, None, None, *zero_points, None, shares]
     check(target, "QMoE", normal(5, 32), normal(5, 4), *inputs, k=2, expert_weight_bits=bits, **SWIGLU, **options)
+
+
+@pytest.mark.parametrize("rule", ["linear", "gated", "delta", "gated_delta"])
+def test_linear_attention(target, rule):
+    inputs = normal(2, 3, 16), normal(2, 3, 8) / 3, normal(2, 3, 12), normal(2, 2, 4, 6)
+    gates = -np.abs(normal(2, 3, 2)) if "gated" in rule else None, np.abs(normal(2, 3, 2)) if "delta" in rule else None
+    options = {"q_num_heads": 4, "kv_num_heads": 2, "update_rule": rule, "outputs": 2}
+    check(target, "LinearAttention", *inputs, *gates, symbolic=(0,), **options)
+
+
+def test_causal_convolution_with_state(target):
+    inputs = normal(2, 6, 5), fixed(normal(6, 1, 3)), fixed(normal(6)), normal(2, 6, 4)
+    check(target, "CausalConvWithState", *inputs, activation="silu", dilation=2, ndim=1, outputs=2, symbolic=(0,))
+
+
+@pytest.mark.parametrize("activation", ["silu", "sigmoid"])
+def test_gated_norm(activation):
+    check("interpreter", "GatedRMSNorm", normal(2, 3, 8), normal(4), normal(2, 3, 8, seed=1), activation=activation)

@@ -11,6 +11,7 @@ from fusewright.frontends.onnx_import.contrib import DOMAIN
 from fusewright.frontends.onnx_import.contrib.fused import plus
 from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.ops.normalisation import group_norm
+from fusewright.frontends.onnx_import.ops.precision import in_full_precision
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import Value
 from fusewright.ops.movement import normal_axis
@@ -82,6 +83,16 @@ def _(node: OnnxNode, tokens: Value, segments: Value | None, *others: Value | No
     words, positions, segment_table, scale, shift = real
     assert words and positions and scale and shift
     return embedding_norm(node, tokens, segments, words, positions, segment_table, scale, shift, mask)[:2]
+
+
+@converts("GatedRMSNorm", domain=DOMAIN)
+@in_full_precision
+def _(node: OnnxNode, x: Value, scale: Value, gate: Value) -> Value:
+    heads = ops.reshape(x, shape=(*x.shape[:-1], x.shape[-1] // scale.size, scale.size))
+    result = ops.reshape(ops.rms_norm(heads, scale, epsilon=node.number("epsilon", 1e-5)), shape=x.shape)
+    return result * (ops.sigmoid if node.choice("activation", "silu", "swish", "sigmoid") == "sigmoid" else ops.silu)(
+        gate
+    )
 
 
 @converts("GroupNorm", "SkipGroupNorm", domain=DOMAIN)

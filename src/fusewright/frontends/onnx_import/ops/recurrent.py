@@ -6,6 +6,7 @@ from fusewright import ops
 from fusewright.errors import GraphError
 from fusewright.frontends.onnx_import.node import Converted, OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
+from fusewright.frontends.shape_arithmetic import is_equal
 from fusewright.ir import Value
 from fusewright.ops.recurrent import ACTIVATIONS, REVERSED, USUAL_ACTIVATIONS, Activation, recurrent
 
@@ -55,7 +56,7 @@ def layer(
         coupled=node.flag("input_forget"),
     )
     (time, batch, _), width = sequence.shape, hidden_weights.shape[2]
-    if isinstance(width, int) and node.integer("hidden_size", width) != width:
+    if node.has("hidden_size") and is_equal(node.integer("hidden_size"), width) == 0:
         raise GraphError(f"hidden_size is {node.integer('hidden_size')}, but the weights have a width of {width}")
     if directions == 1 and not batch_first:
         return [ops.unsqueeze(sequence, 1), *states]
