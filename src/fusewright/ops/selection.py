@@ -128,22 +128,12 @@ def _sorting_order(rows: Value) -> Value:
 
 
 def non_max_suppression(
-    corners: Sequence[Value], scores: Value, limit: Value, overlap: Value, threshold: Value | None = None
+    boxes: Value, scores: Value, limit: Value, overlap: Value, threshold: Value | None = None, centred: bool = False
 ) -> Value:
     """Rows of (batch, class, box) for the boxes that overlap no better box of their class by more than `overlap`.
 
-    `corners` are the least y and x, then the greatest, each of [batch, boxes]. `scores` is [batch, classes, boxes].
-    Each class keeps at most `limit` boxes, all with scores above `threshold`.
-    """
-    return suppress_boxes(stack(corners, 2), scores, limit, overlap, threshold)
-
-
-def suppress_boxes(
-    boxes: Value, scores: Value, limit: Value, overlap: Value, threshold: Value | None = None, centred: bool = False
-) -> Value:
-    """Like `non_max_suppression`, for `boxes` of [batch, boxes, 4].
-
-    Each is two opposite corners, or if it is `centred`, its centre and its size.
+    `boxes` is [batch, boxes, 4]: two opposite corners or, if `centred`, a centre and a size. `scores` is
+    [batch, classes, boxes]. Each class keeps at most `limit` boxes, all with scores above `threshold`.
     """
     rows, count = packed_suppression(boxes, scores, limit, overlap, threshold, centred=centred)
     return slice_axis(rows, 0, 0, as_size(count))
@@ -153,7 +143,7 @@ def suppress_boxes(
 def packed_suppression(
     boxes: Value, scores: Value, limit: Value, overlap: Value, threshold: Value | None = None, *, centred: bool = False
 ) -> tuple[Value, Value]:
-    """The rows of `suppress_boxes`, filled up to one for each score, and their number."""
+    """The rows of `non_max_suppression`, filled up to one for each score, and their number."""
     if scores.rank != 3:
         raise GraphError(f"the scores must be [batch, classes, boxes], not {scores.type}")
     boxes = assume_shape(boxes, shape=(scores.shape[0], scores.shape[2], 4))

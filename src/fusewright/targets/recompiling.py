@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fusewright.errors import Error, InputError
 from fusewright.frontends.ranks import UnknownRankError
@@ -23,7 +22,8 @@ from fusewright.targets.state.model import StatefulModel
 LARGEST_KEPT_BYTES = 2**24
 """Few models ever meet two lengths of one name, so a larger file is not held in memory just for that."""
 
-Feed = Mapping[str, ArrayLike]
+Axis = tuple[str, int]
+Feed = Mapping[str, Array]
 Results = dict[str, Array]
 
 
@@ -38,17 +38,22 @@ def compile_flexibly(source: object, shapes: Shapes | None, compiler: Compiler, 
     except UnknownRankError as problem:
         signature = Signature.of(problem.interface)
         return ModelByRank(signature, problem.names, Recipe.of(source, signature, shapes, compiler, keep=True))
-    sizes = [size for type in model.inputs.values() if isinstance(type, TensorType) for size in type.shape]
-    named = [size for size in sizes if isinstance(size, Polynomial)]
     rereadable = isinstance(source, (str, os.PathLike, bytes)) or type(source).__name__ == "ModelProto"
-    if (
-        len({*named}) == len(named)
-        or not rereadable
-        or "onnx" not in model.metadata
-        or isinstance(model, StatefulModel)
-    ):
+    if not _namesakes(model) or not rereadable or "onnx" not in model.metadata or isinstance(model, StatefulModel):
         return model
     return ModelWithSharedNames(model, Recipe.of(source, model.signature, shapes, compiler), has_rules)
+
+
+def _namesakes(model: Model) -> list[tuple[Axis, Axis]]:
+    """Each axis of an input that has the name of an earlier one, paired with the first of that name."""
+    firsts: dict[Dimension, Axis] = {}
+    return [
+        (first, (name, axis))
+        for name, type in model.inputs.items()
+        if isinstance(type, TensorType)
+        for axis, size in enumerate(type.shape)
+        if isinstance(size, Polynomial) and (first := firsts.setdefault(size, (name, axis))) != (name, axis)
+    ]
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
@@ -118,14 +123,17 @@ class ModelWithSharedNames(Model):
     def __init__(self, compiled: Model, recipe: Recipe, has_rules: bool = False) -> None:
         super().__init__(compiled.signature, self._run, compiled.host_nodes)
         self.compiled, self._recipe, self._has_rules, self._lock = compiled, recipe, has_rules, threading.Lock()
+        self._namesakes = _namesakes(compiled)
         self._unrelated: Model | None = None
         self.parts = [compiled]
 
     def _run(self, feed: Feed) -> Results:
+        if self._unrelated and self._sizes_differ(feed):
+            return self._unrelated.run(feed)
         try:
             return self.compiled.run(feed)
         except InputError:
-            if not isinstance(feed, Mapping) or not self._has_unequal_namesakes(feed):
+            if not self._sizes_differ(feed):
                 raise
         from fusewright.frontends.onnx_import.model import read_model
 
@@ -135,14 +143,14 @@ class ModelWithSharedNames(Model):
                 self._unrelated = self._recipe.compiler(graph, shapes=None)
         return self._unrelated.run(feed)
 
-    def _has_unequal_namesakes(self, feed: Feed) -> bool:
-        sizes: dict[Dimension, int] = {}
-        return any(
-            isinstance(declared, Polynomial) and sizes.setdefault(declared, size) != size
-            for name, type in self.inputs.items()
-            if isinstance(type, TensorType)
-            for declared, size in zip(type.shape, getattr(feed.get(name), "shape", ()), strict=False)
-        )
+    def _sizes_differ(self, feed: Feed) -> bool:
+        for (name, axis), (other, other_axis) in self._namesakes:
+            try:
+                if np.shape(feed[name])[axis] != np.shape(feed[other])[other_axis]:
+                    return True
+            except (LookupError, TypeError, ValueError):  # The compiled model says what is wrong with such a feed.
+                continue
+        return False
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.compiled, name)

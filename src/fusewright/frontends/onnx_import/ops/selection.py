@@ -60,7 +60,7 @@ def _(node: OnnxNode, boxes: Value, scores: Value, *options: Value | None) -> Va
         for option in (*options, None, None, None)[:3]
     )
     limit, overlap = limit or ops.constant(0, np.int64), overlap or ops.constant(0, boxes.dtype)
-    return selection.suppress_boxes(boxes, scores, limit, overlap, threshold, node.flag("center_point_box"))
+    return selection.non_max_suppression(boxes, scores, limit, overlap, threshold, node.flag("center_point_box"))
 
 
 @converts("OneHot")
