@@ -12,6 +12,7 @@ from fusewright.kernels.reduce.softmax_and_norms import ROW_OPS
 from fusewright.lower import products, windows
 from fusewright.lower.attention import lower_attention
 from fusewright.lower.layouts import sink_transposes
+from fusewright.lower.loop_weights import pack_before_loop
 from fusewright.lower.passes import Lowering, Pass, by_op
 from fusewright.lower.quantised import lower_quantised
 from fusewright.lower.quantised.epilogues import shorten_epilogues
@@ -71,6 +72,7 @@ def selection_passes(machine: Machine, skip: frozenset[str], defer_packing: bool
         Pass("convolutions_and_pools", by_op(window_lowerings, machine)),
         pack_weights,
         layouts,
+        Pass("pack_before_loops", by_op({ops.loop: pack_before_loop}, machine)),
         Pass("products", by_op(PRODUCT_LOWERINGS, machine)),
         pack_weights,
         layouts,
