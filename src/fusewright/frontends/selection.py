@@ -11,6 +11,8 @@ from fusewright.ir.dimensions import LARGEST_SIZE, as_dimension, as_symbol
 from fusewright.ir.state import state_updates
 
 Shapes = Mapping[str, Sequence[int | str | None]]
+RANK_CHANGES = "a rank changes"
+"""How a requirement starts that only keeps a tensor's rank fixed. With other sizes, the file gives another graph."""
 
 
 def sizes_fixed_by(shapes: Shapes, declared: Mapping[str, Shape]) -> dict[Symbol, Dimension]:

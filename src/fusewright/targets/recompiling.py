@@ -1,8 +1,9 @@
-"""Models that compile when they are called, because their ONNX file says too little or too much about its inputs."""
+"""Models that compile when they are called, because their file says too little or too much about its inputs."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import threading
 from collections.abc import Mapping
@@ -14,13 +15,14 @@ import numpy as np
 
 from fusewright.errors import Error, InputError
 from fusewright.frontends.ranks import UnknownRankError
-from fusewright.frontends.selection import Shapes
+from fusewright.frontends.selection import RANK_CHANGES, Shapes
 from fusewright.ir import Array, Dimension, Polynomial, TensorType
 from fusewright.targets.model import Model, Signature
 from fusewright.targets.state.model import StatefulModel
 
 LARGEST_KEPT_BYTES = 2**24
 """Few models ever meet two lengths of one name, so a larger file is not held in memory just for that."""
+MOST_SHAPES = 16
 
 Axis = tuple[str, int]
 Feed = Mapping[str, Array]
@@ -38,6 +40,11 @@ def compile_flexibly(source: object, shapes: Shapes | None, compiler: Compiler, 
     except UnknownRankError as problem:
         signature = Signature.of(problem.interface)
         return ModelByRank(signature, problem.names, Recipe.of(source, signature, shapes, compiler, keep=True))
+    if isinstance(source, (str, os.PathLike)) and any(
+        requirement.subject.startswith(RANK_CHANGES) for requirement in model.signature.requirements
+    ):
+        path = Path(source).absolute()
+        return ModelByShape(model, Recipe(path, {path: _stamp(path)}, copy.deepcopy(shapes or {}), compiler), has_rules)
     rereadable = isinstance(source, (str, os.PathLike, bytes)) or type(source).__name__ == "ModelProto"
     if not _namesakes(model) or not rereadable or "onnx" not in model.metadata or isinstance(model, StatefulModel):
         return model
@@ -158,6 +165,25 @@ class ModelWithSharedNames(Model):
     def __reduce__(self) -> tuple[object, ...]:
         """A user's rules may not pickle, so a model that has them travels without its second compile."""
         return (_itself, (self.compiled,)) if self._has_rules else (type(self), (self.compiled, self._recipe))
+
+
+class ModelByShape(ModelWithSharedNames):
+    """Some sizes change a tensor's rank, as when TensorFlow squeezes a batch of 1. Each gets its own compile."""
+
+    def __init__(self, compiled: Model, recipe: Recipe, has_rules: bool = False) -> None:
+        super().__init__(compiled, recipe, has_rules)
+        self._for_shapes = functools.lru_cache(MOST_SHAPES)(self._compile)
+
+    def _run(self, feed: Feed) -> Results:
+        try:
+            return self.compiled.run(feed)
+        except InputError as problem:
+            if RANK_CHANGES not in str(problem):
+                raise
+        return self._for_shapes(*((name, np.shape(feed[name])) for name in self.inputs if name in feed)).run(feed)
+
+    def _compile(self, *shapes: tuple[str, tuple[int, ...]]) -> Model:
+        return self._recipe.compiler(self._recipe.checked_source(), shapes={**self._recipe.shapes, **dict(shapes)})
 
 
 def _itself(model: Model) -> Model:

@@ -273,6 +273,9 @@ def test_squeeze_without_axes_never_keeps_an_axis_of_one(tf):
     assert tf.result(normal(1, 1, 1, 5), shapes={"x": (1, 1, 1, 5)}).shape == (5,)
     with pytest.raises(fw.Error, match="pass it in shapes="):
         tf.result(normal(1, 1, 1, 5))
+    model = fw.compile(tf.folder / "model.pb")
+    for batch in (1, 3, 1):
+        assert_close(model(normal(batch, 1, 1, 5)), normal(batch, 1, 1, 5).squeeze())
 
 
 @pytest.mark.parametrize(

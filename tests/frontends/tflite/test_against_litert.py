@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from c_support import on_host
 from support import assert_close, run, run_onnxruntime
 from tflite_models import RELU, SAME, VALID, Builder, OpResolverType, schema
 
@@ -196,6 +197,31 @@ case("loop-that-grows", loop, grows=True)
 
 
 @case
+def loop_that_collects(b):
+    """As the converter writes a Keras layer with `return_sequences`: each round sets one row of a list."""
+
+    def body(s):
+        count, rows = s.input(dtype=INT32), s.input(3, 2)
+        following = s.add("ADD", [count, s.integers(1)], s.tensor([], INT32), "Add")
+        size, start = (
+            s.add("PACK", [first, s.integers(other)], s.tensor([2], INT32), "Pack", valuesCount=2)
+            for first, other in ((count, -1), (following, 0))
+        )
+        before = s.add("SLICE", [rows, s.integers([0, 0]), size], s.tensor([1, 2]))
+        after = s.add("SLICE", [rows, start, s.integers([-1, -1])], s.tensor([1, 2]))
+        s.entry(before).shapeSignature = s.entry(after).shapeSignature = [-1, 2]
+        row = s.add("SUM", [rows, s.integers(0)], s.tensor([1, 2]), "Reducer", keepDims=True)
+        return [following, s.add("CONCATENATION", [before, row, after], s.tensor([3, 2]), "Concatenation")]
+
+    def test(s):
+        count, _ = s.input(dtype=INT32), s.input(3, 2)
+        return [s.add("LESS", [count, s.integers(3)], s.tensor([], BOOL))]
+
+    indices = {"condSubgraphIndex": b.subgraph(test), "bodySubgraphIndex": b.subgraph(body)}
+    b.add("WHILE", [b.integers(0), b.input(3, 2)], [b.tensor([], INT32), b.tensor([3, 2])], "While", **indices)
+
+
+@case
 def composite(b):
     inner = b.subgraph(lambda s: [s.add("TANH", [s.input(5)], s.tensor([5]))])
     options = {"name": "mine.tanh", "version": 1, "compositeAttributes": [0, 0, 1, 0, 0, 36, 1]}
@@ -250,3 +276,10 @@ def test_operator_equals_litert(name, tmp_path):
     check(outputs, builder.litert(*usual)(feed), steps)
     fw.save(fw.optimize(graph), tmp_path / "saved.onnx")
     check(run_onnxruntime(tmp_path / "saved.onnx", feed), outputs, 0)
+
+
+@pytest.mark.parametrize("name", ["loop_that_collects", "detector-fast", "spectrum"])
+def test_results_of_fixed_size_work_in_c(name, tmp_path):
+    CASES[name][0](builder := Builder("float32"))
+    feed = builder.feed()
+    check(on_host(builder.save(tmp_path), tmp_path).run(feed).values(), builder.litert()(feed), 0)

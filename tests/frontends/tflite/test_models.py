@@ -163,6 +163,15 @@ def test_a_dense_layer_keeps_blocks_of_four_bits_packed(zero_points, target, tmp
     assert_close(run(graph, feed, target)[0], feed["t0"] @ real.T)
 
 
+@pytest.mark.parametrize("by_block", [False, True])
+def test_an_embedding_dequantises_the_rows_that_it_picks(by_block, tmp_path):
+    b, codes, scales = Builder("float32"), np.arange(32).reshape(4, 8), np.float32([1, 0.5, 2, 3])
+    by_row = b.tensor([4, 8], np.int8, scale=scales, zero=0, data=codes), (codes * scales[:, None]).astype("f")
+    table, real = blockwise(b, 4, (4, 8), [1, 4]) if by_block else by_row
+    b.add("EMBEDDING_LOOKUP", [b.given([3, 1, 3]), table], b.tensor([3, 8]))
+    assert_close(run(b.save(tmp_path), b.feed())[0], real[[3, 1, 3]])
+
+
 def test_a_signature_picks_a_function_and_names_its_ends(tmp_path):
     b = Builder("float32")
     b.add("NEG", [b.input(2)], b.tensor([2]))
@@ -203,3 +212,10 @@ def test_a_subgraph_that_calls_itself_is_refused(tmp_path):
     b.add("STABLEHLO_COMPOSITE", [b.input(2)], b.tensor([2]), "StableHLOComposite", decompositionSubgraphIndex=0)
     with pytest.raises(fw.Error, match="may nest"):
         fw.load(b.save(tmp_path))
+
+
+def test_an_open_size_that_decides_a_rank_keeps_its_stored_value(tmp_path):
+    b = Builder("float32")
+    b.add("SQUEEZE", [x := b.input(1, 1, 5)], b.tensor([5]), "Squeeze")
+    b.entry(x).shapeSignature = [-1, 1, 5]
+    assert fw.load(b.save(tmp_path)).outputs["t1"].shape == (5,)

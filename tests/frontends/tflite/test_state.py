@@ -132,6 +132,11 @@ def circular_buffer(b):
     b.add("FULLY_CONNECTED", [window, b.weights(4, 18)], b.tensor([1, 4]), "FullyConnected")
 
 
+def periodic_buffer(b):
+    x = b.input(1, 1, 2, 3)
+    b.add("CIRCULAR_BUFFER", [x], [b.tensor([1, 3, 2, 3], like=x, state=True), b.tensor([1], np.bool_)], cycles_max=3)
+
+
 def random(b, kind):
     operands = [b.input(3, 6), b.integers(5)] if kind == "MULTINOMIAL" else [b.integers([3, 3])]
     b.add(kind, operands, b.tensor([], np.int64 if kind == "MULTINOMIAL" else None), "Random", seed=-7, seed2=2**40 + 5)
@@ -145,6 +150,7 @@ ON_MICRO = {
     "lstm-int8": ("int8", lstm),
     "history": ("int8", history),
     "circular-buffer": ("int8", circular_buffer),
+    "periodic-buffer": ("int8", periodic_buffer),
 }
 ON_LITERT = {
     "lstm-coupled-peepholes": partial(lstm, coupled=True, peepholes=True, activation=RELU),

@@ -10,6 +10,7 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.errors import GraphError, UnsupportedError
+from fusewright.frontends.selection import RANK_CHANGES
 from fusewright.frontends.shape_arithmetic import integers, is_less, sizes, tensor_of_sizes
 from fusewright.frontends.tensorflow_common.functions import single_axis
 from fusewright.frontends.tensorflow_common.operators import SHARED, SourceOperator
@@ -133,7 +134,7 @@ def _squeeze(operator: SourceOperator, x: Value) -> Value:
     if not gone:
         gone = {axis for axis, size in enumerate(x.shape) if size == 1}
         for size in set(x.shape) - {1}:
-            subject = f"the rank of {operator.name!r} changes if this size is 1, so pass it in shapes="
+            subject = f"{RANK_CHANGES} at {operator.name!r} if this size is 1, so pass it in shapes="
             require(minimum(size, 1) * 2, "be at most", size, subject)
     return ops.reshape(x, shape=[size for axis, size in enumerate(x.shape) if axis not in gone])
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from fusewright import ops
-from fusewright.frontends.shape_arithmetic import integers, sizes
+from fusewright.frontends.shape_arithmetic import integers, is_less, sizes
 from fusewright.frontends.tensorflow_common.resizing import integer_bilinear
 from fusewright.frontends.tflite.conversion import CONVERTERS
 from fusewright.frontends.tflite.model import Operator, Tensor
 from fusewright.frontends.tflite.scaling import activated, as_stored, real_value, same_scaling
 from fusewright.ir import Value, is_float, require
+from fusewright.ir.dimensions import as_symbol, symbols_of
 from fusewright.ops.movement import replaced
 from fusewright.ops.patches import unfold
+from fusewright.ops.quantised import dequantize_blocks
 from fusewright.ops.windows import window_counts
 
 WINDOW_FUNCTIONS = {
@@ -43,7 +45,38 @@ def _concatenate(operator: Operator, *parts: Tensor) -> Value:
         as_stored(real_value(part), output) if output.quantised and not same_scaling(part, output) else part.value
         for part in parts
     ]
-    return activated(operator, ops.concatenate(*values, axis=operator.option("axis", 0)))
+    axis = operator.option("axis", 0)
+    updated = _with_one_row_replaced(*values) if len(values) == 3 and axis == 0 else None
+    return activated(operator, updated or ops.concatenate(*values, axis=axis))
+
+
+def _with_one_row_replaced(before: Value, row: Value, after: Value) -> Value | None:
+    """A loop collects its results as `concatenate(x[:i], row, x[i + 1:])`. As a scatter, that has fixed sizes."""
+    if not (before.node and after.node and before.op is after.op is ops.slice):
+        return None
+    x, start = before.node.inputs[0], after.node.attributes["starts"][0]
+    ends, resumes = symbols_of(before.shape[0]), as_symbol(start)
+    if after.node.inputs[0] is not x or len(ends) != 1 or resumes is None or row.shape != (1, *x.shape[1:]):
+        return None
+    (end,), rest = ends, (0,) * (x.rank - 1)
+    count = end.dimension + is_less(end.dimension, 0) * (x.shape[0] + 1)  # How SLICE reads a count that may be -1.
+    wanted = [((0, *rest), (count, *x.shape[1:])), ((start, *rest), (x.shape[0] - start, *x.shape[1:]))]
+    if [(node.attributes["starts"], node.output.shape) for node in (before.node, after.node)] != wanted:
+        return None
+    if not isinstance(end.source, Value) or not isinstance(resumes.source, Value):
+        return None
+    index, following = _unwrapped(end.source), _unwrapped(resumes.source).node
+    if not following or following.op is not ops.add or _unwrapped(following.inputs[0]) is not index:
+        return None
+    is_next = following.inputs[1].constant is not None and following.inputs[1].constant.item() == 1
+    return ops.scatter(x, ops.reshape(index, shape=(1,)), row) if is_next else None
+
+
+def _unwrapped(scalar: Value) -> Value:
+    """The integer before it was reshaped or widened."""
+    while scalar.node and scalar.op in (ops.reshape, ops.cast) and np.can_cast(scalar.node.inputs[0].dtype, np.int64):
+        scalar = scalar.node.inputs[0]
+    return scalar
 
 
 @CONVERTERS("RESIZE_BILINEAR")
@@ -53,7 +86,18 @@ def _resize(operator: Operator, x: Tensor, size: Tensor) -> Value | None:
 
 @CONVERTERS("EMBEDDING_LOOKUP")
 def _embedding(operator: Operator, indices: Tensor, table: Tensor) -> Value:
-    return ops.gather(table.value if operator.output.quantised else real_value(table), indices.value)
+    """Only the rows that are picked are dequantised, so the table stays small."""
+    rows = ops.gather(table.value, indices.value)
+    if operator.output.quantised or not table.quantisation:
+        return rows
+    codes = table.quantisation
+    scale, zero_point = (
+        ops.gather(item, indices.value) if item.ndim == len(table.shape) else item
+        for item in (codes.scale, codes.zero_point)
+    )
+    if codes.blocks:
+        return dequantize_blocks(rows, scale, zero_point, axis=-1, block_size=codes.blocks.size)
+    return ops.dequantize(rows, scale, zero_point)
 
 
 @CONVERTERS("DYNAMIC_UPDATE_SLICE")

@@ -122,7 +122,7 @@ class _Parser:
         if kind == "VAR_HANDLE":
             key = operator.option("container", None) or b"", operator.option("shared_name", None)
             if key not in self.resources:
-                self.resources[key] = Variable(self._unique(text(key[1]), len(self.resources)))
+                self.resources[key] = Variable(text(key[1]) or operator.name)
             operator.output.variable = self.resources[key]
         elif kind in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
             if (variable := operator.tensors[0].variable) is None:
@@ -131,7 +131,7 @@ class _Parser:
                 variable.initial = operator.tensors[-1].zeros()
             written = [variable] * (kind == "ASSIGN_VARIABLE")
         elif kind in COUNTING:
-            operator.counter = Variable(self._unique(f"{operator.name}/count", 0), np.zeros((), np.int64))
+            operator.counter = Variable(f"{operator.name}/count", np.zeros((), np.int64))
             if kind == COUNTING[0] and not operator.output.variable:
                 operator.output.variable = Variable(operator.name, operator.output.zeros())
             written = [operator.counter, *filter(None, [operator.output.variable])]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from fusewright import ops
-from fusewright.errors import Error, UnsupportedError
-from fusewright.frontends.selection import Shapes, check_outputs, sizes_fixed_by, without_unused_inputs
+from fusewright.errors import Error, GraphError, UnsupportedError
+from fusewright.frontends.selection import RANK_CHANGES, Shapes, check_outputs, sizes_fixed_by, without_unused_inputs
 from fusewright.frontends.tensorflow_common.operators import converting
 from fusewright.frontends.tflite.conversion import is_supported, run
-from fusewright.frontends.tflite.model import Operator, Tensor, Variable, with_nested
+from fusewright.frontends.tflite.model import Model, Operator, Tensor, Variable, with_nested
 from fusewright.frontends.tflite.parser import parse
 from fusewright.ir import Graph, Value, unknown
 from fusewright.ir.dimensions import as_symbol
@@ -24,7 +25,20 @@ def read(path: Path, shapes: Shapes | None, outputs: Sequence[str] | None, signa
     model = parse(path, signature)
     if signature is None and len(model.signatures) > 1:
         message = f"{path} has the signatures {model.signatures}. Without signature=, its first subgraph is read"
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=4)
+    if any(tensor.open_axes for tensor in model.inputs.values()):
+        # Some operators need a fixed size where the file leaves one open. Those models keep their stored sizes.
+        with suppress(UnsupportedError, GraphError):
+            graph = _graph(path, model, shapes, outputs)
+            if not any(requirement.subject.startswith(RANK_CHANGES) for requirement in graph.requirements):
+                return graph
+        model = parse(path, signature)
+        for tensor in model.inputs.values():
+            tensor.open_axes = ()
+    return _graph(path, model, shapes, outputs)
+
+
+def _graph(path: Path, model: Model, shapes: Shapes | None, outputs: Sequence[str] | None) -> Graph:
     results = model.outputs
     if outputs is not None:
         named = {tensor.name: tensor for tensor in model.main.tensors} | results

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import re
 import struct
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -86,22 +85,26 @@ def _field_count(table: str) -> int:
 
 
 @functools.cache
-def _accessors(table: str) -> dict[str, Callable[[Table], object]]:
-    """By the fields' names in the schema."""
-    functions = {name: item for name, item in vars(getattr(schema, table)).items() if hasattr(item, "__code__")}
+def _accessors(table: str) -> dict[str, str]:
+    """The name of the method that reads each field, by the field's name in the schema."""
+    methods = {name: item for name, item in vars(getattr(schema, table)).items() if hasattr(item, "__code__")}
     return {
-        re.sub("(?<=.)(?=[A-Z])", "_", name.removesuffix("AsNumpy")).lower(): function
-        for name, function in functions.items()
-        if function.__code__.co_argcount == 1 and not name.endswith(("Length", "IsNone"))
+        re.sub("(?<=.)(?=[A-Z])", "_", name.removesuffix("AsNumpy")).lower(): name
+        for name, method in methods.items()
+        if method.__code__.co_argcount == 1 and not name.endswith(("Length", "IsNone"))
     }
+
+
+def _field(table: Table, accessor: str) -> object:
+    name = accessor.removesuffix("AsNumpy")
+    return getattr(table, name)() if name == accessor else vector(table, name).tolist()
 
 
 def builtin_options(operator: Table) -> dict[str, object]:
     options: dict[str, object] = {}
     for union in ("BuiltinOptions", "BuiltinOptions2"):
         if table := member(operator, union, union):
-            found = {name: read(table) for name, read in _accessors(type(table).__name__).items()}
-            options |= {name: item.tolist() if isinstance(item, np.ndarray) else item for name, item in found.items()}
+            options |= {name: _field(table, accessor) for name, accessor in _accessors(type(table).__name__).items()}
             options |= {f"number {number}": "set" for number in newer_fields(table)}
         elif (code := getattr(operator, f"{union}Type")()) and getattr(operator, union)():
             options["table"] = f"number {code}"

@@ -75,6 +75,8 @@ def _densified(stored: Array, shape: tuple[int, ...], sparsity: Table) -> Array:
     lengths = [*shape, *block]
     for axis, size in zip(blocked, block, strict=True):
         lengths[axis] //= size
+    if sorted(order) != list(range(len(lengths))):
+        raise ValueError("a sparse tensor's traversal order does not list each axis once")
     positions = np.zeros(1, np.int64)  # Of the stored elements, in row-major order of the axes so far.
     for axis, level in zip(order, levels, strict=True):
         if level.Format() == SPARSE_AXIS:
@@ -129,7 +131,7 @@ def _by_block(raw: Table, shape: tuple[int, ...], other_array: Callable[[int], A
     def by_last_axis(array: Array) -> Array:
         array = np.broadcast_to(array.reshape(()), counts) if array.size == 1 else array.reshape(counts)
         for axis, size in enumerate(block[:-1]):
-            array = array.take(np.arange(shape[axis]) // size, axis)
+            array = array.take(np.arange(shape[axis]) // size, axis) if size > 1 else array
         return array
 
     zero_points = np.zeros(1, np.int32) if zeros < 0 else other_array(zeros)
