@@ -129,10 +129,10 @@ class Memory:
     def _history(self, key: Value, stream: Stream, needs: Needs) -> list[Value]:
         """The positions before the chunk, and the chunk, both in the order in which state is stored."""
         if (key, needs.positions, needs.zeros) not in self._histories:
-            order, chunk = _stored_order(stream)[0], stream.value
+            order = _stored_order(stream)[0]
+            axis, chunk = order.index(stream.axis), _transposed(stream.value, order)
             if needs.zeros and stream.start < 0:
-                chunk = ops.where(self.has_begun(stream), chunk, np.zeros((), chunk.dtype))
-            axis, chunk = order.index(stream.axis), _transposed(chunk, order)
+                chunk = ops.where(self.has_begun(stream.holding(chunk, axis)), chunk, np.zeros((), chunk.dtype))
             history = self.state("history", replaced(chunk.shape, axis, needs.positions), chunk)
             if needs.positions:
                 self.updates[history] = _part([history, chunk], axis, stream.step, stream.step + needs.positions)
