@@ -15,7 +15,7 @@ from fusewright.ir.state import StateOption
 from fusewright.runtime.forking import delaying_forks
 from fusewright.targets.model import Model, Options, checked_threads
 from fusewright.targets.recompiling import compile_flexibly
-from fusewright.targets.state.model import with_sessions
+from fusewright.targets.stateful import with_sessions
 
 if TYPE_CHECKING:
     from fusewright.rewrite import Rule

@@ -114,11 +114,11 @@ def lower_attention(graph: Graph) -> Graph:
 
     def transform(node: Node, inputs: list[Value]) -> Value | None:
         if node.op is ops.attention and node.output.dtype == np.float32:
-            _, key, _, mask = inputs
+            query, key, value, mask = inputs
             summary = (
                 summarise(mask, node.attributes["fill"]) if mask and _pays_to_summarise(mask, key.shape[2]) else None
             )
-            lowerings[node.output] = partial(_lowered, node, *inputs, summary)
+            lowerings[node.output] = partial(_lowered, node, query, key, value, mask, summary)
             return lowerings[node.output](guarded=False)
         if (result := _guarded_attention(node)) in lowerings:
             return lowerings[result](guarded=True)

@@ -18,7 +18,7 @@ from fusewright.frontends.ranks import UnknownRankError
 from fusewright.frontends.selection import RANK_CHANGES, Shapes
 from fusewright.ir import Array, Dimension, Polynomial, TensorType
 from fusewright.targets.model import Model, Signature
-from fusewright.targets.state.model import StatefulModel
+from fusewright.targets.stateful import StatefulModel
 
 LARGEST_KEPT_BYTES = 2**24
 """Few models ever meet two lengths of one name, so a larger file is not held in memory just for that."""

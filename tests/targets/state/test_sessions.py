@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from onnx_text import parse
 from stateful_models import SPELLINGS, FedBack, accumulator, decoder, empty_cache, merged_decoder, tokens
-from support import assert_close, normal
+from support import assert_close, normal, run
 
 import fusewright as fw
 from fusewright import ops
@@ -70,6 +71,32 @@ def test_caches_grow_in_place(spelling):
         assert_close(session.run(feed)["y"], oracle.run(feed)["y"])
     for name, array in session.state.items():
         assert_close(array, oracle.state[name])
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_keys_and_values_in_one_tensor_grow_in_place(dtype):
+    kind = np.float32 if dtype == "float" else np.float16
+    source = parse(
+        f"""({dtype}[batch, count, 8] x, {dtype}[2, batch, 2, length, 4] past) => (y, present) {{
+            y, present = com.microsoft.Attention<num_heads = 2, unidirectional = 1>(x, weights, bias, , past) }}""",
+        domains=["com.microsoft"],
+        weights=normal(8, 24, dtype=kind) / 3,
+        bias=normal(24, dtype=kind),
+    )
+    model, x = fw.compile(source, state="auto"), normal(2, 7, 8, dtype=kind)
+    assert model.compiled.outputs["past (update)"].shape[3] == model.inputs["x"].shape[1]
+    whole, _ = run(source, {"x": x, "past": np.zeros((2, 2, 2, 0, 4), kind)}, "interpreter")
+    steps = [model(part) for part in np.split(x, [4, 5], 1)]
+    assert_close(np.concatenate(steps, 1), whole, 1e-5 if dtype == "float" else 2e-3)
+
+
+def test_a_cache_that_drops_old_positions_starts_empty_and_cannot_be_truncated(target):
+    text = """(float[count] x, float[length] past) => (y, present) {
+        y = Concat<axis = 0>(past, x)  present = Slice(y, start, end) }"""
+    session = fw.compile(parse(text, start=[-3], end=[2**62]), state="auto", target=target).session()
+    assert [session([n, n]).tolist() for n in (1, 2, 3)] == [[1, 1], [1, 1, 2, 2], [1, 2, 2, 3, 3]]
+    with pytest.raises(fw.Error, match="drops its oldest"):
+        session.truncate(1)
 
 
 def test_a_padded_batch_keeps_each_entrys_own_length(target):

@@ -82,10 +82,8 @@ class Appending:
 
     def __init__(self, graph: Graph, pairs: Mapping[str, str], states: list[State]) -> None:
         self.graph, self.pairs, self.branch = graph, pairs, _merged_branch(graph)
-        self.states, self.inputs = (
-            {state.name: state for state in states},
-            {value.name: value for value in graph.inputs},
-        )
+        self.states = {state.name: state for state in states}
+        self.inputs = {value.name: value for value in graph.inputs}
         self.buffers: dict[Value, Value] = {}
         self.axes: dict[str, int] = {}
         self.groups: dict[tuple[int, Dimension, Dimension, Value | None], list[str]] = {}
@@ -115,15 +113,15 @@ class Appending:
             return self._with_both_sides(graph, views), [None] * len(markers)
         outputs, placements = dict(graph.outputs), list[Value | None]()
         for (axis, *_), names in self.groups.items():
+            starts = None
             for name in names:
                 update = graph.outputs[self.pairs[name]]
                 found = _appended(update, views[self.inputs[name]], axis)
                 assert found is not None
-                outputs[self.pairs[name]] = ops.assume_shape(
-                    found.new, shape=replaced(update.shape, axis, found.new.shape[axis])
-                )
+                starts, shape = found.starts, replaced(update.shape, axis, found.new.shape[axis])
+                outputs[self.pairs[name]] = ops.assume_shape(found.new, shape=shape)
             end = ops.dimensions(values=(update.shape[axis],), shape=(1,))
-            placements.append(found.starts and ops.concatenate(found.starts, end, axis=0))
+            placements.append(starts and ops.concatenate(starts, end, axis=0))
         return graph.replace(outputs=outputs), placements
 
     def _view(self, past: Value) -> Value:

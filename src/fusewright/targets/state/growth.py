@@ -72,8 +72,8 @@ def _growing_axis(state: Value, update: Value) -> tuple[int | None, bool]:
                 return axis, not at_most(old, new)
     inner = unwrapped(update)
     if inner.node and inner.op is ops.slice:  # A window whose length depends on data.
-        axis, _ = _growing_axis(state, inner.node.inputs[0])
-        return (axis, True) if axis is not None and update.shape[axis] != state.shape[axis] else (None, False)
+        cut, _ = _growing_axis(state, inner.node.inputs[0])
+        return (cut, True) if cut is not None and update.shape[cut] != state.shape[cut] else (None, False)
     return None, False
 
 

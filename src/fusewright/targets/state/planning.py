@@ -34,7 +34,9 @@ def plan_state(graph: Graph, in_place: bool) -> Graph:
         compiled, placements = appending.restated()
         results, places = dict(compiled.outputs), {name: place for place, name in enumerate(labels)}
         for ((axis, *_), names), placement in zip(appending.groups.items(), placements, strict=True):
-            caches.append(Cache(tuple(places[name] for name in names), axis, placement and len(results) - len(outputs)))
+            caches.append(
+                Cache(tuple(places[name] for name in names), axis, len(results) - len(outputs) if placement else None)
+            )
             results |= {f"{names[0]} (placement)": placement} if placement else {}
     plan = StatePlan(
         {value.name: value.type for value in inputs},
