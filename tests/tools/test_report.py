@@ -120,6 +120,18 @@ def test_the_summary_names_host_nodes(opened):
     assert "Cast_y" in page.get_by_role("table", name="Nodes that run on the host").inner_text()
 
 
+def test_the_kernels_around_a_host_node_that_gives_no_tensor(opened):
+    text = """g (float[n, 2] x) => (seq(map(int64, float)) y) {
+        p = Softmax(x)
+        y = ai.onnx.ml.ZipMap <classlabels_int64s = [3, 7]> (p)
+    }"""
+    (model := parsed(text)).opset_import.add(domain="ai.onnx.ml", version=1)
+    page = opened(report_html(model))
+    assert not page.inner_text("#notes") and column(page, "type")[-1].startswith("sequence of")
+    tab(page, "Kernels")
+    assert column(page, "source nodes") == ["Softmax_p"]
+
+
 def test_branches_open_and_count_on_every_tab(opened):
     feed = {"flag": np.array(True), "x": normal(4, 8)}
     page = opened(report_html(with_branch(), feed=feed, profile=True))

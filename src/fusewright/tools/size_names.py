@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Mapping
 
-from fusewright.ir import Dimension, Graph, OpaqueType, Symbol, TensorType, Value
+from fusewright.ir import Dimension, Graph, OptionalType, SequenceType, Symbol, TensorType, Type, Value
 from fusewright.ir.dimensions import as_symbol, substitute, symbols_of
 
 LONGEST_FORMULA = 12
@@ -44,16 +44,22 @@ class SizeNames:
 
     def type(self, value: Value) -> str:
         if not isinstance(value.type, TensorType):
-            return "unknown" if isinstance(value.type, OpaqueType) else str(value.type)
+            return _other_type(value.type)
         return f"{_dtype(value)}[{', '.join(map(self.size, value.shape))}]"
 
 
 def type_in_numbers(value: Value, sizes: Mapping[Symbol, int]) -> str:
     """A size that depends on data is written as ?."""
     if not isinstance(value.type, TensorType):
-        return "unknown" if isinstance(value.type, OpaqueType) else str(value.type)
+        return _other_type(value.type)
     shape = (substitute(size, sizes) for size in value.shape)
     return f"{_dtype(value)}[{', '.join(str(size) if isinstance(size, int) else '?' for size in shape)}]"
+
+
+def _other_type(type: Type | None) -> str:
+    if isinstance(type, (SequenceType, OptionalType)):
+        return f"{'sequence' if isinstance(type, SequenceType) else 'optional'} of {_other_type(type.element)}"
+    return str(type) if isinstance(type, TensorType) else "unknown"
 
 
 def _dtype(value: Value) -> str:

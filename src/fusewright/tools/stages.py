@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypedDict
 
-from fusewright import api
+from fusewright import api, ops
 from fusewright.frontends import read
 from fusewright.frontends.state_option import StateOption, apply_state_option
-from fusewright.ir import Graph
+from fusewright.ir import Graph, Node, TensorType, Value, rebuild
 from fusewright.rewrite import Explanation, Rule
+from fusewright.targets.hybrid import needs_host
 from fusewright.tools.files import PathLike
 
 if TYPE_CHECKING:
@@ -56,11 +57,35 @@ def optimised(graph: Graph, options: Options, explanation: Explanation | None = 
 
 
 def lowered(graph: Graph, options: Options) -> Program:
-    """The kernels and the memory plan of an optimised graph, for this machine's CPU."""
+    """The kernels and the memory plan of an optimised graph, for this machine's CPU. Host nodes are left out."""
     from fusewright.lower import lower
     from fusewright.machine import host
 
-    return lower(graph, host(), skip=frozenset(options.get("skip", ())))
+    return lower(_without_host_nodes(graph), host(), skip=frozenset(options.get("skip", ())))
+
+
+def _without_host_nodes(graph: Graph) -> Graph:
+    """What a host node reads becomes an output, and what it gives an input."""
+    inputs, handed_over = list(graph.inputs), dict[str, Value]()
+
+    def cut(node: Node, operands: Sequence[Value | None]) -> list[Value] | None:
+        if node.op is ops.constant_op or not needs_host(node):
+            return None
+        place = f"the host node {node.origins[0] if node.origins else node.op.name}"
+        for value in filter(None, operands):
+            if value.node and value.constant is None:
+                handed_over[f"to {place} ({len(handed_over)})"] = value
+        for value in node.outputs:
+            inputs.append(Value(value.type, f"from {place} ({len(inputs)})"))
+        return inputs[-len(node.outputs) :]
+
+    def is_numeric(value: Value) -> bool:
+        return isinstance(value.type, TensorType) and value.dtype.kind not in "OUSc"
+
+    apart = rebuild(graph, cut, inputs=inputs)
+    outputs = {name: value for name, value in (apart.outputs | handed_over).items() if is_numeric(value)}
+    computed = {name: value for name, value in outputs.items() if value.node or value in graph.inputs}
+    return apart.replace(inputs=list(filter(is_numeric, inputs)), outputs=computed)
 
 
 def compiled(graph: Graph, options: Options) -> api.Model:
@@ -90,11 +115,10 @@ def variants(steps: Iterable[Step]) -> dict[Step, list[str]]:
 
 
 def is_kernel(step: Step) -> bool:
-    """As against control flow, and nodes that run on the host."""
+    """As against control flow."""
     from fusewright.kernels.catalogue import KERNELS
 
-    is_numeric = all(value.dtype.kind not in "OUSc" for value in (*step.inputs, *step.outputs))
-    return is_numeric and (step.anchor is None or step.anchor.op in KERNELS)
+    return step.anchor is None or step.anchor.op in KERNELS
 
 
 def all_steps(program: Program, depth: int = 0, body: str = "") -> Iterator[tuple[Step, int, str]]:

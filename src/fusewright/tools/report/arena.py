@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from fusewright.ir import Symbol
 from fusewright.ir.attributes import symbols_in
 from fusewright.tools import stages, units
-from fusewright.tools.report.boxes import own_first, step_family, step_name
+from fusewright.tools.report.boxes import own_first, step_family
 from fusewright.tools.size_names import type_in_numbers
 from fusewright.tools.tables import Column, Line, Table
 
@@ -69,7 +69,7 @@ class Arena:
         return self.peak is not None and block.first <= self.peak <= block.last
 
     def _name(self, block: Block) -> str:
-        return block.value.name or f"the result of {block.first}: {step_name(self.steps[block.first])}"
+        return block.value.name or f"the result of {block.first}: {self.steps[block.first].kind}"
 
     def picture(self) -> dict[str, object]:
         """What arena.js draws."""

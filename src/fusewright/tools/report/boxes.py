@@ -11,7 +11,7 @@ from fusewright.evaluate.samples import KEEPS_ELEMENTS
 from fusewright.ir import Graph, Node, Polynomial, Symbol, Value, subgraphs, topological_order
 from fusewright.tools import stages, units
 from fusewright.tools.costs import evaluated, operations
-from fusewright.tools.file_nodes import FileNode, op_name, op_names
+from fusewright.tools.file_nodes import FileNode, op_names
 from fusewright.tools.size_names import SizeNames, type_in_numbers
 from fusewright.tools.summary import by_origin, where_it_runs
 from fusewright.transforms.extract import varying_values
@@ -109,7 +109,7 @@ class Drawer:
             for body in step.bodies.values():
                 self._enter(step.anchor, body.graph)
             bodies = [(stages.BODY_NAMES[name], self.program(body, facts)) for name, body in step.bodies.items()]
-            box = Box(step_name(step), self.type(step.outputs[0]), step_family(step), own_first(step), details, bodies)
+            box = Box(step.kind, self.type(step.outputs[0]), step_family(step), own_first(step), details, bodies)
             parts.append((box, step.inputs, step.outputs))
         return self._linked(program.graph, parts)
 
@@ -169,10 +169,6 @@ def step_family(step: Step) -> str:
     if step.anchor is None:
         return "elementwise" if any(node.op.elementwise for node in step.nodes) else "movement"
     return _family(step.anchor)
-
-
-def step_name(step: Step) -> str:
-    return op_name(step.anchor) if step.anchor and step.anchor.op is ops.opaque else step.kind
 
 
 def own_first(step: Step) -> list[str]:

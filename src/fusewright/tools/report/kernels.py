@@ -10,7 +10,7 @@ from fusewright.ir import Symbol
 from fusewright.tools import stages, units
 from fusewright.tools.costs import evaluated
 from fusewright.tools.file_nodes import op_name
-from fusewright.tools.report.boxes import own_first, step_name
+from fusewright.tools.report.boxes import own_first
 from fusewright.tools.size_names import type_in_numbers
 from fusewright.tools.tables import Cell, Column, Line, Table, walk
 
@@ -43,13 +43,13 @@ def kernel_table(program: Program, sizes: Mapping[Symbol, int]) -> tuple[Table, 
     variants = stages.variants(step for step, _, _ in steps)
     table, entries, facts = Table(COLUMNS, [], "Kernels, in the order in which they run", tree=1), [], {}
     for index, (step, depth, body) in enumerate(steps):
-        name, origins = step_name(step), own_first(step)
+        name, origins = step.kind, own_first(step)
         cells: list[Cell] = [index, name, ", ".join(variants.get(step, ())), units.listed(origins, 6)]
         if step in variants:
             cells += [units.listed(list(map(op_name, step.nodes)), 12), step.layout]
             cells += [evaluated(step.flops, sizes) or None, evaluated(step.bytes, sizes)]
         else:
-            cells += ["" if step.bodies else "not a kernel", "", None, None]
+            cells += ["", "", None, None]
         line = Line(cells, origins, f"{index}: {name}", f"{cells[4:]} {type_in_numbers(step.outputs[0], sizes)}")
         entries.append((line, depth, body))
         texts = dict(zip((column.name for column in COLUMNS), table.texts(line), strict=True))
