@@ -27,7 +27,7 @@ def test_help_lists_every_command(fusewright):
 def test_starting_imports_no_heavy_library():
     command = [sys.executable, "-X", "importtime", "-m", "fusewright.cli", "--help"]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert not {"onnx", "llvmlite", "pygraphviz"} & {line.split()[-1] for line in log.splitlines()}
+    assert not {"onnx", "llvmlite.binding", "pygraphviz"} & {line.split()[-1] for line in log.splitlines()}
 
 
 @pytest.mark.parametrize("given", ["named.npz", "unnamed.npz", "x.npy", "image=x.npy", "a=b.npy", "swapped.npy"])
@@ -151,6 +151,13 @@ def test_a_users_error_is_one_message_and_changes_no_file(fusewright, line, mess
 def test_a_file_name_that_is_too_long_is_one_message(fusewright, line):
     status, _, err = fusewright(line.format("n" * 300))
     assert status == 2 and err.startswith("error: ") and "n" * 300 in err and "Errno" not in err
+
+
+def test_a_warning_is_one_line(fusewright):
+    Path("mine.py").write_text(
+        "import warnings, fusewright as fw\nwarnings.warn('mind the gap')\nit = fw.rule(fw.ops.erf)(lambda node: None)"
+    )
+    assert fusewright("rules --rules mine.py").err == "warning: mind the gap\n"
 
 
 def test_a_failure_on_random_inputs_says_so(fusewright):

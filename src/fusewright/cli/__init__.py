@@ -8,6 +8,7 @@ import importlib
 import inspect
 import pkgutil
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
@@ -15,7 +16,7 @@ import typer
 
 import fusewright
 from fusewright.cli import commands
-from fusewright.cli.terminal import USER_ERROR, complain
+from fusewright.cli.terminal import USER_ERROR, complain, warn
 from fusewright.errors import Error, InputError
 
 
@@ -66,7 +67,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         command = _with_groups_spread(getattr(module, modules[name]))
         app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(command)
     try:
-        app(arguments, prog_name="fusewright")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where: warn(str(message))
+            app(arguments, prog_name="fusewright")
     except (Error, OSError, MemoryError) as problem:
         complain(problem)
         if isinstance(problem, InputError) and not any(word.startswith(("-i", "--input")) for word in arguments):

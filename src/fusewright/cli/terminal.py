@@ -28,6 +28,10 @@ def say(text: str = "", style: str = "") -> None:
     Console(soft_wrap=True).print(Text(printable(text), style))
 
 
+def warn(text: str) -> None:
+    print(f"warning: {printable(text)}", file=sys.stderr)
+
+
 def complain(problem: Exception) -> None:
     message = str(problem)
     if isinstance(problem, OSError) and problem.filename:

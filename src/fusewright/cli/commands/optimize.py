@@ -1,4 +1,3 @@
-import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from fusewright import api, tools
 from fusewright.cli import options
 from fusewright.cli.feeds import given_feed
 from fusewright.cli.outputs import writes_file
-from fusewright.cli.terminal import DIFFERENCE_FOUND, complain, fields_of, print_json, print_rows, printable, say
+from fusewright.cli.terminal import DIFFERENCE_FOUND, complain, fields_of, print_json, print_rows, say, warn
 from fusewright.errors import Error
 from fusewright.ir import Graph
 from fusewright.rewrite import Explanation
@@ -87,7 +86,7 @@ def _in_memory(graph: Graph, opset: int | None) -> object:
     try:
         return to_proto(graph, opset=opset)
     except Error as problem:
-        print(f"The result is counted in Fusewright's own ops, since {printable(str(problem))}", file=sys.stderr)
+        warn(f"the result is counted in Fusewright's own ops, since {problem}")
         return graph
 
 

@@ -18,18 +18,18 @@ def apply_to_all_steps(node: Node, match: Match) -> Value | None:
     parts, axis, shape = list(node.inputs), node.attributes["axis"], node.inputs[0].shape
     if len(parts) < 2 or axis == len(shape) - 1 or any(part.shape != shape for part in parts):
         return None
-    work = []
+    repeated_nodes = []
     while (position := _varying_input(parts := [before_reshapes(part) for part in parts], match)) is not None:
-        work.append((parts[0].node, position))
+        repeated_nodes.append((parts[0].node, position))
         parts = [part.node.inputs[position] for part in parts]
-    if not work or any(part.type != parts[0].type for part in parts):
+    if not repeated_nodes or any(part.type != parts[0].type for part in parts):
         return None
     features = parts[0].shape[-1]
     steps = [view_of(ops.reshape(part, shape=(*shape[:-1], features))) for part in parts]
     value = concatenation(steps, axis, (*node.output.shape[:-1], features))
     if value is None:
         return None
-    for first, position in reversed(work):
+    for first, position in reversed(repeated_nodes):
         others = [item and _as_row(item) if first.op.elementwise else item for item in first.inputs]
         value = first.with_inputs(replaced(others, position, value)).output
     return value
