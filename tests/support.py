@@ -1,7 +1,7 @@
 """Helpers that tests of every subject share."""
 
 import numpy as np
-import onnxruntime
+import pytest
 
 import fusewright as fw
 from fusewright.ops.quantisation import Quantisation
@@ -31,6 +31,7 @@ def run(source, feed, target="cpu", **options):
 
 def run_onnxruntime(model, feed):
     """The outputs of an ONNX model or file under ONNX Runtime, with its optimisations off."""
+    onnxruntime = pytest.importorskip("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3

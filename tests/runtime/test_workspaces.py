@@ -54,8 +54,9 @@ def test_working_memory_that_cannot_be_had_is_an_error():
     model = fw.compile(
         fw.Graph([x], ops.reduce_sum(ops.softmax(x + ops.transpose(x, permutation=(1, 0)), axis=0), axes=[1]))
     )
+    model(np.zeros((1, 1), np.float32))
     limits = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (1 << 30, limits[1]))
+    resource.setrlimit(resource.RLIMIT_AS, (30 << 30, limits[1]))
     try:
         with pytest.raises(fw.Error, match=r"need \d+ MiB of working memory"):
             model(np.zeros((100_000, 1), np.float32))

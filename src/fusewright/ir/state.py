@@ -12,8 +12,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from fusewright.errors import GraphError
-from fusewright.ir.graph import Graph, topological_order
-from fusewright.ir.node import Value
+from fusewright.ir.graph import Graph
+from fusewright.ir.node import Value, topological_order
 from fusewright.ir.types import STRING, Array, TensorType, Type
 
 StateOption: TypeAlias = Mapping[str, str] | Literal["auto", False] | None

@@ -1,7 +1,8 @@
 """Linking object files into this process, with LLVM's JITLink.
 
 It lays each object's code and constants side by side, reaches other objects and libraries through stubs, so that any
-distance will do, and reports a symbol that is missing.
+distance will do, and reports a symbol that is missing. On Windows the older RuntimeDyld stands in, and the code has
+64-bit addresses.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Mapping
 
 from llvmlite import binding
 
-from fusewright.codegen.llvm.target import in_process_triple, target_machine
+from fusewright.codegen.llvm.target import in_process_triple, needs_absolute_addresses, target_machine
 from fusewright.errors import Error
 
 
@@ -28,9 +29,12 @@ class Linked:
             builder.export_symbol(name)
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
-        target = target_machine(in_process_triple(binding.get_process_triple()))
+        triple = in_process_triple(binding.get_process_triple())
+        linker = binding.create_lljit_compiler(
+            target_machine(triple), use_jit_link=not needs_absolute_addresses(triple)
+        )
         try:
-            self._code = builder.link(binding.create_lljit_compiler(target, use_jit_link=True), "model")
+            self._code = builder.link(linker, "model")
         except RuntimeError as problem:
             raise Error(f"generated code could not be linked into this process: {problem}") from None
         self.addresses: dict[str, int] = {name: self._code[name] for name in names}

@@ -5,7 +5,6 @@ from typer import Argument, Option
 from fusewright.cli import options
 from fusewright.cli.terminal import print_json, print_rows, say
 from fusewright.errors import Error
-from fusewright.targets.cpu.cache import SUFFIXES, cache_folder, evict, files_of
 from fusewright.tools.units import size
 
 
@@ -15,6 +14,8 @@ def cache(
     json: options.Json = False,
 ) -> None:
     """Show where the compile cache is and what it holds, or clear it."""
+    from fusewright.targets.cpu.cache import SUFFIXES, cache_folder, evict, files_of
+
     if action not in ("show", "clear"):
         raise Error(f"the action must be show or clear, not {action!r}")
     clear = clear or action == "clear"

@@ -5,7 +5,6 @@ from typer import Option
 from fusewright import api
 from fusewright.cli import options
 from fusewright.cli.terminal import say
-from fusewright.targets.cpu.cache import cache_folder
 
 
 def compile(
@@ -17,5 +16,7 @@ def compile(
     strict: options.Strict = False,
 ) -> None:
     """Compile a model into the cache without running it, as in the build step of a container."""
+    from fusewright.targets.cpu.cache import cache_folder
+
     api.fill_cache(source.model, cpu=cpu, strict=strict, **source.options())  # type: ignore[misc]
     say(f"{source.model} is compiled for {cpu or 'this processor'}, in {cache_folder()}")
