@@ -9,6 +9,7 @@ from functools import partial
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Value, rebuild
+from fusewright.kernels.fusion.views import keeps_order
 from fusewright.lower.reductions import group_norm_channels_last
 from fusewright.machine.costs import size_hint
 from fusewright.rules.transposes import before_transpose, inverse, leading_transposes, transposed
@@ -50,7 +51,10 @@ def _sink(group_norms: bool, node: Node, inputs: list[Value]) -> Value | None:
             return ops.reshape(_sink(group_norms, moved, list(moved.inputs)), shape=node.output.shape)
     if op is ops.layer_norm and group_norms and (result := group_norm_channels_last(node, *inputs)):
         return result
-    if not (leaders := leading_transposes(node, inputs)):
+    leaders = leading_transposes(node, inputs)
+    if op.elementwise:  # A vector that is broadcast, such as a mask over time, has no layout to impose.
+        leaders = [x for x in leaders if x.output.size == node.output.size or not keeps_order(x)]
+    if not leaders:
         return None
     order = max(leaders, key=lambda leader: sum(size != 1 for size in leader.output.shape)).attributes["permutation"]
 
