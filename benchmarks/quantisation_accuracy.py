@@ -3,7 +3,7 @@
     python benchmarks/quantisation_accuracy.py FOLDER ...
 
 Each folder holds model.onnx and inputs.npz. Samples are seeded variations of those inputs: 8 calibrate both
-quantisers, and 64 others measure them. ONNX Runtime runs all three models.
+quantisers, and 64 others measure them. Each engine runs its own quantised model.
 """
 
 import logging
@@ -42,19 +42,26 @@ def first_outputs(path, feeds):
     return np.stack([session.run(None, feed)[0] for feed in feeds])
 
 
-def relative_errors(folder, scratch):
+def model_and_samples(folder):
+    """The float graph, the samples that calibrate it, and those that measure it."""
     inputs, random = dict(np.load(folder / "inputs.npz")), np.random.default_rng(0)
     seen, unseen = (
         [{name: varied(array, random) for name, array in inputs.items()} for _ in range(count)]
         for count in SAMPLE_COUNTS
     )
-    graph = fw.optimize(fw.load(folder / "model.onnx", shapes={name: array.shape for name, array in inputs.items()}))
-    real, ours, theirs = (scratch / f"{name}.onnx" for name in ("real", "ours", "theirs"))
-    fw.save(graph, real, opset=19)
-    fw.save(fw.quantize(graph, seen), ours)
-    quantization.quantize_static(real, theirs, Reader(seen), per_channel=True)
-    want = first_outputs(real, unseen)
-    return [np.linalg.norm(first_outputs(path, unseen) - want) / np.linalg.norm(want) for path in (ours, theirs)]
+    shapes = {name: array.shape for name, array in inputs.items()}
+    return fw.optimize(fw.load(folder / "model.onnx", shapes=shapes)), seen, unseen
+
+
+def relative_errors(folder, scratch):
+    graph, seen, unseen = model_and_samples(folder)
+    fw.save(graph, real := scratch / "real.onnx", opset=19)
+    quantization.quantize_static(real, theirs := scratch / "theirs.onnx", Reader(seen), per_channel=True)
+    want, ours = (
+        np.stack([next(iter(model.run(feed).values())) for feed in unseen])
+        for model in map(fw.compile, (graph, fw.quantize(graph, seen)))
+    )
+    return [np.linalg.norm(got - want) / np.linalg.norm(want) for got in (ours, first_outputs(theirs, unseen))]
 
 
 if __name__ == "__main__":

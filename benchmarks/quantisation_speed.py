@@ -1,16 +1,22 @@
 """Times quantised models on the CPU target.
 
-    python benchmarks/quantisation_speed.py PATH ...
+    python benchmarks/quantisation_speed.py [--blocks] PATH ...
 
-A folder holds a float model.onnx and inputs.npz; the model is timed beside its `fw.quantize` form, on two threads.
-A .tflite file is timed beside LiteRT with XNNPACK, on one thread. Each figure is a median in milliseconds.
+A folder holds a float model.onnx and inputs.npz. The model is timed on two threads beside its `fw.quantize` form,
+which is calibrated on the samples of quantisation_accuracy.py. With --blocks it is quantised without samples, and
+ONNX Runtime's dynamic int8 is timed too. A .tflite file is timed beside LiteRT with XNNPACK, on one thread.
+Each figure is a median in milliseconds.
 """
 
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
+from onnxruntime.quantization import quantize_dynamic
+from quantisation_accuracy import model_and_samples
 
 import fusewright as fw
 from fusewright.evaluate.samples import sample_inputs
@@ -32,10 +38,27 @@ def medians(*functions):
 
 
 def beside_float(folder):
-    feed = dict(np.load(folder / "inputs.npz"))
-    graph = fw.load(folder / "model.onnx", shapes={name: array.shape for name, array in feed.items()})
-    ours, other = (fw.compile(item, threads=2) for item in (fw.quantize(graph, [feed]), graph))
-    return medians(lambda: ours.run(feed), lambda: other.run(feed))
+    graph, seen, _ = model_and_samples(folder)
+    ours, other = (fw.compile(item, threads=2) for item in (fw.quantize(graph, seen), graph))
+    return medians(lambda: ours.run(seen[0]), lambda: other.run(seen[0]))
+
+
+def blockwise_row(folder):
+    """The time in float, and then the time and the error by blocks and under ONNX Runtime's dynamic int8."""
+    graph, feed = model_and_samples(folder)[0], dict(np.load(folder / "inputs.npz"))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    with tempfile.TemporaryDirectory() as scratch:
+        quantize_dynamic(folder / "model.onnx", path := Path(scratch, "model.onnx"), ["MatMul", "Gather"])
+        session = onnxruntime.InferenceSession(path, options)
+    models = (fw.compile(item, threads=2) for item in (graph, fw.quantize(graph)))
+    runs = [lambda model=model: next(iter(model.run(feed).values())) for model in models]
+    runs.append(lambda: session.run(None, feed)[0])
+    want, *results = (run() for run in runs)
+    real, *times = medians(*runs)
+    errors = (np.linalg.norm(result - want) / np.linalg.norm(want) for result in results)
+    return f"| {folder.name} | {real:.3g} | " + "".join(map("{:.3g} | {:.1%} | ".format, times, errors))
 
 
 def beside_litert(path):
@@ -55,6 +78,10 @@ def beside_litert(path):
 
 
 if __name__ == "__main__":
-    for path in map(Path, sys.argv[1:]):
+    by_blocks = sys.argv[1:2] == ["--blocks"]
+    for path in map(Path, sys.argv[1 + by_blocks :]):
+        if by_blocks:
+            print(blockwise_row(path), flush=True)
+            continue
         ours, other = beside_float(path) if path.is_dir() else beside_litert(path)
         print(f"{path}: {ours:.4f} beside {other:.4f}, {other / ours:.2f}x", flush=True)

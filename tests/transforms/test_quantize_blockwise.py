@@ -75,14 +75,17 @@ def test_the_layers_in_a_branch_are_quantised(tmp_path):
     assert error(got, np.tanh(feed["x"]) @ weights.constant) < 0.02
 
 
-def test_four_bit_scales_beat_those_that_cover_the_range():
+def test_four_bit_scales_favour_the_large_channels_of_a_norm():
     weights = np.random.default_rng(0).standard_t(5, (64, 300)).astype(np.float32)
     blocks = weights.reshape(2, 32, 300)
     low, step = blocks.min(1, keepdims=True), np.ptp(blocks, 1, keepdims=True) / 15
     zero = np.rint(-low / step)
     covering = (np.clip(np.rint(blocks / step) + zero, 0, 15) - zero) * step
-    codes, form = encode_blocks(weights, 4, 32)
-    assert error(form.decode(codes), weights) < 0.97 * error(covering, blocks)
+    x = ops.input("x", [50, 64])
+    gains, feed = np.float32([12, 1, 1, 1, 1, 1, 1, 1] * 8), {"x": normal(50, 64)}
+    (normed,) = run(fw.Graph([x], norm := ops.rms_norm(x, gains)), feed, "interpreter")
+    (got,) = run(fw.quantize(fw.Graph([x], norm @ weights), bits=4), feed, "interpreter")
+    assert error(got, normed @ weights) < 0.9 * error(normed @ covering.reshape(64, 300), normed @ weights)
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -42,7 +42,7 @@ class _Quantiser:
             reason = self._objection(node, weights)
             self.layers.append(Layer.of(node, None if reason else f"{bits} bits, blocks of {self.block_size}", reason))
             if weights is not None and not reason:
-                return self._quantised(node, inputs, self._encode(weights, by_rows, bits), by_rows)
+                return self._quantised(node, inputs, self._encode(weights, by_rows, bits, _gains(node)), by_rows)
         return map_subgraphs(node, inputs, self.rewrite).outputs
 
     def _objection(self, node: Node, weights: Array | None) -> str:
@@ -56,11 +56,11 @@ class _Quantiser:
             return f"it has fewer than {FEWEST_CHANNELS} channels"
         return "" if np.isfinite(weights).all() else "its weights are not finite"
 
-    def _encode(self, weights: Array, by_rows: bool, bits: int) -> list[Value]:
+    def _encode(self, weights: Array, by_rows: bool, bits: int, gains: Array | None) -> list[Value]:
         """The codes, the scales and any zero points, laid out like the weights. Blocks lie `by_rows` or by columns."""
         if (key := (id(weights), by_rows, bits)) not in self._encoded:
             matrix = weights.reshape(weights.shape[:2])
-            codes, form = encode_blocks(matrix.T if by_rows else matrix, bits, self.block_size)
+            codes, form = encode_blocks(matrix.T if by_rows else matrix, bits, self.block_size, gains)
             arrays = [codes, form.scale] if bits == 8 else [codes, form.scale, form.zero_point]
             self._encoded[key] = [ops.constant(array.T if by_rows else array) for array in arrays]
         return self._encoded[key]
@@ -77,6 +77,16 @@ class _Quantiser:
             return ops.block_matmul(inputs[0], *operands, **form)
         result = ops.block_matmul(ops.move_axis(inputs[0], 1, -1), *operands, **form)
         return ops.move_axis(result + inputs[2] if inputs[2] else result, -1, 1)
+
+
+def _gains(node: Node) -> Array | None:
+    """The scales of a norm that makes a product's input. They show which of its channels are large."""
+    norm = node.inputs[0].node
+    if node.op is not ops.matmul or norm is None or norm.op not in (ops.layer_norm, ops.rms_norm) or not norm.inputs[1]:
+        return None
+    gains = norm.inputs[1].constant
+    fits = gains is not None and gains.shape[-1:] == (gains.size,) == node.inputs[1].shape[:1]
+    return gains.ravel() if fits and np.isfinite(gains).all() else None
 
 
 def _is_embedding(node: Node) -> bool:
