@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from fusewright.frontends.onnx_import.structure import every_node, function_key
 from fusewright.frontends.onnx_state import with_state_listed
 from fusewright.ir import Array, Graph, TensorType, Type
 from fusewright.ir.dimensions import symbols_of
+from fusewright.version import __version__
 
 DEFAULT_OPSET = 21
 """For a graph that came from no ONNX file."""
@@ -97,7 +97,7 @@ def _in_opset(graph: Graph, opset: int) -> tuple[onnx.ModelProto, dict[str, Arra
 
 def _describe(proto: onnx.ModelProto, graph: Graph, source: Mapping[str, Any]) -> None:
     """Add all that is neither a node nor a constant."""
-    ours = {"producer_name": "fusewright", "producer_version": version("fusewright")}
+    ours = {"producer_name": "fusewright", "producer_version": __version__}
     for field in KEPT_FIELDS:
         if item := (source or ours).get(field):
             setattr(proto, field, item)

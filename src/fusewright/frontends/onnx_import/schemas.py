@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import cast
 
 import onnx
 from onnx.defs import OpSchema
@@ -39,7 +40,7 @@ def _signature(schema: OpSchema) -> Signature:
     optional = OpSchema.FormalParameterOption.Optional
     formals = enumerate(schema.inputs[: schema.min_input])
     required = {position: formal.name for position, formal in formals if formal.option != optional}
-    types = {name: onnx.AttributeProto.AttributeType.Value(item.type.name) for name, item in schema.attributes.items()}
+    types = {name: int(cast(int, item.type)) for name, item in schema.attributes.items()}
     return Signature(required, schema.max_input, types)
 
 

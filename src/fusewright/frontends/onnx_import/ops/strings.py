@@ -31,8 +31,10 @@ class Normaliser:
 
     def _in_case(self, text: str, case: str) -> str:
         """As in C, a character changes by itself, and never into several."""
-        change = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}[case]
-        if text.isascii() or case == "NONE":
+        if case == "NONE":
+            return text
+        change = str.lower if case == "LOWER" else str.upper
+        if text.isascii():
             return change(text)
         return "".join(
             old if len(new := change(old)) > 1 or (self.ascii_only and not old.isascii()) else new for old in text
