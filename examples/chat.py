@@ -1,7 +1,7 @@
 """Chat with SmolLM2. The session keeps the KV cache, so each call reads only the tokens that are new.
 
     pip install tokenizers onnxruntime-genai torch transformers
-    python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct -o smollm -p int4 -e cpu
+    python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct -o smollm -p fp32 -e cpu
     python examples/chat.py smollm
 
 A folder from `optimum-cli export onnx` works too.
