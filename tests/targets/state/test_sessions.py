@@ -65,7 +65,7 @@ def test_caches_grow_in_place(spelling):
         model.inputs["k"].shape[1]
     }
     session, oracle, total = model.session(), FedBack(decoder(spelling), PAIRS, empty_cache()), 0
-    for seed, count in enumerate([21, 1, 1, 3, 110, 1, 40, 1]):
+    for seed, count in enumerate([70, 1, 1, 3, 110, 1, 40, 1]):
         total += count
         feed = tokens(count, seed, total=total if "mask" in model.inputs else None)
         assert_close(session.run(feed)["y"], oracle.run(feed)["y"])

@@ -52,7 +52,8 @@ def append(cache: Cache, buffers: Sequence[Array], length: int, results: list[Ar
             _overwrite(cache, buffers, length, results, starts, placed_end, shared)
             return int(placed_end)
     place, fits = positions(axis, length, end), end <= buffers[first].shape[axis]
-    for member in cache.members:
+    # A long first prompt's results serve as the buffers, so that its answer waits for no copy.
+    for member in cache.members if fits or length else ():
         buffer = buffers[member] if fits else with_room(buffers[member], axis, length, end)
         buffer[place] = results[member]
         results[member] = buffer
