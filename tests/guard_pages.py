@@ -2,8 +2,17 @@
 
 import ctypes
 import mmap
+import os
 
 from fusewright.runtime.memory import allocate
+
+
+def _forbid(page):
+    if os.name == "nt":
+        no_access, before = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(page, mmap.PAGESIZE, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(page, mmap.PAGESIZE, 0) == 0
 
 
 def guarded(size, alignment=64, at_start=False):
@@ -12,7 +21,7 @@ def guarded(size, alignment=64, at_start=False):
     pages = -(-size // page) * page
     block = allocate(pages + 2 * page, huge_pages=False)
     for offset in (0, page + pages):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.ctypes.data + offset), page, 0) == 0
+        _forbid(ctypes.c_void_p(block.ctypes.data + offset))
     block[page : page + min(pages, 256 << 20)] = 0xFF
     return block[page + (0 if at_start else (pages - size) // alignment * alignment) :][:size]
 

@@ -7,6 +7,7 @@ import onnx
 import pytest
 from exported import RESET, Exported, tools
 from onnx_text import parse
+from stateful_models import decoder, merged_decoder, tokens
 from support import assert_close, normal, run_onnxruntime
 
 import fusewright as fw
@@ -109,6 +110,28 @@ def test_state_is_kept_appended_reset_and_survives_a_failure(tmp_path):
         y, past, h = run_onnxruntime(source, {"ids": ids, "past": past, "h": h})
         assert_close(result["y"], y, 1e-4)
     assert_close(again["y"], results[0]["y"][:1])
+
+
+def padded_batch():
+    lengths = np.array([[12], [7]])
+    masks = [np.pad(np.arange(12) < lengths, [(0, 0), (0, step)], constant_values=True) for step in range(3)]
+    feeds = [
+        {**tokens(1 if step else 12, step, batch=2), "mask": mask.astype(np.int64)} for step, mask in enumerate(masks)
+    ]
+    return decoder("GroupQueryAttention"), feeds
+
+
+def cross_attention():
+    feeds = [{"x": normal(2, 2, count, 4, seed=count), "audio": normal(2, 2, 9, 4, seed=count)} for count in (3, 1, 2)]
+    return merged_decoder(), feeds
+
+
+@pytest.mark.parametrize("case", [padded_batch, cross_attention])
+def test_decoders_step_as_their_sessions_do(case, tmp_path):
+    source, feeds = case()
+    session = fw.compile(source, state="auto", target="interpreter")
+    for feed, results in zip(feeds, Exported(source, tmp_path, state="auto").calls(feeds), strict=True):
+        assert_close(results["y"][:, :7], session.run(feed)["y"][:, :7])
 
 
 def test_an_input_with_a_default_is_a_constant_or_the_first_state(tmp_path):
