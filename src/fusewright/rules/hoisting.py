@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 
 from fusewright import ops
@@ -25,6 +26,11 @@ def hoist_weights(node: Node, inputs: Sequence[Value], readers: Collection[Op]) 
     hoisted = dict.fromkeys(value for value in weights if value in outer and value.node)
     if not hoisted:
         return node.with_inputs(inputs)
-    captured = {value: Value(value.type, f"hoisted_{len(body.inputs) + n}") for n, value in enumerate(hoisted)}
+    taken = {value.name for value in body.inputs}
+    numbers = (number for number in itertools.count() if f"hoisted_{number}" not in taken)
+    captured = {value: Value(value.type, f"hoisted_{next(numbers)}") for value in hoisted}
     body = rebuild(body, lambda inner, _: captured.get(inner.output), inputs=[*body.inputs, *captured.values()])
-    return node.with_inputs([*inputs, *(outer[value] for value in hoisted)], body=body)
+    outer |= {captured[value]: outer[value] for value in hoisted}
+    used = [value for value in body.inputs[first:] if value in body.users or value in body.roots]
+    body = body.replace(inputs=[*body.inputs[:first], *used])
+    return node.with_inputs([*inputs[: 1 + first], *(outer[value] for value in used)], body=body)
