@@ -11,6 +11,7 @@ from onnx.backend import base
 
 from fusewright import api
 from fusewright.errors import Error
+from fusewright.ir import Array
 from fusewright.targets.model import Model
 
 
@@ -19,7 +20,7 @@ class PreparedModel(base.BackendRep):
         self.model = model
         self._outputs = base.namedtupledict("Outputs", list(model.outputs))
 
-    def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
+    def run(self, inputs: Mapping[str, Array] | Sequence[Array] | Array, **options: object) -> tuple[Array, ...]:
         """Run on a dict, a list in the model's order, or a lone array. The results go by position or by name."""
         if not isinstance(inputs, Mapping):
             listed = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
@@ -38,14 +39,18 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> PreparedModel:
-        return PreparedModel(
-            api.compile(model, **{"target": device.lower().partition(":")[0], "state": False, **options})
-        )
+        options = {"target": device.lower().partition(":")[0], "state": False, **options}
+        return PreparedModel(api.compile(model, **options))
 
     @classmethod
     def run_node(
-        cls, node: onnx.NodeProto, inputs: Sequence[Any], device: str = "CPU", outputs_info: Any = None, **options: Any
-    ) -> tuple[Any, ...]:
+        cls,
+        node: onnx.NodeProto,
+        inputs: Sequence[Array],
+        device: str = "CPU",
+        outputs_info: object = None,
+        **options: Any,
+    ) -> tuple[Array, ...]:
         opset = onnx.helper.make_opsetid(node.domain, options.pop("opset_version", onnx.defs.onnx_opset_version()))
         feed = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
         ports = [

@@ -16,7 +16,15 @@ def matrix():
 
 
 def views_of_an_input(x):
-    return x, x.t(), x[1:, ::2], x.unsqueeze(0).expand(2, -1, -1), x.unbind()[2], x.sin()
+    return (
+        x,
+        x.t(),
+        x[1:, ::2],
+        x.unsqueeze(0).expand(2, -1, -1),
+        x.unbind()[2],
+        x.sin(),
+        functional.dropout(x, training=False),
+    )
 
 
 def views_of_one_result(x):
@@ -45,6 +53,7 @@ def writes_through_views(x):
 
 
 def draws(x):
+    torch.rand(2)
     noisy = functional.dropout(x.sin() + torch.randn_like(x), 0.3)
     return noisy * torch.rand(6), torch.randint(9, (3,)), torch.bernoulli(x.sigmoid()), torch.multinomial(x.exp(), 2)
 
@@ -92,7 +101,7 @@ def test_an_input_can_be_resized_afterwards():
 def test_channels_last():
     layers = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2))
     assert_like_eager(
-        lambda x: (layers(x), x * 2, x.contiguous(), functional.adaptive_avg_pool2d(x, 1) + 1),
+        lambda x: (layers(x), x * 2, x.roll(1, 2), x.contiguous(), functional.adaptive_avg_pool2d(x, 1) + 1),
         lambda: [torch.randn(2, 3, 8, 8).to(memory_format=torch.channels_last)],
     )
 
@@ -159,6 +168,25 @@ def test_an_index_out_of_range_raises_pytorchs_error():
     for index in (5, -1):
         with pytest.raises(IndexError):
             fast(torch.tensor([index]), table)
+
+
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder])
+def test_an_integer_division_by_zero_raises_pytorchs_error(divide):
+    fast, x = torch.compile(divide, backend="fusewright"), torch.tensor([7, -7])
+    assert_same(fast(x, torch.tensor([2, 3])), divide(x, torch.tensor([2, 3])))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fast(x, torch.tensor([2, 0]))
+
+
+@pytest.mark.filterwarnings("ignore:PyTorch will run")
+def test_control_flow_and_sizes_that_depend_on_data():
+    def function(x):
+        y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,))
+        return y[y > 0] * 3 + (y > 0).sum().item(), y.exp()
+
+    fast = torch.compile(function, backend="fusewright", fullgraph=True)
+    for x in (torch.rand(5), -torch.rand(5) * 2):
+        torch.testing.assert_close(fast(x), function(x))
 
 
 def test_ops_without_a_converter_are_left_to_pytorch(compiles):

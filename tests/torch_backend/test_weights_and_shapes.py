@@ -81,6 +81,14 @@ def test_instances_keep_their_own_models_while_they_live(compiles):
     assert last() is None
 
 
+def test_a_second_trace_finds_the_cache(monkeypatch):
+    module, x = network(), torch.randn(2, 3, 9, 9)
+    for _ in range(2):
+        assert_same(torch.compile(module, backend="fusewright", dynamic=True)(x), module(x))
+        torch.compiler.reset()
+        monkeypatch.setattr("fusewright.targets.cpu.building.build", None)
+
+
 def test_an_embedding_table_is_read_in_place(compiles):
     module, tokens = nn.Sequential(nn.Embedding(50, 4), nn.Linear(4, 3)), torch.tensor([3, 7])
     fast = torch.compile(module, backend="fusewright")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import onnx
 
 from fusewright.errors import Error, UnsupportedError
+from fusewright.ir import Array
 
 
-def record_values(source: Path | onnx.ModelProto, names: Iterable[str], feed: Mapping[str, Any]) -> dict[str, Any]:
+def record_values(source: Path | onnx.ModelProto, names: Iterable[str], feed: Mapping[str, object]) -> dict[str, Array]:
     """The model's outputs, and those of the named values that it has, with ONNX Runtime's optimisations off."""
     try:
         import onnxruntime

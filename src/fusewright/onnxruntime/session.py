@@ -7,11 +7,10 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 from fusewright import api
 from fusewright.errors import Error, GraphError, InputError, UnsupportedError
-from fusewright.ir import Graph, specialise
+from fusewright.ir import Array, Graph, specialise
 from fusewright.onnxruntime import errors
 from fusewright.onnxruntime.options import GraphOptimizationLevel, RunOptions, SessionOptions, ignore
 from fusewright.onnxruntime.ports import ModelMetadata, NodeArg, describe
@@ -23,7 +22,7 @@ MOST_SUBSETS = 8
 """Each set of outputs is a model of its own, with its own copy of the weights that it reads."""
 
 Names = Sequence[str] | None
-Feed = Mapping[str, Any]
+Feed = Mapping[str, object]
 Providers = Sequence[str | tuple[str, Mapping[str, object]]] | None
 
 
@@ -81,7 +80,7 @@ class InferenceSession:
         paths += self.model.metadata.get("onnx", {}).get("external_files", ())
         return [(os.stat(path).st_ino, os.stat(path).st_ctime_ns) if os.path.exists(path) else None for path in paths]
 
-    def _results(self, names: frozenset[str], feed: Feed) -> Mapping[str, Any]:
+    def _results(self, names: frozenset[str], feed: Feed) -> Mapping[str, Array]:
         """At least these outputs, from a model that computes no others if there can be one."""
         if unknown := names - self.model.outputs.keys():
             raise InputError(f"the model has no output {min(unknown)!r}; its outputs are {list(self.model.outputs)}")
@@ -103,7 +102,7 @@ class InferenceSession:
         part = graph.replace(outputs={name: graph.outputs[name] for name in sorted(names)}, requirements=())
         return self._compile(part) if len(part.nodes) < len(graph.nodes) else None
 
-    def run(self, output_names: Names, input_feed: Feed, run_options: RunOptions | None = None) -> list[Any]:
+    def run(self, output_names: Names, input_feed: Feed, run_options: RunOptions | None = None) -> list[Array]:
         """The named outputs in that order, or all of them."""
         if run_options is not None and run_options.terminate:
             raise errors.Fail("the run's options say to terminate")
@@ -129,7 +128,7 @@ class InferenceSession:
         self,
         output_names: Names,
         input_feed: Feed,
-        callback: Callable[[list[Any], Any, str], object],
+        callback: Callable[[list[Array], object, str], object],
         user_data: object,
         run_options: RunOptions | None = None,
     ) -> None:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from fusewright.ir import Array, DType, SequenceType, TensorType
 from fusewright.onnxruntime.options import ignore
-from fusewright.onnxruntime.ports import type_name
+from fusewright.onnxruntime.ports import NodeArg, type_name
 
+Content = Array | list[Array] | list[dict[object, object]] | None
 ElementType = DTypeLike | int
 """A NumPy dtype, or ONNX's number for one."""
 
@@ -41,7 +42,7 @@ def _at_address(device_type: str, element_type: ElementType, shape: Sequence[int
 class OrtValue:
     """A tensor that shares its array's memory. As a result of a run it may also be a list, or None."""
 
-    def __init__(self, content: Any) -> None:
+    def __init__(self, content: Content) -> None:
         self._content = content
 
     @classmethod
@@ -60,11 +61,11 @@ class OrtValue:
         return cls.ortvalue_from_numpy(np.zeros(shape, _dtype(element_type)), device_type)
 
     @classmethod
-    def from_dlpack(cls, tensor: Any, /) -> OrtValue:
+    def from_dlpack(cls, tensor: Array, /) -> OrtValue:
         return cls(np.from_dlpack(tensor))
 
     def numpy(self) -> Array:
-        if not self.is_tensor():
+        if not isinstance(self._content, np.ndarray):
             raise RuntimeError("only an OrtValue that holds a tensor has an array")
         return self._content
 
@@ -84,8 +85,8 @@ class OrtValue:
         own[...] = source.reshape(own.shape)
 
     def data_type(self) -> str:
-        if self.is_tensor_sequence():
-            return type_name(SequenceType(None, self._content[0].dtype if self._content else None))
+        if isinstance(self._content, list):
+            return type_name(SequenceType(None, np.asarray(self._content[0]).dtype if self._content else None))
         return type_name(TensorType(self.numpy().dtype, ()))
 
     def element_type(self) -> int:
@@ -118,10 +119,16 @@ class OrtValue:
         return False
 
 
+class Ports(Protocol):
+    def get_inputs(self) -> list[NodeArg]: ...
+    def get_overridable_initializers(self) -> list[NodeArg]: ...
+    def get_outputs(self) -> list[NodeArg]: ...
+
+
 class IOBinding:
     """The inputs of the next runs, and the outputs that they should give, each with its buffer or None."""
 
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: Ports) -> None:
         self._input_names = {port.name for port in (*session.get_inputs(), *session.get_overridable_initializers())}
         self._output_names = {port.name for port in session.get_outputs()}
         self._inputs: dict[str, OrtValue] = {}
@@ -177,7 +184,7 @@ class IOBinding:
     def get_outputs(self) -> list[OrtValue]:
         return list(self._results.values())
 
-    def copy_outputs_to_cpu(self) -> list[Any]:
+    def copy_outputs_to_cpu(self) -> list[Content]:
         return [value.numpy().copy() if value.is_tensor() else value._content for value in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:

@@ -7,15 +7,18 @@ the ops that PyTorch runs between them.
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NoReturn
 
 import torch
+import torch._inductor.config
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch.nn import functional
 
 from fusewright.errors import Error, UnsupportedError
 from fusewright.frontends.pytorch.decompositions import decompositions
@@ -38,6 +41,7 @@ def backend(
     reads_memory = any("as_strided" in str(node.target) for node in module.graph.nodes)
     if reads_memory and not all(is_dense(item) for item in example_inputs if isinstance(item, torch.Tensor)):
         return module.forward
+    _remove_idle_dropout(module)
     compiler = aot_autograd(
         fw_compiler=partial(_compile_forward, options=options or {}),
         bw_compiler=lambda *_: _raising(Error('backend="fusewright" is for inference, and gives no gradients')),
@@ -46,8 +50,20 @@ def backend(
     )
     # With no memory for activations, a forward pass that autograd records computes nothing for the backward one.
     # Merging common subexpressions would make one tensor of two equal outputs.
-    with torch._functorch.config.patch(activation_memory_budget=0.0, cse=False):
+    # With `fallback_random`, a draw whose result is not used still advances the generator.
+    settings = torch._functorch.config.patch(activation_memory_budget=0.0, cse=False)
+    with settings, torch._inductor.config.patch(fallback_random=True):
         return compiler(module, example_inputs)
+
+
+def _remove_idle_dropout(module: fx.GraphModule) -> None:
+    """Outside training, eager dropout gives the very tensor that it took. Traced, it would give a copy."""
+    for node in module.graph.find_nodes(op="call_function", target=functional.dropout):
+        arguments = inspect.signature(functional.dropout).bind(*node.args, **node.kwargs).arguments
+        if arguments.get("training") is False or arguments.get("p") == 0:
+            node.replace_all_uses_with(arguments["input"])
+            module.graph.erase_node(node)
+    module.recompile()
 
 
 def _compile_forward(module: fx.GraphModule, examples: Sequence[object], options: Mapping[str, object]) -> Compiled:

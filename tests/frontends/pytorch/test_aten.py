@@ -55,7 +55,15 @@ def movement(x, n):
     size = x.shape[2]
     results = (
         *(x[:, 1:-1, ::2], x[..., -2:], x[:, 3:1], x[-1], x[..., : size // 2], x[None, :, :1].squeeze((0, 1, 2))),
-        *(*x.chunk(2, 1), x.flip(0, 2), x.roll(2, 2), x.repeat(2, 1, 2, 1), x.unfold(2, 3, 2), x.triu(1)),
+        *(
+            *x.chunk(2, 1),
+            x.flip(0, 2),
+            x.roll((2, -5), (2, 1)),
+            x.roll(3),
+            x.repeat(2, 1, 2, 1),
+            x.unfold(2, 3, 2),
+            x.triu(1),
+        ),
         *(torch.cat([x, n, torch.empty(0)], 1), torch.stack([x, x], -1), x.permute(2, 0, -2).reshape(-1, 2)),
         *(f.pad(x, (1, -1, 2, 0), value=3), f.pad(x, (2, 1), "reflect"), f.pad(x, (2, 1), "replicate")),
         *(torch.arange(size), torch.arange(size, 1, -2), torch.arange(0, 1, 0.3), x.new_full((size,), 0.1)),

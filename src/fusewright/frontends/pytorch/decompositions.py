@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
@@ -55,6 +55,18 @@ def encoder_layer(
     return x
 
 
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    """By joining two slices as eager mode does, which keeps the memory format. PyTorch's own definition gathers."""
+    if not x.numel():
+        return x.clone()
+    if not dims:
+        return roll(x.flatten(), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        start = (x.shape[dim] - shift) % x.shape[dim]
+        x = torch.cat([x.narrow(dim, start, x.shape[dim] - start), x.narrow(dim, 0, start)], dim)
+    return x
+
+
 @cache
 def decompositions() -> dict[torch._ops.OperatorBase, Callable[..., object]]:
     """Random ops stay whole, since their parts would draw other numbers than PyTorch does."""
@@ -63,6 +75,7 @@ def decompositions() -> dict[torch._ops.OperatorBase, Callable[..., object]]:
     kept = {f"aten::{name}" for name in CONVERTED_WHOLE.split()}
     return {
         **{op: parts for op, parts in table.items() if not is_random(op) and op.name() not in kept},
+        aten.roll.default: roll,
         aten._native_multi_head_attention.default: attention,
         aten._transformer_encoder_layer_fwd.default: encoder_layer,
     }

@@ -81,10 +81,20 @@ def _binary(names: str) -> Callable[[Callable[..., Value]], object]:
 _binary("add")(lambda x, y, alpha=1: x | y if x.dtype == np.bool_ else x + _scaled(y, alpha))
 _binary("sub")(lambda x, y, alpha=1: x - _scaled(y, alpha))
 _binary("mul")(lambda x, y: x & y if x.dtype == np.bool_ else x * y)
+_binary("remainder")(lambda x, y: ops.modulo(x, _divisor(y)))
+_binary("fmod")(lambda x, y: ops.remainder(x, _divisor(y)))
+
+
+def _divisor(x: Value) -> Value:
+    """An integer zero fails the run, as it does in PyTorch."""
+    if is_float(x.dtype) or (x.constant is not None and x.constant.all()):
+        return x
+    return x + ops.cast(ops.checked_index(ops.cast(ops.equal(x, 0), dtype=np.int64), size=1), dtype=x.dtype)
 
 
 @_binary("div true_divide")
 def _(x: Value, other: Value, rounding_mode: str | None = None) -> Value:
+    other = _divisor(other)
     if rounding_mode == "floor":
         # The rounded quotient may be a whole number although the exact one is just below it.
         quotient = (x - ops.modulo(x, other)) / other
@@ -140,8 +150,6 @@ register(
         "neg": ops.negative,
         "bitwise_left_shift __lshift__": ops.shift_left,
         "bitwise_right_shift __rshift__": ops.shift_right,
-        "remainder": ops.modulo,
-        "fmod": ops.remainder,
         "reciprocal": lambda x: 1 / x,
         "rsqrt": lambda x: 1 / ops.sqrt(x),
         "exp2": lambda x: ops.power(2, x),
