@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from c_support import on_host
 from onnx_text import parse
 from stateful_models import FedBack
 from support import assert_close, normal, run_onnxruntime
@@ -243,3 +244,14 @@ def test_streaming_works_with_quantisation(order, target):
     assert any(node.op is ops.quantize for node in streamed.nodes)
     got = joined(fw.compile(streamed, target=target), signal, 4)[..., streamed.metadata["delay"] :]
     assert_close(got, fw.compile(graph, target="interpreter")(signal)[..., :-7], 0.04)
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_streaming_works_in_c(quantised, tmp_path):
+    network, x = RandomNetwork(1), ops.input("x", [1, CHANNELS, "time"])
+    graph, signal = fw.Graph([x], network.recurrent(network.branches(network.pad(x)))), normal(1, CHANNELS, 48)
+    graph = fw.streaming(graph, axis=2, step=4)
+    graph = fw.quantize(graph, [{"x": chunk} for chunk in np.split(signal, 12, 2)]) if quantised else graph
+    host = on_host(graph, tmp_path, float_io=True)
+    got = joined(lambda chunk: host.run({"x": chunk})["output"], signal, 4)
+    assert_close(got, joined(fw.compile(graph, target="interpreter"), signal, 4), 0.03 if quantised else 1e-5)
