@@ -1,5 +1,6 @@
 """Checks and times the cuda target beside PyTorch: `python -m benchmarks.cuda`. It needs no network."""
 
+import itertools
 import statistics
 import tempfile
 from functools import partial
@@ -19,7 +20,7 @@ from benchmarks.sources import export
 from fusewright.targets.cuda.devices import find_device
 from fusewright.tools.agreement import relative_error
 
-TOLERANCES = {"float32": 1e-4, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}
+TOLERANCES = {"float32": 1e-4, "bfloat16x6": 1e-4, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}
 """The largest error against float64, as a share of the largest value."""
 
 
@@ -48,6 +49,10 @@ MODELS = {
 }
 
 
+def call_on_next(function, inputs):
+    return function(next(inputs))
+
+
 def prepare(name, batch, precision, place):
     """Each engine as a call on tensors that are on the device already, and the right answer."""
     torch.manual_seed(0)
@@ -63,7 +68,9 @@ def prepare(name, batch, precision, place):
     engines = {"fusewright": ours, "eager": network.float()}
     if place.type == "cuda":
         engines["torch.compile"] = torch.compile(network, mode="reduce-overhead")
-    return {engine: partial(function, x) for engine, function in engines.items()}, want
+    # As in real use, no engine finds its input at the address that it had in the call before.
+    inputs = itertools.cycle([x, x.clone()])
+    return {engine: partial(call_on_next, function, inputs) for engine, function in engines.items()}, want
 
 
 def milliseconds(call, seconds):
@@ -95,7 +102,7 @@ def main(
             times = {}
             for engine, call in calls.items():
                 with torch.autocast(place.type, half, enabled=half is not None):
-                    # On a GPU it is a replay that counts, and the first calls compile and capture.
+                    # On a GPU it is a replay that counts, and the first calls compile and build graphs.
                     results = [call().float().cpu().numpy() for _ in range(4 if timed else 1)]
                     times[engine] = milliseconds(call, seconds) if timed else None
                 error = max(relative_error(result, want) for result in results)

@@ -7,18 +7,25 @@ from unittest import mock
 
 import numpy as np
 
-SHARED_MEMORY = 99 << 10
-"""The least that a program may have on any card since Ampere."""
+CARDS = {
+    "T4": {"capability": 75, "multiprocessors": 40, "shared_bytes": 64 << 10},
+    "A10": {"capability": 86, "multiprocessors": 72, "shared_bytes": 99 << 10},
+    "H100": {"capability": 90, "multiprocessors": 132, "shared_bytes": 227 << 10},
+}
 
 
-def _assemble(source):
-    from fusewright.targets.cuda.devices import compile_kernel
+def _assemble(source, gpu):
+    from fusewright.targets.cuda.compiling import compile_kernel
+    from fusewright.targets.cuda.driver import SCRATCH_PARAMETERS
 
     try:
-        kernel = compile_kernel(source, 90)
+        kernel = compile_kernel(source, gpu)
     except Exception as problem:
         raise AssertionError(f"{problem}\n{source.text}") from None
-    assert kernel.asm["cubin"].startswith(b"\x7fELF") and kernel.metadata.shared <= SHARED_MEMORY
+    assert kernel.asm["cubin"].startswith(b"\x7fELF") and kernel.metadata.shared <= gpu.shared_bytes
+    parameters = kernel.asm["ptx"].split(".entry")[1].split(")")[0].count(".param")
+    assert parameters == len(source.pointers) + len(source.numbers) + SCRATCH_PARAMETERS
+    assert not kernel.metadata.global_scratch_size and not kernel.metadata.profile_scratch_size
     return kernel.asm["ptx"]
 
 
@@ -35,11 +42,11 @@ class Compiler:
     def __exit__(self, *problem):
         self.pool.shutdown(cancel_futures=True)
 
-    def submit(self, source):
+    def submit(self, source, gpu):
         """A future of the kernel's PTX."""
-        key = (source.text, *source.pointers.values())
+        key = (gpu.capability, source.text, *source.pointers.values())
         if key not in self.results:
-            self.results[key] = self.pool.submit(_assemble, source)
+            self.results[key] = self.pool.submit(_assemble, source, gpu)
             self.pending.append(self.results[key])
         return self.results[key]
 

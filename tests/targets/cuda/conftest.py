@@ -1,6 +1,7 @@
 """These tests use Triton's interpreter. With TRITON_INTERPRET=0 they use a GPU."""
 
 import os
+import zlib
 
 import pytest
 
@@ -28,18 +29,30 @@ def compiler(tmp_path_factory):
         yield process
 
 
+@pytest.fixture
+def card(request):
+    """Each test has one of the cards, by its name, unless FUSEWRIGHT_CARD names one for all."""
+    from cuda_checks import CARDS
+
+    from fusewright.targets.cuda.kernels.context import Gpu
+
+    own = [*CARDS][zlib.crc32(request.node.name.encode()) % len(CARDS)]
+    return Gpu(**CARDS[os.environ.get("FUSEWRIGHT_CARD", own)])
+
+
 @pytest.fixture(autouse=True)
-def watched(compiler, monkeypatch):
-    """Every kernel that a test generates must compile for sm_90, stay in its buffers and be free of races."""
+def watched(card, compiler, monkeypatch):
+    """Every kernel that a test interprets must compile for its card, stay in its buffers and be free of races."""
     from cuda_checks import watch_memory
 
-    from fusewright.targets.cuda import model
+    from fusewright.targets.cuda import devices
 
-    def load_kernel(source, load=model.load_kernel):
-        compiler.submit(source)
-        return load(source)
+    def load(device, sources):
+        for source in sources:
+            compiler.submit(source, device.gpu)
 
-    monkeypatch.setattr(model, "load_kernel", load_kernel)
+    monkeypatch.setattr(devices.Interpreter, "load", load)
+    monkeypatch.setattr(devices, "INTERPRETED_GPU", card)
     watch_memory(monkeypatch)
     yield
     compiler.wait()

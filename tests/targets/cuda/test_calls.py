@@ -1,18 +1,16 @@
 """The compiled model as its caller sees it."""
 
-import ctypes
 import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from support import assert_close, normal
 
 import fusewright as fw
-from fusewright import ops
+from fusewright import extend, ops
 
 
 @pytest.fixture
@@ -28,7 +26,7 @@ def doubling():
     return compiled(lambda x: x * 2, ops.input("x", ["n", 3]))
 
 
-def test_new_shapes_share_kernels_and_keep_few_captures():
+def test_new_shapes_share_kernels_and_keep_few_replays():
     model = doubling()
     results = [(x, model(x)) for rows in (*range(12), 11, 11, 0) for x in [normal(rows, 3)]]
     for x, result in results:
@@ -70,6 +68,23 @@ def test_device_tensors_stay_on_the_device(torch):
             model(wrong)
 
 
+def test_each_call_reads_its_own_tensors_and_keeps_earlier_results(torch):
+    from fusewright.targets.cuda.devices import find_device
+
+    def network(x, y):
+        total = x + y
+        return [x * 2, total, total, y]
+
+    model, place = compiled(network, ops.input("x", [5]), ops.input("y", [5])), find_device().place
+    rows = torch.tensor(normal(6, 5), device=place)  # Most rows are not aligned.
+    feeds = [(x, y) for x in (*rows, rows[1].clone()) for y in (rows[4], normal(5))]
+    calls = [(x, y, model(x, y), model(x.cpu().numpy(), normal(5))[0]) for x, y in feeds]
+    for x, y, results, array in calls:
+        want = network(x, torch.as_tensor(y, device=place))
+        assert all(map(torch.equal, results, want)) and len({result.data_ptr() for result in results}) == 4
+        assert_close(array, x.cpu().numpy() * 2)
+
+
 @pytest.mark.parametrize("index", [5, -6, 2**40, -(2**63)])
 @pytest.mark.parametrize("op", ["gather", "scatter"])
 def test_an_index_out_of_range_is_an_error_and_leaves_the_model_usable(op, index):
@@ -107,16 +122,18 @@ def test_branches_and_computed_sizes_are_host_nodes():
         compiled(network, ops.input("x", ["n"]), strict=True)
 
 
-@pytest.mark.parametrize(
-    ("precision", "instruction", "error"),
-    [("float32", None, 1e-6), ("tf32", ".tf32", 4e-3), ("float16", ".f16", 4e-3), ("bfloat16", ".bf16", 3e-2)],
-)
-def test_only_a_chosen_precision_reaches_the_tensor_cores(precision, instruction, error, compiler):
-    a, b = normal(20, 40), normal(40, 30)
-    model = compiled(lambda x: x @ b, ops.input("a", a.shape), precision=precision)
-    assert_close(model(a), (a.astype(float) @ b).astype(np.float32), error)
-    products = [line for line in compiler.submit(model.kernels[0]).result().splitlines() if "mma." in line]
-    assert any(instruction in line for line in products) if instruction else not products
+def test_an_op_with_a_kernel_for_the_cpu_alone_runs_on_the_host():
+    @extend.primitive
+    def halved(x):
+        return x.type
+
+    @extend.kernel(halved)
+    def for_the_cpu(context):
+        raise AssertionError("a GPU cannot run this")
+
+    halved.means(lambda x: x / 2)
+    model = compiled(lambda x: halved(x + 1) * 3, ops.input("x", [2]))
+    assert model.host_nodes == ("halved",) and model(np.float32([1, 3])).tolist() == [3, 6]
 
 
 def test_an_unknown_precision_is_refused():
@@ -142,14 +159,16 @@ def test_names_stay_out_of_the_source():
     ],
 )
 def test_the_error_says_what_is_missing(build, driver, message, torch, monkeypatch):
-    def load(name):
+    def load():
         if not driver:
-            raise OSError(name)
+            raise OSError("libcuda.so.1")
+
+    from fusewright.targets.cuda import driver as interface
 
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", build)
-    monkeypatch.setattr(ctypes, "CDLL", load)
+    monkeypatch.setattr(interface, "library", load)
     with pytest.raises(fw.Error, match=message):
         doubling()
 
@@ -166,27 +185,12 @@ def test_the_extra_is_needed_only_to_compile_for_cuda():
     assert "needs torch and triton: pip install 'fusewright[cuda]'" in errors
 
 
-def test_the_second_call_captures_and_later_ones_only_replay(torch, monkeypatch):
-    """Against a recording of PyTorch's graph capture."""
-    from fusewright.targets.cuda import devices
+def test_the_state_of_a_session_stays_on_the_device(torch):
+    from fusewright.targets.cuda.devices import find_device
 
-    events = []
-
-    class Graph:
-        def replay(self):
-            events.append("replay")
-
-    @contextmanager
-    def capturing(graph, stream, capture_error_mode):
-        events.append("capture")
-        yield
-
-    for name, stand_in in {"CUDAGraph": Graph, "graph": capturing, "Stream": object}.items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(devices.Interpreter, "capture", devices.Device.capture)
-    monkeypatch.setattr(devices.Interpreter, "running", lambda self: np.errstate())
-    model = doubling()
-    for rows in (2, 5, 2, 2):
-        model(normal(rows, 3))
-    assert events == ["capture", "replay", "replay"]
+    x, total = ops.input("x", [3]), ops.input("total", [3])
+    graph = fw.Graph([x, total], {"y": total * 2, "next": total + x})
+    session = fw.compile(graph, target="cuda", state={"total": "next"}).session()
+    results = [session(torch.ones(3, device=find_device().place)) for _ in range(4)]
+    assert [result.tolist() for result in results] == [[2.0 * step] * 3 for step in range(4)]
+    assert all(isinstance(state, torch.Tensor) for state in session._held)

@@ -9,6 +9,7 @@ from cuda_checks import check
 from support import normal
 
 from fusewright import ops
+from fusewright.targets.cuda.kernels import recurrent
 
 EDGES = np.array([0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.5, 1e-42, 88.5, -100.0, 1e9, -3e38, np.inf, -np.inf, np.nan])
 
@@ -123,11 +124,7 @@ def test_scatter_applies_repeated_indices_in_order(reduction):
 )
 def test_matmul(shapes, symbolic):
     model = check(lambda a, b: ops.relu(a @ b + 1), *shapes, symbolic=(0, 1, 3, 18, 20, 70) * symbolic)
-    assert [step.kind for step in model.program.steps] == ["matmul"]
-
-
-def test_matmul_in_the_largest_tiles():
-    assert "(64, 64)" in check(lambda a, b: a @ b, (770, 33), (33, 710)).kernels[0].text
+    assert [step.kind for step in model.program.steps] == ["gemm"]
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float64])
@@ -170,6 +167,14 @@ def test_attention_with_shared_heads_and_rows_that_see_nothing(mask, attributes)
     assert [step.kind for step in model.program.steps] == ["attention"]
 
 
+def test_attention_on_tensor_cores_keeps_float32_accuracy():
+    check(lambda *x: ops.attention(*x, scale=0.3), *[(1, 1, 40, 24)] * 3, precision="bfloat16x6", tolerance=2e-6)
+
+
+def test_a_long_window_is_summed_in_blocks():
+    check(lambda x: ops.average_pool(x, window=300, strides=7), (1, 2, 310))
+
+
 @pytest.mark.parametrize("width", [128, 130])
 def test_attention_with_wide_heads(width):
     check(lambda x: ops.attention(x, x, x, scale=0.01), (1, 1, 70, width))
@@ -186,7 +191,7 @@ def layer(cell, width, directions=1, peepholes=False, **attributes):
     return run
 
 
-@pytest.mark.parametrize("width", [20, 70], ids=["in registers", "a launch a step"])
+@pytest.mark.parametrize(("width", "register_bytes"), [(20, 2**17), (10, 0)], ids=["in registers", "a launch a step"])
 @pytest.mark.parametrize(
     ("cell", "attributes"),
     [
@@ -196,12 +201,17 @@ def layer(cell, width, directions=1, peepholes=False, **attributes):
         ("rnn", {"directions": 2, "direction": "bidirectional", "activations": ("relu", "tanh")}),
     ],
 )
-def test_recurrent_layers_are_a_matmul_and_a_time_loop(cell, attributes, width):
+def test_recurrent_layers_are_a_matmul_and_a_time_loop(cell, attributes, width, register_bytes, monkeypatch):
+    monkeypatch.setattr(recurrent, "REGISTER_BYTES", register_bytes)
     state, lengths = (attributes.get("directions", 1), 4, width), [np.int32([3, 0, 1, 2])] * bool(attributes)
     model = check(layer(cell, width, **attributes), (3, 4, 3), state, *lengths, symbolic=[4])
-    assert [step.kind for step in model.program.steps if step.anchor] == ["matmul", "time_steps"]
+    assert [step.kind for step in model.program.steps if step.anchor] == ["gemm", "time_steps"]
+
+
+def test_a_layer_wider_than_one_load_of_a_warp():
+    check(layer("rnn", 130), (2, 1, 3), (1, 1, 130))
 
 
 @pytest.mark.parametrize("width", [64, 65])
 def test_a_sequence_of_no_steps_keeps_its_first_states(width, symbolic):
-    check(layer("lstm", width), (0, 17, 3), (1, 17, width), symbolic=[0] * symbolic)
+    check(layer("lstm", width), (0, 5, 3), (1, 5, width), symbolic=[0] * symbolic)

@@ -69,6 +69,8 @@ class Masks:
             self.shapes[item] = (1, size) if axis else (size, 1)
         elif item.opcode == "dot":
             self.shapes[item] = item.detail[0][::2]
+        elif item.opcode == "transpose":
+            self.shapes[item] = self.shapes[item.operands[0]][::-1]
         elif item.opcode in ("reduce", "scan"):
             rows, columns = item.detail[1]
             self.shapes[item] = (rows, 1 if item.opcode == "reduce" else columns)

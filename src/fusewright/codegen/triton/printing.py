@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from fusewright.codegen.language import BOOL, Block, Instruction
+from fusewright.codegen.language import BOOL, INT, Block, Instruction, walk
 from fusewright.codegen.triton.masks import Masks, TileShape
+from fusewright.codegen.triton.ranges import small_integers
 from fusewright.ir import Array, DType
 
 SPELLINGS = {
@@ -28,7 +29,7 @@ SPELLINGS = {
     "floor": "tl.floor({})",
     "ceil": "tl.ceil({})",
     "round": "libdevice.rint({})",
-    "program": "tl.program_id(0).to(tl.int64)",
+    "program": "tl.program_id(0)",
     "read": "{}",
     "guard": "{}",
 }
@@ -46,15 +47,38 @@ def literal(value: float, dtype: DType, shape: TileShape = ()) -> str:
     return f"tl.full({shape}, {value!r}, {type_name(dtype)})"
 
 
+def base_pointer(address: Instruction) -> Instruction:
+    while address.opcode == "advance":
+        address = address.operands[0]
+    return address
+
+
+def first_dependent(body: Block, weights: Collection[Instruction]) -> Instruction | None:
+    """The first statement that touches memory which an earlier kernel may still be using, or else the last.
+
+    Every kernel must wait somewhere, as the kernel after it waits only for this one.
+    """
+    statement = None
+    for statement in body.instructions:
+        for item in (statement, *(inner for block in statement.blocks for inner in walk(block))):
+            if item.opcode in ("store", "checked"):
+                return statement
+            if item.opcode == "load" and base_pointer(item.operands[0]) not in weights:
+                return statement
+    return statement
+
+
 class Printer:
     """Each `print_<opcode>` method returns the expression for its result, if it has one.
 
     `tables` are the constant arrays that the kernel takes as the parameters `table_0` and so on. A failed check
-    leaves the index, and one more than the axis's length, in the parameter `failure`.
+    leaves the index, and one more than the axis's length, in the parameter `failure`. A kernel that starts
+    before the last one has ended waits for it at the statement `wait_at`.
     """
 
-    def __init__(self, body: Block, parameters: Mapping[Instruction, str]) -> None:
-        self.inferred, self.names = Masks(body), dict(parameters)
+    def __init__(self, body: Block, parameters: Mapping[Instruction, str], wait_at: Instruction | None) -> None:
+        self.inferred, self.names, self._wait_at = Masks(body), dict(parameters), wait_at
+        self._small = small_integers(body)
         self.tables: list[Array] = []
         self._constants: list[str] = []
         self._lines: list[str] = []
@@ -67,10 +91,16 @@ class Printer:
         self._lines.append("    " * self._depth + text)
 
     def name(self, item: Instruction) -> str:
+        """The value in its own dtype."""
+        return self.register(item) + (f".to({type_name(item.dtype)})" if item in self._small else "")
+
+    def register(self, item: Instruction) -> str:
+        """The value as it is held: a small integer as int32."""
         if item not in self.names:
             self.names[item] = f"v{len(self.names)}"
             if item.opcode == "constant":
-                self._constants.append(f"    {self.names[item]} = {literal(item.detail, item.dtype)}")
+                dtype = INT if item in self._small else item.dtype
+                self._constants.append(f"    {self.names[item]} = {literal(item.detail, dtype)}")
         return self.names[item]
 
     def stretched(self, item: Instruction, shape: TileShape) -> str:
@@ -83,8 +113,14 @@ class Printer:
 
     def print_block(self, block: Block) -> None:
         for item in block.instructions:
-            if item.opcode in SPELLINGS:
-                text = SPELLINGS[item.opcode].format(*map(self.name, item.operands))
+            if item is self._wait_at:
+                self.line("gdc_wait()")
+                self.line("gdc_launch_dependents()")
+            if item in self._small:
+                text = self._small_integer(item)
+            elif item.opcode in SPELLINGS:
+                name = self.register if item.opcode == "advance" else self.name
+                text = SPELLINGS[item.opcode].format(*map(name, item.operands))
             else:
                 method = "comparison" if item.opcode in COMPARISONS else item.opcode
                 text = getattr(self, f"print_{method}")(item, *item.operands)
@@ -94,11 +130,23 @@ class Printer:
             if text.isidentifier() and item.opcode != "read":
                 self.names[item] = text
             else:
-                self.line(f"{self.name(item)} = {text}")
+                self.line(f"{self.register(item)} = {text}")
                 self._loads.update({self.name(item): item} if item.opcode == "load" else {})
 
+    def _small_integer(self, item: Instruction) -> str:
+        operands = [*map(self.register, item.operands)]
+        if item.opcode == "lanes":
+            axis, size = item.detail
+            return f"tl.arange(0, {size}){'[None, :]' if axis else '[:, None]'}"
+        if item.opcode == "shift_right" and self._small[item][0] >= 0:
+            # Triton sees that neighbours share a quotient, and so can load vectors. It does not see that of a shift.
+            return f"{operands[0]} // {1 << self._small[item.operands[1]][0]}"
+        spellings = {**SPELLINGS, "convert": "{}", "divide": "{} // {}", "select": "tl.where({}, {}, {})"}
+        return spellings[item.opcode].format(*operands)
+
     def print_comparison(self, item: Instruction, x: Instruction, y: Instruction) -> str:
-        text = f"{self.name(x)} {COMPARISONS[item.opcode]} {self.name(y)}"
+        name = self.register if x in self._small and y in self._small else self.name
+        text = f"{name(x)} {COMPARISONS[item.opcode]} {name(y)}"
         # Triton's interpreter would broadcast a compared scalar in the type of its operands.
         return text if self.inferred.shapes[item] else f"tl.where({text}, True, False)"
 
@@ -116,7 +164,7 @@ class Printer:
         return f"libdevice.{item.detail}({', '.join(map(self.name, operands))})"
 
     def print_convert(self, item: Instruction, x: Instruction) -> str:
-        return f"{self.name(x)}.to({type_name(item.dtype)})"
+        return f"cast({self.name(x)}, {type_name(item.dtype)})"
 
     def print_bitcast(self, item: Instruction, x: Instruction) -> str:
         return f"{self.name(x)}.to({type_name(item.dtype)}, bitcast=True)"
@@ -129,9 +177,8 @@ class Printer:
             return self.name(chosen)
         return f"tl.where({', '.join(map(self.name, item.operands))})"
 
-    def print_lanes(self, item: Instruction) -> str:
-        axis, size = item.detail
-        return f"tl.arange(0, {size}).to(tl.int64){'[None, :]' if axis else '[:, None]'}"
+    def print_transpose(self, item: Instruction, x: Instruction) -> str:
+        return f"tl.trans({self.name(x)})" if self.inferred.shapes[x] else self.name(x)
 
     def print_table(self, item: Instruction) -> str:
         self.tables.append(np.frombuffer(item.detail, np.float32))
@@ -166,7 +213,7 @@ class Printer:
 
     def print_loop(self, item: Instruction, count: Instruction) -> None:
         if item.blocks[0].instructions:
-            self.line(f"for {self.name(item.detail)} in range({self.name(count)}):")
+            self.line(f"for {self.register(item.detail)} in range({self.register(count)}):")
             self._depth += 1
             self.print_block(item.blocks[0])
             self._depth -= 1
@@ -183,10 +230,8 @@ class Printer:
         return f"tl.{function}({self.stretched(x, shape)}, 1)"
 
     def print_dot(self, item: Instruction, *operands: Instruction) -> str:
-        (rows, depth, columns), precision = item.detail
+        (rows, depth, columns), tf32 = item.detail
         a, b, addend = map(self.stretched, operands, [(rows, depth), (depth, columns), (rows, columns)])
         if item.dtype != np.float32:
             return f"{addend} + tl.sum({a}[:, :, None] * {b}[None, :, :], 1)"
-        if precision in ("float16", "bfloat16"):
-            return f"dot({a}.to(tl.{precision}), {b}.to(tl.{precision}), {addend})"
-        return f"dot({a}, {b}, {addend}, input_precision={'tf32' if precision == 'tf32' else 'ieee'!r})"
+        return f"dot({a}, {b}, {addend}, input_precision={'tf32' if tf32 else 'ieee'!r})"

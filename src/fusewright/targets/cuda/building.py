@@ -11,7 +11,7 @@ from fusewright.targets.cuda.lowering import runs_on_host, spelled_out
 from fusewright.targets.hybrid import build_around_host_nodes
 from fusewright.targets.model import Model, Options
 
-PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
+PRECISIONS = ("float32", "bfloat16x6", "tf32", "float16", "bfloat16")
 
 
 def build(graph: Graph, options: Options) -> Model:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fusewright.codegen.language import BOOL, BYTE, INDEX, POINTER, Expression, builder, define
-from fusewright.codegen.triton.printing import Printer
-from fusewright.ir import Array, Dimension, DType, Symbol
+from fusewright.codegen.language import BOOL, BYTE, INDEX, POINTER, Expression, Instruction, builder, define, walk
+from fusewright.codegen.triton.printing import Printer, base_pointer, first_dependent
+from fusewright.ir import Array, Dimension, DType, Symbol, Value
 from fusewright.kernels.fusion.composition import Fusion
 from fusewright.kernels.scalar.casts import storage
 from fusewright.lower import Program, Step
 from fusewright.lower.generation import buffer_of, structure, symbols_of_step
 from fusewright.targets.cuda.kernels import KERNELS, elementwise
 from fusewright.targets.cuda.kernels.context import Gpu, Grid, KernelContext
+from fusewright.targets.cuda.kernels.factors import HALVES
 
 
 def element_type(dtype: DType) -> DType:
@@ -36,7 +37,13 @@ class KernelSource:
     symbols: tuple[Symbol, ...]
     programs: Dimension
     launches: Dimension
+    warps: int
+    stages: int
     can_fail: bool
+
+
+def _is_weight(value: Value) -> bool:
+    return value.constant is not None
 
 
 def generate(step: Step, gpu: Gpu) -> KernelSource:
@@ -60,18 +67,27 @@ def generate(step: Step, gpu: Gpu) -> KernelSource:
             elementwise.store_all(context)
 
     function = define(step.kind, [POINTER] * len(values) + [INDEX] * len(numbers), body)
-    printer = Printer(function.body, dict(zip(function.parameters, [*pointers, *numbers], strict=True)))
+    names: dict[Instruction, str] = dict(zip(function.parameters, [*pointers, *numbers], strict=True))
+    for item in walk(function.body):
+        if item.opcode == "load" and item.dtype in HALVES.values():  # Tensor cores must be fed without a cast.
+            pointers[names[base_pointer(item.operands[0])]] = item.dtype
+    weights = {pointer for value, pointer in zip(values, function.parameters, strict=False) if _is_weight(value)}
+    wait_at = first_dependent(function.body, weights) if gpu.overlaps_launches else None
+    printer = Printer(function.body, names, wait_at)
     pointers |= {f"table_{position}": table.dtype for position, table in enumerate(printer.tables)} | {"failure": INDEX}
     name = f"{step.kind}_kernel"
     widening = [f"    {number} = {number}.to(tl.int64)" for number in numbers]
     text = "\n".join([f"def {name}({', '.join([*pointers, *numbers])}):", *widening, printer.text, ""])
-    return KernelSource(
-        name, text, pointers, numbers, printer.tables, symbols, grid.programs, grid.launches, function.can_fail
-    )
+    launch = (grid.programs, grid.launches, grid.warps, grid.stages)
+    return KernelSource(name, text, pointers, numbers, printer.tables, symbols, *launch, function.can_fail)
 
 
 def generate_all(program: Program, gpu: Gpu) -> dict[Step, KernelSource]:
     """The kernel of each step that has anything to compute. Equal steps share theirs."""
-    keys = {step: structure(step) for step in program.steps if any(value.size != 0 for value in step.outputs)}
+    keys = {
+        step: (structure(step), *map(_is_weight, step.inputs))
+        for step in program.steps
+        if any(value.size != 0 for value in step.outputs)
+    }
     kernels = {key: generate(step, gpu) for key, step in {key: step for step, key in keys.items()}.items()}
     return {step: kernels[key] for step, key in keys.items()}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 from fusewright import ops
 from fusewright.evaluate import widen_half_floats
@@ -16,6 +16,7 @@ from fusewright.lower import Program
 from fusewright.lower.grouping import group
 from fusewright.lower.layouts import sink_transposes
 from fusewright.lower.memory import plan
+from fusewright.lower.passes import Lowering, Pass, by_op, run_passes
 from fusewright.lower.products import arithmetic_dtype
 from fusewright.lower.simplify import expand_composites, fold_constants
 from fusewright.lower.transposed_conv import conv_transpose_by_phases
@@ -25,6 +26,7 @@ from fusewright.targets.cuda.kernels import KERNELS, attention
 from fusewright.targets.cuda.kernels.context import Gpu
 from fusewright.targets.cuda.kernels.recurrent import time_steps
 from fusewright.targets.cuda.kernels.windows import implicit_conv
+from fusewright.targets.cuda.splitting import tile_and_split
 from fusewright.targets.hybrid import needs_host
 
 MOST_PARTS = 32
@@ -43,7 +45,9 @@ def _stays_whole(node: Node) -> bool:
 
 
 def runs_on_host(node: Node) -> bool:
-    """A captured graph can neither branch nor repeat as the data says."""
+    """A CUDA graph can neither branch nor repeat as the data says, and a kernel for the CPU is of no use here."""
+    if node.op.has_kernel and not (node.op.definition or node.op in KERNELS or node.op in LOWERINGS):
+        return True
     if node.op is ops.argsort and at_most(LONGEST_SORT + 1, node.output.shape[node.attributes["axis"]]):
         return True
     return node.op in (ops.branch, ops.loop, ops.fail) or needs_host(node)
@@ -60,7 +64,7 @@ def spelled_out(source: Graph) -> Graph:
     """
     graph = fold_constants(expand_composites(widen_half_floats(source), _stays_whole))
 
-    def fetch_size(node: Node, inputs: list[Any]) -> Any:
+    def fetch_size(node: Node, inputs: Sequence[Value | None]) -> Value | Sequence[Value] | None:
         if not graph.sizes_from(node.output) or node.op is ops.constant_op or runs_on_host(node):
             return None
         size = node.with_inputs(inputs).output
@@ -86,12 +90,14 @@ def _conv(gpu: Gpu, node: Node, x: Value, weights: Value, bias: Value | None) ->
         result = depthwise(x, ops.move_axis(ops.squeeze(weights, -1), 0, -1), **geometry)
     else:
         matrices = ops.reshape(weights, shape=(groups, filters // groups, product(window) * channels))
-        result = implicit_conv(x, ops.move_axis(matrices, 1, 2), **geometry)
+        result = implicit_conv(x, ops.move_axis(matrices, 1, 2), **geometry, groups=groups, tiling=None, packed=False)
     result = ops.as_dtype(result, node.output.dtype)
     return ops.move_axis(result if bias is None else result + bias, -1, 1)
 
 
-def _recurrent(gpu: Gpu, node: Node, x: Value, input_weights: Value, hidden_weights: Value, *rest: Any) -> Any:
+def _recurrent(
+    gpu: Gpu, node: Node, x: Value, input_weights: Value, hidden_weights: Value, *rest: Value | None
+) -> Sequence[Value]:
     bias, lengths, *first, peepholes = rest
     (time, batch, features), states = x.shape, node.outputs[1].shape
     shape = (states[0], GATES[node.attributes["cell"]], states[2])
@@ -103,7 +109,7 @@ def _recurrent(gpu: Gpu, node: Node, x: Value, input_weights: Value, hidden_weig
         inputs = inputs + input_bias
     return time_steps(
         inputs,
-        ops.move_axis(ops.reshape(hidden_weights, shape=(*shape, shape[2])), 2, 3),
+        ops.reshape(hidden_weights, shape=(*shape, shape[2])),
         bias,
         lengths and checked_lengths(lengths, x),
         peepholes and ops.reshape(peepholes, shape=(shape[0], 3, shape[2])),
@@ -119,7 +125,7 @@ def _concatenate(gpu: Gpu, node: Node, *parts: Value) -> Value:
     return node.with_inputs(parts).output
 
 
-LOWERINGS: dict[Op, Callable[..., Any]] = {
+LOWERINGS: dict[Op, Lowering] = {
     ops.concatenate: _concatenate,
     ops.matmul: _matmul,
     ops.conv: _conv,
@@ -131,14 +137,15 @@ LOWERINGS: dict[Op, Callable[..., Any]] = {
 
 def lower(source: Graph, gpu: Gpu, skip: frozenset[str] = frozenset()) -> Program:
     """Lowers a graph that is `spelled_out`, and of which no node `runs_on_host`."""
-    graph = rebuild(
-        source, lambda node, inputs: conv_transpose_by_phases(node, *inputs) if node.op is ops.conv_transpose else None
-    )
-    graph = rebuild(
-        graph, lambda node, inputs: LOWERINGS[node.op](gpu, node, *inputs) if node.op in LOWERINGS else None
-    )
-    graph = fold_constants(graph, always=(ops.pad,))
-    graph = graph if "lower.layouts" in skip else fold_constants(sink_transposes(graph))
+    passes = [
+        Pass("restate_convolutions", by_op({ops.conv_transpose: conv_transpose_by_phases})),
+        Pass("kernels", by_op(LOWERINGS, gpu)),
+        Pass("arrange_weights", partial(fold_constants, always=(ops.pad,))),
+        Pass("layouts", sink_transposes),
+        Pass("fold_constants", fold_constants),
+        Pass("tile_and_split", partial(tile_and_split, gpu=gpu)),
+    ]
+    graph = run_passes(source, passes, skip)
     steps = group(graph, KERNELS, fuse="lower.fusion" not in skip)
     for step in steps:
         # Several threads may hold one element, so one could overwrite it before another has read it.

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.codegen.language import INDEX, Expression, Variable, flatten, lift, select, unflatten
-from fusewright.codegen.triton.tiles import ROWS, Lanes, across, guarded, lanes, last_column, sweep, tile_size
-from fusewright.ir import Dimension, DType, Shape
+from fusewright.codegen.triton.tiles import (
+    COLUMNS,
+    ROWS,
+    Lanes,
+    across,
+    guarded,
+    lanes,
+    last_column,
+    summing,
+    sweep,
+    tile_size,
+)
+from fusewright.ir import Dimension, DType, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, product
 from fusewright.kernels.context import size_hint
 from fusewright.kernels.reduce.sequential import sorts_before
@@ -19,10 +29,12 @@ from fusewright.kernels.reduce.softmax_and_norms import ROW_OPS, row_definition
 from fusewright.kernels.scalar.table import SCALARS
 from fusewright.ops.movement import replaced
 from fusewright.ops.reductions import COMBINERS, identity_element
-from fusewright.targets.cuda.kernels.context import KernelContext, kernel
+from fusewright.targets.cuda.kernels.context import Gpu, KernelContext, kernel
 
 TILE = 2048
 """The most elements that a program holds at once. A line of up to so many is read only once."""
+SHORTEST_SPLIT = 16
+"""A program takes about as long for so many tiles as a second kernel takes to start."""
 
 
 def combine_columns(combiner: str, x: Expression, rows: Lanes, columns: Lanes) -> Expression:
@@ -37,10 +49,12 @@ def combine_columns(combiner: str, x: Expression, rows: Lanes, columns: Lanes) -
 class Lines:
     """The lines along `axes` of the first operand. A tile has one in each row, and a program takes one set of rows.
 
-    With `each_element`, a line has a row for each of its elements.
+    With `each_element`, a line has a row for each of its elements. With `splits`, so many programs share a line.
     """
 
-    def __init__(self, context: KernelContext, axes: Sequence[int], each_element: bool = False) -> None:
+    def __init__(
+        self, context: KernelContext, axes: Sequence[int], each_element: bool = False, splits: int = 1
+    ) -> None:
         shape = context.inputs[0].shape
         self.kept = tuple(1 if axis in axes and not each_element else size for axis, size in enumerate(shape))
         self.along = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
@@ -50,7 +64,8 @@ class Lines:
         height = 32 if each_element else tile_size(interleaved, 32)
         self.width = tile_size(size_hint(self.length, 256), TILE // height)
         height = tile_size(count, max(height, 512 // self.width))
-        (number,) = context.grid.spread(ceil_divide(count, height))
+        self.splits = splits
+        self.split, number = context.grid.spread(splits, ceil_divide(count, height))
         self.rows = lanes(number, height, count, ROWS)
 
     def index(self, position: Dimension) -> Shape:
@@ -63,10 +78,11 @@ class Lines:
     def combine(self, combiner: str, dtype: DType, read: Callable[[Lanes], Expression]) -> Expression:
         """For each line, all that `read` gives along it, combined."""
         identity = lift(identity_element(combiner, dtype), dtype)
-        total = Variable(identity)
-        for columns in self.tiles():
+        result, steps = Variable(identity), ceil_divide(self.length, self.width * self.splits)
+        for step, (total,) in summing(steps, [result], levels=2 if combiner == "add" else 0):
+            columns = lanes(self.split * steps + step, self.width, self.length, COLUMNS, self.splits > 1)
             total.value = SCALARS[getattr(ops, combiner)](total.value, select(columns.in_use, read(columns), identity))
-        return combine_columns(combiner, total.value, self.rows, Lanes(0, True, self.width))
+        return combine_columns(combiner, result.value, self.rows, Lanes(0, True, self.width))
 
     def reduce(self, combiner: str, dtype: DType, read: Callable[[Shape], Expression]) -> Expression:
         return self.combine(combiner, dtype, lambda columns: read(self.index(columns.at)))
@@ -78,10 +94,33 @@ def reduce(context: KernelContext, *, axes: tuple[int, ...], keepdims: bool) -> 
     context.write(lines.rows.at, lines.reduce(COMBINERS[context.node.op], x.dtype, x.__getitem__))
 
 
+def split_count(gpu: Gpu, shape: Shape, axes: Sequence[int]) -> int:
+    """Among how many programs to share each line, so that a reduction to a few values uses the whole card."""
+    elements, length = product(shape), product([shape[axis] for axis in axes])
+    if not isinstance(elements, int) or not isinstance(length, int) or not elements:
+        return 1
+    height = tile_size(product(shape[max(axes, default=-1) + 1 :]), 32)
+    programs, steps = -(-elements // (length * height)), length * height // TILE
+    return max(min(4 * gpu.multiprocessors // programs, steps // 2), 1) if steps >= SHORTEST_SPLIT else 1
+
+
+@primitive
+def partial_reduction(x: Value, *, axes: tuple[int, ...], combiner: str, splits: int) -> TensorType:
+    """The reductions of so many parts of each line, as [splits, lines]."""
+    return TensorType(x.dtype, (splits, product([size for axis, size in enumerate(x.shape) if axis not in axes])))
+
+
+@kernel(partial_reduction)
+def reduce_parts(context: KernelContext, *, axes: tuple[int, ...], combiner: str, splits: int) -> None:
+    (x,), lines = context.inputs, Lines(context, axes, splits=splits)
+    context.write(flatten((lines.split, lines.rows.at), context.shape), lines.reduce(combiner, x.dtype, x.__getitem__))
+
+
 @kernel(*ROW_OPS)
-def normalise(context: KernelContext, **attributes: Any) -> None:
+def normalise(context: KernelContext, **attributes: object) -> None:
     """Follows the op's definition: a pass along the line for each reduction, then one to write."""
-    lines, fusion = Lines(context, attributes["axes"] if "axes" in attributes else [attributes["axis"]]), context.fusion
+    given, fusion = context.node.attributes, context.fusion
+    lines = Lines(context, given["axes"] if "axes" in given else [given["axis"]])
     result, reductions, _ = row_definition(context)
     for value in reductions:
         assert value.node is not None
