@@ -92,11 +92,13 @@ class Polynomial:
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
-        return frozenset().union(*(atom.symbols for monomial in self.terms for atom in monomial))
+        return frozenset().union(*[atom.symbols for monomial in self.terms for atom in monomial])
 
     @cached_property
     def ordered_terms(self) -> list[tuple[Monomial, int]]:
         """The terms, oldest atoms first, which puts outer loop indices before inner ones."""
+        if len(self.terms) == 1:
+            return list(self.terms.items())
         return sorted(self.terms.items(), key=lambda term: [atom.serial for atom in reversed(term[0])] or [math.inf])
 
     @cached_property
@@ -115,6 +117,8 @@ class Polynomial:
     def __add__(self, other: Dimension) -> Dimension:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
+        if not other:
+            return self
         terms = dict(self.terms)
         for monomial, coefficient in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + coefficient
@@ -123,6 +127,8 @@ class Polynomial:
     def __mul__(self, other: Dimension) -> Dimension:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
+        if type(other) is int and other:
+            return self if other == 1 else Polynomial({term: factor * other for term, factor in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for right, factor in terms_of(other).items():
             for left, coefficient in self.terms.items():
@@ -171,7 +177,8 @@ def terms_of(size: Dimension) -> dict[Monomial, int]:
 
 
 def from_terms(terms: dict[Monomial, int]) -> Dimension:
-    terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+    if 0 in terms.values():
+        terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
     return Polynomial(terms) if any(terms) else terms.get((), 0)
 
 
@@ -232,6 +239,8 @@ def bounds(size: Dimension) -> tuple[int, int]:
 def at_most(small: Dimension, large: Dimension, effort: int = 6) -> bool:
     """Whether `small <= large` can be proved."""
     slack = large - small
+    if type(slack) is int:
+        return slack >= 0
     if bounds(slack)[0] >= 0:
         return True
     if not isinstance(slack, Polynomial) or not effort:
@@ -322,15 +331,15 @@ def ceil_divide(numerator: Dimension, divisor: Dimension) -> Dimension:
 
 
 def minimum(first: Dimension, second: Dimension) -> Dimension:
-    if at_most(first, second) or at_most(second, first):
-        return first if at_most(first, second) else second
+    if (is_ordered := at_most(first, second)) or at_most(second, first):
+        return first if is_ordered else second
     low, high = map(min, bounds(first), bounds(second))
     return _call("minimum", (first, second), low, high)
 
 
 def maximum(first: Dimension, second: Dimension) -> Dimension:
-    if at_most(first, second) or at_most(second, first):
-        return second if at_most(first, second) else first
+    if (is_ordered := at_most(first, second)) or at_most(second, first):
+        return second if is_ordered else first
     low, high = map(max, bounds(first), bounds(second))
     return _call("maximum", (first, second), low, high)
 

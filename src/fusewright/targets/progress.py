@@ -13,9 +13,9 @@ PATIENCE_SECONDS = 0.5
 
 def progress(items: Sequence[Item], description: str) -> Iterator[Item]:
     """The items. If going through them takes long and standard error is a terminal, a bar shows there meanwhile."""
-    start = time.monotonic()
+    start, is_terminal = time.monotonic(), sys.stderr and sys.stderr.isatty()
     for position, item in enumerate(items):
-        if time.monotonic() - start > PATIENCE_SECONDS and sys.stderr and sys.stderr.isatty():
+        if is_terminal and time.monotonic() - start > PATIENCE_SECONDS:
             from rich.console import Console
             from rich.progress import track
 

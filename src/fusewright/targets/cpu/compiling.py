@@ -13,7 +13,7 @@ from fusewright.machine.presets import named_processor
 from fusewright.targets.cpu import cache
 from fusewright.targets.model import Model, Options
 
-OBJECTS_BETWEEN_COLLECTIONS = 100_000
+OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 
 @contextmanager

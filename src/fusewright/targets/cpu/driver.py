@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from fusewright import ops
 from fusewright.codegen.language import (
     BYTE,
     INDEX,
     POINTER,
-    Block,
     Buffer,
     Expression,
     Function,
@@ -164,11 +162,13 @@ class Driver:
             leave_if_kernel_failed(self.workspace, indexing or describe(step.kind, step.origins))
 
     def _kernel_of(self, step: Step) -> Function:
-        """Only the name is kept, since the bodies of a large model's kernels would take much memory."""
         if (key := structure(step)) not in self._kernels:
-            kernel = function_of(step, self.machine, "kernel")
-            regions = (item.detail + 1 for item in walk(kernel.body) if item.opcode == "scratch")
-            self.layout.scratch_regions = max(self.layout.scratch_regions, max(regions, default=0))
+            self._kernels[key] = kernel = function_of(step, self.machine, "kernel")
+            instructions = list(walk(kernel.body))
+            regions = [item.detail + 1 for item in instructions if item.opcode == "scratch"]
+            self.layout.scratch_regions = max([self.layout.scratch_regions, *regions])
             self._add_kernel(kernel)
-            self._kernels[key] = replace(kernel, parameters=[], body=Block(0))
+            # The body is no longer needed. Emptying its blocks frees it at once, without the garbage collector.
+            for block in (kernel.body, *(block for item in instructions for block in item.blocks)):
+                block.instructions.clear()
         return self._kernels[key]

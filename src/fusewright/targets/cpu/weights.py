@@ -13,7 +13,7 @@ from fusewright.ir import Array
 from fusewright.lower.program import padded
 from fusewright.machine import CACHE_LINE, available_cores
 
-WORTH_COLLECTING_BYTES = 64 << 20
+WORTH_COLLECTING_BYTES = 128 << 20
 SMALLEST_SHARED_COPY = 1 << 20
 MOST_COPYING_THREADS = 8
 
