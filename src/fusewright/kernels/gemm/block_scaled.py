@@ -21,6 +21,7 @@ from fusewright.codegen.language import (
     Variable,
     across_lanes,
     at_least,
+    below,
     constant,
     dot_pairs,
     dot_quads,
@@ -32,6 +33,7 @@ from fusewright.codegen.language import (
     mark,
     multiply_add,
     no_more_than,
+    otherwise,
     select,
     when,
 )
@@ -177,12 +179,15 @@ class BlockScaled(Microkernel):
 
     def _prefetch(self, block: Block, panel: Dimension, number: Dimension, step: Dimension) -> None:
         """The tiles of a panel together fetch the next one. A single tile fetches ahead of itself."""
-        tiles, line = block.rows.tiles, CACHE_LINE // 4
-        for operand, lines in enumerate((self.block * self.bits // 32, 1, 1)):
-            size = lines * self.tile.width
-            pace = let(ceil_divide(size, tiles))
-            ahead = block.panel(panel + 1, operand) + (number * (block.rows.depth.length // self.block) + step) * pace
-            if tiles == 1:
-                ahead = block.panel(panel, operand) + step * size + PREFETCH_BYTES // 4
-            for start in range(0, ceil_divide(size, size_hint(tiles, 2)), line):
-                ahead.prefetch(start)
+        tiles, line, count = block.rows.tiles, CACHE_LINE // 4, block.rows.depth.length // self.block
+        sizes = [lines * self.tile.width for lines in (self.block * self.bits // 32, 1, 1)]
+        with when(alone := below(tiles, 2)):
+            for operand, size in enumerate(sizes if alone is not False else ()):
+                ahead = block.panel(panel, operand) + (step + ceil_divide(PREFETCH_BYTES // 4, sizes[0])) * size
+                for start in range(0, size, line):
+                    ahead.prefetch(start)
+        with otherwise():
+            for operand, size in enumerate(sizes if alone is not True else ()):
+                ahead = block.panel(panel + 1, operand) + (number * count + step) * let(ceil_divide(size, tiles))
+                for start in range(0, ceil_divide(size, size_hint(tiles, 2)), line):
+                    ahead.prefetch(start)
