@@ -7,9 +7,10 @@ from fusewright.api import compile, emit_c, export, load, optimize, save
 from fusewright.errors import Error
 from fusewright.ir import Graph
 from fusewright.targets.model import Model
+from fusewright.version import __version__
 
 if TYPE_CHECKING:
-    from fusewright import extend, ops, rewrite, tools
+    from fusewright import ops, rewrite, tools
     from fusewright.rewrite import find
     from fusewright.rewrite.rule import need, rule
     from fusewright.rules import explain
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
     from fusewright.transforms.gradients.grad import grad
     from fusewright.transforms.quantize import quantize
     from fusewright.transforms.streaming import streaming
-
-__version__ = "0.1.0"
 
 # Running a cached model needs none of these, so each is imported on its first use.
 _HOMES = {

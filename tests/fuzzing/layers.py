@@ -58,6 +58,11 @@ ACTIVATIONS = [
     _activation(ops.tanh, np.tanh),
     _activation(ops.silu, lambda x: x * expit(x), 1.1),
     _activation(ops.gelu, lambda x: x * (0.5 + 0.5 * erf(x / math.sqrt(2))), 1.2),
+    Layer(
+        "mish",
+        lambda x: x * ops.tanh(ops.softplus(x)),
+        lambda x: x.mapped(lambda x: x * np.tanh(np.logaddexp(x, 0)), 1.1, 8),
+    ),
     _activation(ops.hard_swish, lambda x: x * np.clip(x / 6 + 0.5, 0, 1), 1.5),
 ]
 
@@ -250,7 +255,7 @@ def product(random):
 
 
 def reduction(random):
-    shape = pick(random, (3, 900, 700), (2, 32, 40, 50), (200_000, 5), (5, 200_000), (60, 384), (7, 3, 11))
+    shape = pick(random, (3, 900, 700), (2, 32, 40, 50), (200_000, 5), (5, 200_000), (60, 384), (7, 3, 11), (3, 500, 4))
     axes = tuple(sorted(random.choice(len(shape), random.integers(1, len(shape) + 1), replace=False).tolist()))
     last = tuple(range(int(random.integers(1, len(shape))), len(shape)))
     layer = pick(
@@ -323,31 +328,51 @@ def attention(random):
     )
 
 
-def lstm(random):
+def recurrent(random):
+    (cell, gates), resets_after = pick(random, ("lstm", 4), ("gru", 3)), bool(random.integers(2))
     features, width, directions = pick(random, 5, 32), pick(random, 7, 32, 64, 100, 160), pick(random, 1, 2)
-    shapes = [(directions, 4 * width, features), (directions, 4 * width, width), (directions, 8 * width)]
+    shapes = [
+        (directions, gates * width, features),
+        (directions, gates * width, width),
+        (directions, 2 * gates * width),
+    ]
     inputs, hidden, bias = (random.normal(0, 0.5 / math.sqrt(shape[-1]), shape).astype(np.float32) for shape in shapes)
+    options = {
+        "cell": cell,
+        "direction": ("forward", "bidirectional")[directions - 1],
+        "reset_after": resets_after and cell == "gru",
+    }
 
     def run(x, way):
         state = memory = np.zeros((x.shape[1], width))
-        states = np.zeros((*x.shape[:2], width))
+        states, (input_bias, hidden_bias) = np.zeros((*x.shape[:2], width)), bias[way].reshape(2, -1)
         for step in range(len(x))[:: 1 - 2 * way]:
-            gates = x[step] @ inputs[way].T + state @ hidden[way].T + bias[way].reshape(2, -1).sum(0)
-            entry, output, forget, candidate = np.split(gates, 4, 1)
-            memory = expit(forget) * memory + expit(entry) * np.tanh(candidate)
-            states[step] = state = expit(output) * np.tanh(memory)
+            fed, kept = (
+                np.split(part, gates, 1)
+                for part in (x[step] @ inputs[way].T + input_bias, state @ hidden[way].T + hidden_bias)
+            )
+            first, second, third = (expit(fed[gate] + kept[gate]) for gate in range(3))
+            if cell == "lstm":
+                memory = third * memory + first * np.tanh(fed[3] + kept[3])
+                state = second * np.tanh(memory)
+            else:
+                reset = (
+                    second * kept[2]
+                    if resets_after
+                    else ((second * state) @ hidden[way].T + hidden_bias)[:, 2 * width :]
+                )
+                state = (1 - first) * np.tanh(fed[2] + reset) + first * state
+            states[step] = state
         return states
 
     layer = Layer(
-        f"lstm({shapes})",
-        lambda x: ops.recurrent(
-            x, inputs, hidden, bias, cell="lstm", direction=("forward", "bidirectional")[directions - 1]
-        )[0],
+        f"recurrent({shapes}, {options})",
+        lambda x: ops.recurrent(x, inputs, hidden, bias, **options)[0],
         lambda x: Estimate.of(
             np.concatenate([run(x.exact, way) for way in range(directions)], -1), estimates.TOLERANCE
         ),
     )
-    sizes = {"time": (1, pick(random, 1, 6, 30)), "batch": (0, pick(random, 1, 1, 3, 9))}
+    sizes = {"time": (1, pick(random, 1, 6, 30)), "batch": (0, pick(random, 1, 1, 3, 9, 35))}
     return Case(
         layer, [("time", "batch", features)], sizes, lambda random, shape: random.standard_normal(shape, np.float32)
     )
@@ -363,5 +388,5 @@ FAMILIES = [
     reduction,
     group_norm,
     attention,
-    lstm,
+    recurrent,
 ]

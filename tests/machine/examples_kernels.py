@@ -80,3 +80,50 @@ def group_norm():
         return ops.layer_norm(image, axes=2)
 
     return layers, normal(2, 3, 7, 9)
+
+
+@example("swapped_matmul")
+def transposed_right_operand():
+    return lambda a, b: a @ ops.move_axis(b, 0, 1), normal(5, 70), normal(33, 70)
+
+
+@example("transposed_rows_in_place")
+@example("register_transpose")
+def transposed_left_operand():
+    return lambda x: ops.move_axis(x, 0, 1) @ normal(70, 19), normal(70, 37)
+
+
+@example("shuffled_loads")
+def strided_slice():
+    return lambda x: ops.slice(x, starts=(0, 1), sizes=(3, 35), steps=(1, 2)), normal(3, 71)
+
+
+@example("gather_as_view")
+def upsampling():
+    return lambda x: ops.gather(x, np.arange(3 * 19) // 3, axis=1), normal(5, 19)
+
+
+@example("broadcast_in_two_steps")
+def tiling():
+    return lambda x: ops.broadcast_to(x, shape=(5, 7, 9, 3)), normal(1, 7, 1, 3)
+
+
+@example("rows_in_lanes")
+def short_rows():
+    return lambda x: ops.softmax(x) * ops.reduce_max(x, axes=-1, keepdims=True), normal(2, 37, 3)
+
+
+@example("planar_depthwise")
+@example("separable_pool")
+def wide_pool():
+    return lambda x: ops.max_pool(x, window=(5, 7), strides=(1, 2), low=2, high=(2, 3)), normal(2, 3, 14, 41)
+
+
+example("planar_conv")(lambda: convolution((2, 3, 9, 75), (11, 3, 3, 3), strides=2, low=1, high=1))
+example("mish")(lambda: (lambda x: x * ops.tanh(ops.softplus(x)), normal(300) * 10))
+example("float16_instructions")(lambda: (lambda x: ops.cast(x * 99, dtype=np.float16), normal(300)))
+
+
+@example("16_bit_weights", "float16_instructions")
+def float16_weights():
+    return lambda x: x @ normal(96, 45).astype(np.float16).astype(np.float32), normal(9, 96)

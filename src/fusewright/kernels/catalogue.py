@@ -3,7 +3,7 @@
 from fusewright.kernels import recurrent
 from fusewright.kernels.attention import flash
 from fusewright.kernels.context import KERNELS
-from fusewright.kernels.conv import depthwise, direct, im2col
+from fusewright.kernels.conv import depthwise, direct, im2col, planar
 from fusewright.kernels.conv.winograd import kernel
 from fusewright.kernels.gemm import driver
 from fusewright.kernels.reduce import reductions, sequential, softmax_and_norms
@@ -16,6 +16,7 @@ __all__ = [
     "flash",
     "im2col",
     "kernel",
+    "planar",
     "recurrent",
     "reductions",
     "sequential",

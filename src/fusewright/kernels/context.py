@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from numpy.typing import DTypeLike
 
 from fusewright.codegen.language import Buffer, Expression, join, let, lift, loop, mark, scratch, shuffle, unflatten
-from fusewright.ir import Dimension, Node, Op, Shape, Symbol, Value
-from fusewright.ir.dimensions import ceil_divide, minimum, substitute, symbols_of
+from fusewright.ir import Dimension, Node, Op, Shape, Value
+from fusewright.ir.dimensions import ceil_divide, minimum
 from fusewright.kernels.fusion.composition import Fusion, everywhere
 from fusewright.kernels.fusion.indexing import INDEXING_OPS
+from fusewright.kernels.fusion.strides import axes_of, strides_of
 from fusewright.kernels.fusion.views import moves_last_axis
 from fusewright.kernels.scalar.casts import storage
 from fusewright.kernels.scalar.table import LONG_OPS
@@ -55,13 +56,10 @@ class Source:
 
     def strides(self) -> Shape | None:
         """The step in memory along each axis, if the source is such a view."""
-        axes = [Symbol("axis", limit=size) for size in self.shape]
-        place = None if self.feeder else self.fusion.locate(self.value, tuple(axis.dimension for axis in axes))
-        if place is None:
-            return None
-        strides = [substitute(place.offset, {axis: 1}) - substitute(place.offset, {axis: 0}) for axis in axes]
-        rest = place.offset - sum(stride * axis.dimension for stride, axis in zip(strides, axes, strict=True))
-        return None if any({*axes} & symbols_of(item) for item in (rest, *strides)) else tuple(strides)
+        axes, at = axes_of(self.shape)
+        place = None if self.feeder else self.fusion.locate(self.value, at)
+        strides = strides_of(place.offset, axes) if place else None
+        return None if strides is None or None in strides else cast(Shape, strides)
 
     def lanes(self, machine: Machine) -> int:
         """For computing it whole: a register's worth of narrow integers, if they are read in order and fill it."""

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from fusewright import ops
-from fusewright.codegen.language import Buffer, below, flatten, let, loop, loops, ramp, unflatten, vectors
+from fusewright.codegen.language import Buffer, Expression, below, flatten, let, loop, loops, ramp, unflatten, vectors
 from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, product
 from fusewright.kernels.context import KernelContext, Source, kernel
 from fusewright.kernels.fusion.composition import Fusion
-from fusewright.kernels.fusion.views import keeps_order, moves_last_axis, reshaped
-from fusewright.kernels.tasks import share, size_if, split, tasks_wanted, threads_of
+from fusewright.kernels.fusion.strides import Strides, axes_of, merge_axes, operand_strides, strides_of
+from fusewright.kernels.fusion.views import keeps_order, reshaped
+from fusewright.kernels.tasks import each_row, share, size_if, split, tasks_wanted, threads_of
+from fusewright.kernels.transpose import REGISTER_TRANSPOSE, transpose_range
 from fusewright.machine import Machine
 from fusewright.machine.costs import SHORT_ROW, TRANSPOSE_BLOCK, size_hint
 from fusewright.ops.movement import replaced
@@ -25,58 +27,90 @@ def stored(x: Value) -> TensorType:
 
 @kernel(stored, epilogue=False, flops=lambda node: 0)
 def store(context: KernelContext) -> None:
-    for at in elements(context.machine, context.shape, 4):
-        context.write(flatten(at, context.shape), context.inputs[0][at])
+    x = context.node.inputs[0]
+    store_all(context.machine, context.fusion, x, context.outputs[0], list(context.fusion.nodes_of(x)))
 
 
 def store_all(machine: Machine, fusion: Fusion, root: Value, target: Buffer, nodes: Sequence[Node] = ()) -> None:
     """Computes every element of `root` from the fused `nodes`."""
     while root.node in nodes and root.node and keeps_order(root.node):
         root = root.node.inputs[0]
-    if root.node in nodes and root.node and root.op is ops.concatenate:
-        axis, start = root.node.attributes["axis"], 0
-        for part in root.node.inputs:
-            for at in elements(
+    node, cost = root.node if root.node in nodes else None, len(nodes)
+    if node and node.op is ops.concatenate:
+        axis, start = node.attributes["axis"], 0
+        for part in node.inputs:
+            part = (
+                part
+                if (shape := replaced(root.shape, axis, part.shape[axis])) == part.shape
+                else ops.assume_shape(part, shape=shape)
+            )
+            _store(
                 machine,
-                replaced(root.shape, axis, part.shape[axis]),
-                len(nodes),
-                lanes=Source(fusion, part).lanes(machine),
-            ):
-                target[flatten(replaced(at, axis, at[axis] + start), root.shape)] = fusion.read(part, at)
+                fusion,
+                part,
+                lambda at: target + flatten(replaced(at, axis, at[axis] + start), root.shape),
+                cost,
+            )
             start += part.shape[axis]
-        return
-    moves = any(map(moves_last_axis, nodes))
-    shape = _coarsened(root.shape, nodes)
-    for at in elements(
-        machine, shape, len(nodes), TRANSPOSE_BLOCK if moves else None, Source(fusion, root).lanes(machine)
-    ):
-        target[flatten(at, shape)] = fusion.read(root, reshaped(at, shape, root.shape))
+    elif node and node.op is ops.pad and machine.lanes > 1 and root.rank and node.inputs[0].shape[-1] != root.shape[-1]:
+        # The margins get vectors of their own, so that none straddles an edge.
+        pieces = node.attributes["low"][-1], node.inputs[0].shape[-1], node.attributes["high"][-1]
+        for row in each_row(machine, product(root.shape[:-1]), root.size * (cost + 4) // (2 * machine.lanes)):
+            for number, size in enumerate(pieces):
+                for column in vectors(size, machine.lanes):
+                    at = (*unflatten(row, root.shape[:-1]), sum(pieces[:number]) + column)
+                    target[flatten(at, root.shape)] = fusion.read(root, at)
+    else:
+        _store(machine, fusion, root, lambda at: target + flatten(at, root.shape), cost)
 
 
-def _coarsened(shape: Shape, nodes: Sequence[Node]) -> Shape:
-    """The shape with its last axes merged, as far as every operand either runs through them or stands still."""
-    if not all(node.op.elementwise or keeps_order(node) or node.op is ops.transpose for node in nodes) or not shape:
-        return shape
-    if all(
-        keeps_order(node) or (node.op.elementwise and all(item.size in (1, node.output.size) for item in node.operands))
-        for node in nodes
-    ):
-        return (product(shape),)
+def _store(machine: Machine, fusion: Fusion, value: Value, place: Callable[[Shape], Buffer], cost: int) -> None:
+    """`place` says where an element goes. The vectors run along whichever axis most operands lie along."""
+    axes, at = axes_of(value.shape)
+    shape, (_, *operands) = merge_axes(
+        value.shape, [strides_of(place(at).offset, axes), *operand_strides(fusion, value)]
+    )
+    source, across = Source(fusion, value), _axis_to_read_along(shape, operands)
+    block = None
+    if across is not None:
+        side = min(size_hint(shape[across]), size_hint(shape[-1]))
+        if machine.lanes > 1 and REGISTER_TRANSPOSE.wanted(2 * side >= machine.lanes):
+            return _transpose(machine, source, shape, across, place, cost)
+        block = TRANSPOSE_BLOCK**2 // max(min(side, TRANSPOSE_BLOCK), 1)
+    for index in elements(machine, shape, cost, block, source.lanes(machine)):
+        at = reshaped(index, shape, value.shape)
+        place(at)[0] = source[at]
 
-    def joins(node: Node, count: int) -> bool:
-        if keeps_order(node):
-            return True
-        if node.output.shape[-count:] != shape[-count:]:
-            return False
-        if node.op is ops.transpose:
-            last = node.attributes["permutation"][-count:]
-            return last == tuple(range(last[0], last[0] + count))
-        return all(product(item.shape[-count:]) in (1, product(shape[-count:])) for item in node.operands)
 
-    count = 1
-    while count < len(shape) and all(joins(node, count + 1) for node in nodes):
-        count += 1
-    return (*shape[:-count], product(shape[-count:]))
+def _axis_to_read_along(shape: Shape, operands: Sequence[Strides]) -> int | None:
+    """An axis along which fewer operands need gathers than along the last."""
+    gathers = [sum(strides[axis] not in (0, 1) for strides in operands) for axis in range(len(shape))]
+    dense = [axis for axis in range(len(shape)) if any(strides[axis] == 1 for strides in operands)]
+    return min((axis for axis in dense if gathers[axis] < gathers[-1]), key=gathers.__getitem__, default=None)
+
+
+def _transpose(
+    machine: Machine, source: Source, shape: Shape, across: int, place: Callable[[Shape], Buffer], cost: int
+) -> None:
+    lanes, others, limits = machine.lanes, replaced(shape[:-1], across, 1), (shape[across], shape[-1])
+    cycles, count = product(shape) * (cost + 12) // (2 * lanes), product(others)
+    outer = split(count, 1, tasks_wanted(machine, cycles))
+    columns = split(limits[1], lanes, tasks_wanted(machine, cycles, outer.parts, 1), 4 * TRANSPOSE_BLOCK)
+    rows = split(limits[0], lanes, tasks_wanted(machine, cycles, outer.parts * columns.parts, 1))
+    for (first, number), (left, width), (top, height) in share(machine, cycles, outer, columns, rows):
+        for step in loop(number):
+            fixed = unflatten(let(first + step, count), others)
+
+            def index(row: Dimension, column: Dimension) -> Shape:
+                return reshaped((*replaced(fixed, across, row), column), shape, source.shape)
+
+            def write(row: Dimension, column: Dimension, element: Expression) -> None:
+                place(index(row, column))[0] = element
+                place(index(row + lanes, column)).prefetch(lanes - 1, write=True)  # For the next block.
+
+            transpose_range(
+                source.dtype, lanes, (top, left), (height, width), limits, lambda *at: source[index(*at)], write
+            )
 
 
 def elements(

@@ -37,6 +37,7 @@ def structure(step: Step) -> Hashable:
 
 def generate_step(step: Step, machine: Machine, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
     """Emits the step's code into the function being traced, whose symbols must be bound."""
+    builder().machine = machine
     fusion = Fusion(dict(zip(step.inputs, inputs, strict=True)))
     # Kernels may assume that they have a result to compute.
     with when(has_results := below(0, sum(value.size for value in step.outputs))):

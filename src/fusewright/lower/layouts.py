@@ -7,12 +7,22 @@ from __future__ import annotations
 
 from functools import partial
 
+import numpy as np
+
 from fusewright import ops
 from fusewright.ir import Graph, Node, Value, rebuild
-from fusewright.kernels.fusion.views import keeps_order
+from fusewright.ir.dimensions import product
+from fusewright.kernels.elementwise import stored
+from fusewright.kernels.fusion.views import keeps_order, repeated
 from fusewright.lower.reductions import group_norm_channels_last
-from fusewright.machine.costs import size_hint
+from fusewright.machine.costs import SHORT_ROW, size_hint
+from fusewright.machine.variants import variant
 from fusewright.rules.transposes import before_transpose, inverse, leading_transposes, transposed
+
+AS_VIEW = variant("gather_as_view", "Reads the repeated elements of an upsampling without indices.")
+TWO_STEPS = variant(
+    "broadcast_in_two_steps", "Stores the inner part of a broadcast of short runs, and then repeats it."
+)
 
 
 def sink_transposes(graph: Graph, group_norms: bool = False) -> Graph:
@@ -64,3 +74,29 @@ def _sink(group_norms: bool, node: Node, inputs: list[Value]) -> Value | None:
 
     found = before_transpose(node, inputs, order, untransposed)
     return found and transposed(*found)
+
+
+def broadcast_in_two_steps(node: Node, x: Value) -> Value | None:
+    """As for Tile: repeats short runs along the inner axes once, so that the outer axes then copy long ones."""
+    shape, given = node.output.shape, (1,) * (node.output.rank - x.rank) + x.shape
+    stretched = [axis for axis, size in enumerate(given) if size == 1 != shape[axis]]
+    if len(stretched) < 2 or x.constant is not None or product(given[stretched[-1] :]) == 1:
+        return None
+    run, inner = product(given[stretched[-1] :]), (*given[: stretched[0] + 1], *shape[stretched[0] + 1 :])
+    if not TWO_STEPS.chosen(size_hint(run) < SHORT_ROW and size_hint(shape[stretched[0]]) >= 4):
+        return None
+    return ops.broadcast_to(stored(ops.broadcast_to(x, shape=inner)), shape=shape)
+
+
+def gather_as_view(node: Node, x: Value, indices: Value) -> Value | None:
+    """Upsampling to the nearest neighbour gathers each element a whole number of times, which needs no indices."""
+    axis = node.attributes["axis"]
+    times = indices.size // x.shape[axis] if indices.rank == 1 else 0
+    if not isinstance(times, int) or times < 2 or indices.size != times * x.shape[axis]:
+        return None
+    if indices.constant is not None:
+        repeats = np.array_equal(indices.constant, np.arange(size_hint(indices.size)) // times)
+    else:
+        counter, divisor = indices.node.inputs if indices.node and indices.op is ops.divide else (indices, indices)
+        repeats = counter.op is ops.iota and divisor.size == 1 and divisor.constant == times
+    return repeated(x, axis=axis, times=times) if repeats and AS_VIEW.chosen() else None

@@ -14,7 +14,15 @@ from fusewright.ir.dimensions import ceil_divide, product
 from fusewright.kernels.gemm.driver import gemm
 from fusewright.kernels.gemm.microkernel import Microkernel
 from fusewright.kernels.gemm.tiles import choose_tile, pack
-from fusewright.kernels.gemm.weight_formats import BFLOAT16, SIXTEEN_BITS, Decoding, bfloat16_words, is_bfloat16
+from fusewright.kernels.gemm.weight_formats import (
+    BFLOAT16,
+    FLOAT16,
+    HALF_FORMATS,
+    SIXTEEN_BITS,
+    Decoding,
+    half_words,
+    holds,
+)
 from fusewright.kernels.recurrent import time_loop
 from fusewright.machine import Machine
 from fusewright.machine.costs import FEW_ROWS, RECURRENT_UNITS, size_hint
@@ -22,6 +30,9 @@ from fusewright.machine.variants import variant
 from fusewright.ops.movement import pad_axis
 from fusewright.ops.recurrent import GATES, cells
 
+SWAPPED = variant(
+    "swapped_matmul", "Packs a few rows in place of a large transposed operand, and transposes the result."
+)
 AS_REDUCTION = variant("matmul_as_reduction", "Sums the terms of a product in place, where packing would cost as much.")
 
 
@@ -88,6 +99,11 @@ def _product(machine: Machine, a: Value, b: Value, node: Node, weights: Value | 
         along_rows = b.op is ops.transpose and columns != 1
         result = ops.reduce_sum(ops.move_axis(terms, -2, -1), axes=-1) if along_rows else ops.reduce_sum(terms, axes=-2)
         return ops.reshape(result, shape=shape)
+    is_thin = 4 * size_hint(rows) <= min(size_hint(columns), size_hint(a.shape[-1]))
+    if a.dtype.kind == "f" and not weights and single and b.op is ops.transpose and SWAPPED.chosen(is_thin):
+        left = ops.reshape(ops.move_axis(b, -1, -2), shape=(columns, a.shape[-1]))
+        turned = _gemm(machine, left, ops.move_axis(ops.reshape(a, shape=(rows, a.shape[-1])), 0, 1), columns, None)
+        return ops.reshape(ops.move_axis(turned, 0, 1), shape=shape)
     b = ops.reshape(b, shape=b.shape[-2:] if single else (1,) * (len(batch) + 2 - b.rank) + b.shape)
     a = a if single or a.shape[:-2] == batch else ops.broadcast_to(a, shape=(*batch, *a.shape[-2:]))
     result = _gemm(machine, pad_last_axis_to_even(a) if a.dtype == np.int16 else a, b, rows, weights)
@@ -99,9 +115,11 @@ def _gemm(machine: Machine, a: Value, b: Value, rows: Dimension, weights: Value 
     (depth, columns), tile = b.shape[-2:], choose_tile(machine, a.dtype, b.shape[-1], rows)
     streams = size_hint(b.tensor.bytes, 0) > machine.level2_bytes // 4
     suits = b.rank == 2 and b.dtype == np.float32 and size_hint(depth, 1) % 16 == 0 and SIXTEEN_BITS.wanted(streams)
-    if suits and weights and weights.dtype == b.dtype and is_bfloat16(np.asarray(weights.constant)):
-        microkernel = Decoding(tile, BFLOAT16, math.gcd(size_hint(depth), 128))
-        return gemm(a, pack(bfloat16_words(b), tile.width), columns=columns, microkernel=microkernel)
+    for dtype in [BFLOAT16, *[FLOAT16] * machine.converts_halves] if suits else []:
+        if weights and weights.dtype == b.dtype and holds(dtype, np.asarray(weights.constant)):
+            microkernel = Decoding(tile, HALF_FORMATS[dtype], math.gcd(size_hint(depth), 128))
+            words = half_words(pack(b, tile.width), dtype=dtype, lanes=tile.lanes)
+            return gemm(a, words, columns=columns, microkernel=microkernel)
     return gemm(a, pack(b, tile.width), columns=columns, microkernel=Microkernel(tile))
 
 
@@ -113,7 +131,7 @@ def has_time_loop(node: Node) -> bool:
     """Whether the recurrent kernel covers this layer. The others run natively too, by their definition."""
     first, *others = cells(**node.attributes)
     alike = all(replace(other, reverse=first.reverse) == first for other in others)
-    return alike and not first.resets_first and node.inputs[4] is None
+    return alike and node.inputs[4] is None and (not first.resets_first or isinstance(node.outputs[1].shape[-1], int))
 
 
 def _is_zero(x: Value) -> bool:
@@ -135,11 +153,14 @@ def lower_recurrent(
         halves = ops.reshape(bias, shape=(directions, 2, *shape[1:]))
         input_bias, hidden_bias = (ops.squeeze(ops.slice_axis(halves, 1, half, half + 1), 1) for half in (0, 1))
         inputs = inputs + input_bias
-    units = RECURRENT_UNITS if size_hint(width, 0) > RECURRENT_UNITS else width
+    in_phases = cells(**node.attributes)[0].resets_first
+    units = RECURRENT_UNITS if in_phases or size_hint(width, 0) > RECURRENT_UNITS else width
     blocks = ceil_divide(width, units) if isinstance(width, int) else 1
     weights = pad_axis(ops.reshape(hidden_weights, shape=(*shape, width)), 2, 0, blocks * units - width)
     weights = ops.transpose(ops.reshape(weights, shape=(*shape[:2], blocks, units, width)), permutation=(0, 2, 4, 1, 3))
-    tile = choose_tile(machine, x.dtype, shape[1] * units, batch)
+    tile = choose_tile(machine, x.dtype, units if in_phases else shape[1] * units, batch)
+    if in_phases:  # No panel may straddle two gates.
+        tile = replace(tile, vectors=math.gcd(tile.vectors, RECURRENT_UNITS // tile.lanes))
     panels = pack(ops.reshape(weights, shape=(directions, blocks, width, shape[1] * units)), tile.width)
     first = [state or ops.full(states, 0, x.dtype) for state in (first_hidden, first_memory)]
     return time_loop(

@@ -7,13 +7,15 @@ from functools import partial
 from fusewright import ops
 from fusewright.ir import Node, Op
 from fusewright.kernels.conv.winograd.kernel import transform_filters
-from fusewright.kernels.gemm.weight_formats import bfloat16_words
+from fusewright.kernels.gemm.weight_formats import half_words
 from fusewright.kernels.reduce.softmax_and_norms import ROW_OPS
 from fusewright.lower import products, windows
+from fusewright.lower.activations import lower_tanh
 from fusewright.lower.attention import lower_attention
-from fusewright.lower.layouts import sink_transposes
+from fusewright.lower.layouts import broadcast_in_two_steps, gather_as_view, sink_transposes
 from fusewright.lower.loop_weights import pack_before_loop
 from fusewright.lower.passes import Lowering, Pass, by_op
+from fusewright.lower.planar import planar_windows
 from fusewright.lower.quantised import lower_quantised
 from fusewright.lower.quantised.epilogues import shorten_epilogues
 from fusewright.lower.reductions import in_two_stages
@@ -25,6 +27,7 @@ from fusewright.ops.reductions import COMBINERS
 RESTATEMENTS: dict[Op, Lowering] = {
     ops.conv_transpose: conv_transpose_by_phases,
     ops.conv: windows.conv_without_idle_axes,
+    ops.broadcast_to: broadcast_in_two_steps,
 }
 PRODUCT_LOWERINGS: dict[Op, Lowering] = {
     ops.matmul: products.lower_matmul,
@@ -59,15 +62,18 @@ def selection_passes(machine: Machine, skip: frozenset[str], defer_packing: bool
         ops.sum_pool: windows.lower_pool,
     }
     fold = partial(fold_constants, defer=defer_packing)
-    pack_weights = Pass("pack_weights", partial(fold, always=(ops.pad, transform_filters, bfloat16_words)))
+    pack_weights = Pass("pack_weights", partial(fold, always=(ops.pad, transform_filters, half_words)))
     layouts = Pass("layouts", partial(sink_transposes, group_norms=True))
     return [
         Pass("drop_idle_axes", by_op({ops.integer_conv: windows.conv_without_idle_axes})),
         Pass("quantised_layers", partial(lower_quantised, machine=machine)),
         Pass("attention", lower_attention),
         Pass("expand_composites", partial(expand_composites, keep=_has_own_lowering)),
-        Pass("restate_convolutions", by_op(RESTATEMENTS)),
+        Pass("activations", by_op({ops.tanh: lower_tanh})),
+        Pass("restate", by_op(RESTATEMENTS)),
         pack_weights,
+        Pass("separate_pools", by_op(dict.fromkeys((ops.max_pool, ops.sum_pool), windows.separated_pool))),
+        Pass("planar_windows", partial(planar_windows, machine=machine)),
         # Before the products, since a dense layer can absorb the change of layout after a convolution.
         Pass("convolutions_and_pools", by_op(window_lowerings, machine)),
         pack_weights,
@@ -78,6 +84,7 @@ def selection_passes(machine: Machine, skip: frozenset[str], defer_packing: bool
         layouts,
         Pass("expand_the_rest", partial(expand_composites, keep=_has_kernel)),
         Pass("shorten_epilogues", shorten_epilogues),
+        Pass("gathers_as_views", by_op({ops.gather: gather_as_view})),
         Pass("split_reductions", by_op(dict.fromkeys(COMBINERS, in_two_stages), machine)),
         Pass("fold_constants", fold),
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,20 @@ from fusewright.kernels.gemm.tiles import choose_tile, pack
 from fusewright.lower.products import arithmetic_dtype, centred, pad_last_axis_to_even
 from fusewright.lower.winograd import by_winograd
 from fusewright.machine import Machine
+from fusewright.machine.costs import SEPARABLE_SAVING, size_hint
+from fusewright.machine.variants import variant
 from fusewright.ops.movement import replaced
 from fusewright.ops.windows import pool_placement
+
+SEPARABLE = variant("separable_pool", "Pools a large window along one axis at a time.")
 
 
 def _channels_last(shape: Shape) -> Shape:
     return shape[0], *shape[2:], shape[1]
 
 
-def lower_pool(machine: Machine, node: Node, x: Value) -> Value:
+def placement_of_pool(node: Node) -> Placement:
+    x = node.inputs[0]
     placement = Placement(**pool_placement(x.shape[2:], **node.attributes))
     for axis, (size, count, taps, _, gap, low, _) in enumerate(
         zip(x.shape[2:], node.output.shape[2:], *placement, strict=True)
@@ -34,6 +40,30 @@ def lower_pool(machine: Machine, node: Node, x: Value) -> Value:
             placement = placement._replace(
                 window=replaced(placement.window, axis, size + low), high=replaced(placement.high, axis, 0)
             )
+    return placement
+
+
+def separated_pool(node: Node, x: Value) -> Value | None:
+    """A large window as one along the last axis, after one along the others."""
+    window, strides, _, low, high = placement = placement_of_pool(node)
+    taps = [size_hint(size) for size in window]
+    if (
+        len(window) < 2
+        or not all(isinstance(size, int) for size in (*window, *low, *high))
+        or 1 in (taps[-1], math.prod(taps[:-1]))
+    ):
+        return None
+    if not SEPARABLE.chosen(math.prod(taps) >= SEPARABLE_SAVING * (math.prod(taps[:-1]) * strides[-1] + taps[-1])):
+        return None
+    neutral = {"window": 1, "strides": 1, "dilations": 1, "low": 0, "high": 0}
+    first = {name: (*item[:-1], neutral[name]) for name, item in placement._asdict().items()}
+    second = {name: (*[neutral[name]] * (len(item) - 1), item[-1]) for name, item in placement._asdict().items()}
+    result = node.op(node.op(x, **first), **second)
+    return result if result.shape == node.output.shape else None
+
+
+def lower_pool(machine: Machine, node: Node, x: Value) -> Value:
+    placement = placement_of_pool(node)
     combiner = "maximum" if node.op is ops.max_pool else "add"
     shape = _channels_last(node.output.shape)
     return ops.move_axis(depthwise(ops.move_axis(x, 1, -1), shape=shape, placement=placement, combiner=combiner), -1, 1)

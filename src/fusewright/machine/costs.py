@@ -46,8 +46,8 @@ ROWS_FOR_A_WEIGHT_BYTE = 24
 """With so many rows of a product for each byte of a weight, a thread hardly notices reading all the weights."""
 MOST_REPEATED_TRANSFORMS = 4
 """Up to so many threads each transform the same Winograd patches, which beats passing them between caches."""
-RECURRENT_UNITS = 32
-"""The fewest units of a recurrent layer that a thread takes."""
+RECURRENT_UNITS, RECURRENT_ROWS = 32, 8
+"""The fewest units of a recurrent layer, and the fewest rows of its batch, that a thread takes."""
 SMALLEST_SHARED_REDUCTION, REDUCTION_PARTS = 1 << 15, 16
 """A reduction of so many elements along its outermost axis is cut into at most so many parts."""
 
@@ -56,6 +56,10 @@ LONG_EPILOGUE, INTERLEAVED_REGISTERS = 6, 8
 """An epilogue of so many ops waits for its own results, unless it takes so many registers at a time."""
 SHORT_ROW, TRANSPOSE_BLOCK = 64, 64
 """Below this many elements a row does not pay for finding its index. A transpose goes by blocks of this side."""
+LONGEST_ROW_IN_LANES = 8
+"""Rows of up to so many elements are reduced side by side, unrolled."""
+PLANAR_ROWS, PLANAR_UNROLLED_ROWS = 4, 16
+"""The rows of an NCHW result that share their loads, and the tallest window that is unrolled for that."""
 LONGEST_UNROLLED_WINDOW, KEY_BLOCK = 7, 96
 """The taps of a depthwise window that are unrolled, and the keys that attention takes at a time."""
 
@@ -64,6 +68,8 @@ WINOGRAD_SHARE = 0.9
 """Winograd's estimate must be below this share of the direct form's, as it also takes more memory and code."""
 INPUT_TRANSFORM, OUTPUT_TRANSFORM, PHASE_COPY = 4, 3, 8
 """Winograd's cycles for one vector: to transform it along an axis, to transform it back, and to sort it by phase."""
+SEPARABLE_SAVING, LEAST_PLANAR_FILL = 2, 0.6
+"""A pool goes axis by axis if that has so many times fewer taps. NCHW rows must fill this share of their vectors."""
 FEW_ROWS = 2
 """Up to here, decoding compressed weights again for each row costs less than unpacking them once."""
 FEWEST_FOR_CORRECTIONS = 32

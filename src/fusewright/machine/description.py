@@ -33,3 +33,8 @@ class Machine:
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    @property
+    def converts_halves(self) -> bool:
+        """Whether one instruction converts between float16 and float32."""
+        return self.has("f16c") or self.has("neon")

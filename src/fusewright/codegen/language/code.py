@@ -17,6 +17,7 @@ import numpy as np
 
 from fusewright.ir import Dimension, DType
 from fusewright.ir.dimensions import Atom
+from fusewright.machine import Machine
 from fusewright.machine.variants import Variant
 
 BOOL: DType = np.dtype(np.bool_)
@@ -95,6 +96,8 @@ class Builder:
 
     def __init__(self, function: Function, evaluate: Callable[[Dimension], Any]) -> None:
         self.function, self.evaluate = function, evaluate
+        self.machine: Machine | None = None
+        """The processor, while a CPU's kernel is traced."""
         self.instrumentation: Instrumentation | None = None
         self.blocks = [function.body]
         self.bound: dict[Atom, Any] = {}

@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import Any
 
 from fusewright.codegen.language.code import INDEX, VOID, Block, Builder, Effect, Function, builder, building
-from fusewright.codegen.language.indices import below, first_lane, index, let, ramp
+from fusewright.codegen.language.indices import below, first_lane, index, is_multiple, let, ramp
 from fusewright.codegen.language.values import Expression, emit, lift
 from fusewright.ir import Dimension, DType, Shape, Symbol
 from fusewright.ir.dimensions import at_most
@@ -73,14 +73,14 @@ def loops(shape: Shape) -> Iterator[Shape]:
 
 
 def vectors(count: Dimension, lanes: int, start: Dimension = 0, limit: Dimension | None = None) -> Iterator[Dimension]:
-    """Ramps over `count` indices from `start`, a multiple of `lanes`: a loop of whole vectors, then the rest."""
-    limit = start + count if limit is None else limit
+    """Ramps over `count` indices from `start`: a loop of whole vectors, then the rest."""
+    limit, aligned = start + count if limit is None else limit, is_multiple(start, lanes)
     whole = count // lanes
     for step in loop(whole):
-        yield ramp(start + step * lanes, lanes, limit=limit)
+        yield ramp(start + step * lanes, lanes, limit=limit, aligned=aligned)
     if (rest := count - whole * lanes) != 0:
         with when(below(0, rest)):
-            yield ramp(start + whole * lanes, lanes, let(rest, lanes), limit)
+            yield ramp(start + whole * lanes, lanes, let(rest, lanes), limit, aligned)
 
 
 def parallel(count: Dimension, worth: Worth | Expression) -> Iterator[Dimension]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fusewright.codegen.language.code import POINTER, VOID, Effect, builder
-from fusewright.codegen.language.control import THREAD, loop, otherwise, when
+from fusewright.codegen.language.control import THREAD, loop, mark, otherwise, when
 from fusewright.codegen.language.indices import (
     THREADS,
     Ramp,
@@ -24,11 +24,13 @@ from fusewright.codegen.language.indices import (
     same,
     summands,
 )
-from fusewright.codegen.language.values import Expression, emit, lift, vector
+from fusewright.codegen.language.values import Expression, emit, lift, shuffle, vector
 from fusewright.ir import Array, Dimension, DType, Symbol
-from fusewright.ir.dimensions import ceil_divide
+from fusewright.ir.dimensions import ceil_divide, substitute
 from fusewright.machine import CACHE_LINE
+from fusewright.machine.variants import variant
 
+SHUFFLED_LOADS = variant("shuffled_loads", "Reads strided or repeated elements by whole vectors and shuffles.")
 LINES_BETWEEN_THREADS = 65
 """More than a page, so that one core's prefetcher does not take the lines that another is writing."""
 
@@ -94,6 +96,9 @@ class Buffer:
         if stride == 1:
             return self.load(offset, lanes.lanes, lanes.count)
 
+        if (shuffled := self._shuffled(offset, lanes)) is not None:
+            return shuffled
+
         def gathered() -> Expression:
             return vector([self.load(item - self.offset) for item in each_lane(whole, lanes)])
 
@@ -101,6 +106,30 @@ class Buffer:
         if dense is False:
             return gathered()
         return choose(dense, lambda: self.load(offset, lanes.lanes, lanes.count), gathered, self.dtype, lanes.lanes)
+
+    def _shuffled(self, offset: Dimension, lanes: Ramp) -> Expression | None:
+        """If the lanes lie close together at fixed distances, loads the whole range and picks them from it."""
+        if builder().machine is None or not isinstance(lanes.count, int):
+            return None
+        first, *others = (substitute(self.offset + offset, {lanes: lanes.start + lane}) for lane in range(lanes.count))
+        distances = [0, *(item - first for item in others)]
+        steps = [step for step in distances if isinstance(step, int)]
+        low, span, width = min(steps), max(steps) - min(steps) + 1, lanes.lanes
+        places, starts = [step - low for step in steps] + [0] * (width - lanes.count), [0]
+        for place in sorted(places):
+            if place >= starts[-1] + width:
+                starts.append(min(place, span - width))  # The last load ends with the range.
+        if len(steps) < lanes.count or not SHUFFLED_LOADS.wanted(2 * len(starts) <= lanes.count):
+            return None
+        mark(SHUFFLED_LOADS)
+        result: Expression | None = None
+        for start in starts:
+            part = self.load(first + low + start - self.offset, width, min(width, span))
+            picked = [
+                place - start if 0 <= place - start < width else width + lane for lane, place in enumerate(places)
+            ]
+            result = shuffle(part, picked, part if result is None else result)
+        return result
 
     def __setitem__(self, offset: Dimension, value: Any) -> None:
         whole = self.offset + offset

@@ -38,12 +38,12 @@ from fusewright.ir import Dimension, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum
 from fusewright.kernels.attention.decoding import FEW_QUERIES, attend_few_queries
 from fusewright.kernels.attention.operands import Operands, finite, flops
-from fusewright.kernels.attention.register_transpose import each_in_use, transposed
 from fusewright.kernels.context import KernelContext, kernel
 from fusewright.kernels.gemm.product import Depth, Product
 from fusewright.kernels.gemm.tiles import Tile, choose_tile
 from fusewright.kernels.scalar.mathematics import exp_of_normal
 from fusewright.kernels.tasks import each, share, split, tasks_wanted
+from fusewright.kernels.transpose import each_in_use, transposed
 from fusewright.machine.costs import KEY_BLOCK, size_hint
 from fusewright.machine.variants import variant
 

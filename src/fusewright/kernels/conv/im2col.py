@@ -10,6 +10,7 @@ from fusewright.kernels.conv.input_bands import Placement, copy_window
 from fusewright.kernels.gemm.driver import WEIGHTS, LeftOperand, run_gemm
 from fusewright.kernels.gemm.microkernel import Microkernel
 from fusewright.kernels.gemm.tiles import product_dtype
+from fusewright.kernels.tasks import Part
 from fusewright.machine.variants import variant
 
 IM2COL = variant("im2col", "Copies each window of a convolution into a row of a matrix.")
@@ -33,7 +34,11 @@ def convolve(
 ) -> None:
     x, windows = context.inputs[0], shape[:-1]
 
-    def pack(matrix: Shape, row: Dimension, target: Buffer) -> None:
+    def pack(matrix: Shape, block: Part, target: Buffer) -> None:
+        for row in loop(block[1]):
+            pack_row(let(block[0] + row, product(windows)), target + row * depth)
+
+    def pack_row(row: Dimension, target: Buffer) -> None:
         mark(IM2COL)
         image, *at = map(let, unflatten(row, windows), windows)
         corner = tuple(

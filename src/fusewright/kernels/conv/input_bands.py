@@ -107,7 +107,7 @@ class InputBand:
     """
 
     def __init__(
-        self, context: KernelContext, placement: Placement, most: Dimension, padded: bool = True, fill: int = 0
+        self, context: KernelContext, placement: Placement, most: Dimension, padded: bool = True, fill: float = 0
     ) -> None:
         self.x = x = context.inputs[0]
         self.machine, self.placement, self.padded, self.fill = context.machine, placement, padded, fill

@@ -11,6 +11,7 @@ import numpy as np
 from fusewright import ops
 from fusewright.codegen.language import (
     INDEX,
+    Condition,
     Expression,
     across_lanes,
     all_of,
@@ -31,7 +32,7 @@ from fusewright.codegen.language import (
     vector,
 )
 from fusewright.ir import Dimension, Node, Op, Shape, Value
-from fusewright.ir.dimensions import maximum, minimum, substitute, symbols_of
+from fusewright.ir.dimensions import at_most, maximum, minimum, substitute, symbols_of
 from fusewright.kernels.scalar import casts
 from fusewright.ops.movement import replaced
 
@@ -95,9 +96,12 @@ def _read_parts(
         return fusion.read(part, _within(at, corner, part.shape, shape))
 
     for part, corner in parts:
-        conditions = []
+        conditions: list[Condition] = []
         for position, start, size, whole in zip(at, corner, part.shape, shape, strict=True):
-            if size == whole:
+            if size == whole or (at_most(start, position) and at_most(position + 1, start + size)):
+                continue
+            if at_most(position + 1, start) or at_most(start + size, position):
+                conditions.append(False)
                 continue
             stride, end, last = lane_stride(position, lanes) if lanes else 0, start + size, position
             if stride not in (0, 1):
@@ -175,6 +179,10 @@ def _read_pad(fusion: Fusion, node: Node, at: Shape) -> Expression:
 
 
 def _folded(position: Dimension, size: Dimension, mode: str) -> Dimension:
+    if at_most(0, position) and at_most(position + 1, size):
+        return position
+    if mode == "reflect" and at_most(1 - size, position) and at_most(position, 2 * size - 2):
+        return minimum(maximum(position, -position), 2 * size - 2 - position)
     if mode == "edge":
         return minimum(maximum(position, 0), size - 1)
     if mode == "wrap":

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from fusewright import ops
 from fusewright.codegen.language import flatten, unflatten
-from fusewright.ir import Dimension, Node, Op, Shape
+from fusewright.ir import Dimension, Node, Op, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import maximum, minimum
+from fusewright.ops.movement import replaced
 
 
 def stretched(index: Shape, result: Shape, operand: Shape) -> Shape:
@@ -45,12 +46,23 @@ def _sliced(node: Node, index: Shape) -> Shape:
     return tuple(start + position * step for position, start, step in spans)
 
 
+@primitive
+def repeated(x: Value, *, axis: int, times: int) -> TensorType:
+    """Each element so many `times` along an axis."""
+    return TensorType(x.dtype, replaced(x.shape, axis, x.shape[axis] * times))
+
+
+def _repeated(node: Node, index: Shape) -> Shape:
+    return replaced(index, node.attributes["axis"], index[node.attributes["axis"]] // node.attributes["times"])
+
+
 VIEWS: dict[Op, Callable[[Node, Shape], Shape]] = {
     ops.reshape: lambda node, index: reshaped(index, node.output.shape, node.inputs[0].shape),
     ops.assume_shape: lambda node, index: index,
     ops.broadcast_to: lambda node, index: stretched(index, node.output.shape, node.inputs[0].shape),
     ops.transpose: _transposed,
     ops.slice: _sliced,
+    repeated: _repeated,
 }
 
 

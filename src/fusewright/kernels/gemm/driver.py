@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from fusewright.codegen.language import Buffer, below, flatten, let, loop, loops, unflatten, vectors
+from fusewright.codegen.language import Buffer, Expression, below, flatten, let, loop, loops, mark, unflatten, vectors
 from fusewright.ir import Dimension, DType, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, product
 from fusewright.kernels.context import KernelContext, Source, Writer, kernel
@@ -18,9 +19,12 @@ from fusewright.kernels.gemm.microkernel import Block, Microkernel
 from fusewright.kernels.gemm.product import Depth, Product
 from fusewright.kernels.gemm.tiles import pairing, product_dtype
 from fusewright.kernels.tasks import Part, Split, each, moved_by_bands, share, size_if, split, tasks_wanted, threads_of
+from fusewright.kernels.transpose import REGISTER_TRANSPOSE, transpose_range
 from fusewright.machine import CACHE_LINE, costs
 from fusewright.machine.costs import gemm_cycles, size_hint
+from fusewright.machine.variants import variant
 
+IN_PLACE = variant("transposed_rows_in_place", "Reads a transposed left operand where it lies, without packing it.")
 WEIGHTS = (1, 2, 3)
 """The operands of a product that its microkernel reads."""
 
@@ -34,7 +38,8 @@ def gemm(a: Value, *weights: Value, columns: Dimension, microkernel: Microkernel
 class LeftOperand(NamedTuple):
     """Matrices of `rows` by `depth`, one for each index into `batch`.
 
-    A row that lies in memory is found by `locate`. Otherwise `pack` copies it to a buffer.
+    A row that lies in memory is found by `locate`, with its elements `step` apart. Otherwise `pack` copies a
+    block of rows to a buffer.
     """
 
     batch: Shape
@@ -42,7 +47,8 @@ class LeftOperand(NamedTuple):
     depth: Dimension
     dtype: DType
     locate: Callable[[Shape, Dimension], Buffer] | None
-    pack: Callable[[Shape, Dimension, Buffer], None]
+    pack: Callable[[Shape, Part, Buffer], None]
+    step: Dimension = 1
 
 
 def rows_of(context: KernelContext, a: Source, batch_axes: int = 0) -> LeftOperand:
@@ -52,11 +58,36 @@ def rows_of(context: KernelContext, a: Source, batch_axes: int = 0) -> LeftOpera
     def locate(matrix: Shape, row: Dimension) -> Buffer:
         return a.locate((*matrix, *unflatten(row, rows), 0))
 
-    def pack(matrix: Shape, row: Dimension, target: Buffer) -> None:
-        for step in vectors(depth, a.lanes(context.machine)):
-            target[step] = a[(*matrix, *unflatten(row, rows), step)]
+    def read(matrix: Shape, row: Dimension, step: Dimension) -> Expression:
+        return a[(*matrix, *unflatten(row, rows), step)]
 
-    return LeftOperand(batch, product(rows), depth, a.dtype, locate if a.is_dense(1) else None, pack)
+    def pack(matrix: Shape, block: Part, target: Buffer) -> None:
+        def write(row: Dimension, step: Dimension, element: Expression) -> None:
+            target[(row - block[0]) * depth + step] = element
+
+        if is_transposed and machine.lanes > 1 and REGISTER_TRANSPOSE.wanted(2 * size_hint(count) >= machine.lanes):
+            ranges = (block[0], 0), (block[1], depth), (count, depth)
+            return transpose_range(a.dtype, machine.lanes, *ranges, partial(read, matrix), write)
+        for number in loop(block[1]):
+            for step in vectors(depth, a.lanes(machine)):
+                write(block[0] + number, step, read(matrix, let(block[0] + number, count), step))
+
+    machine, count, strides = context.machine, product(rows), a.strides()
+    is_transposed = strides is not None and len(rows) == 1 and strides[-2] == 1
+    if a.is_dense(1):
+        return LeftOperand(batch, count, depth, a.dtype, locate, pack)
+    # Packing pays only if several panels then read the rows.
+    microkernel = context.node.attributes["microkernel"]
+    takes_steps = type(microkernel) is Microkernel and a.dtype.kind == "f"
+    if (
+        strides
+        and is_transposed
+        and takes_steps
+        and IN_PLACE.wanted(size_hint(context.shape[-1]) <= microkernel.tile.width)
+    ):
+        mark(IN_PLACE)
+        return LeftOperand(batch, count, depth, a.dtype, locate, pack, strides[-1])
+    return LeftOperand(batch, count, depth, a.dtype, None, pack)
 
 
 @kernel(gemm, in_memory=WEIGHTS, flops=lambda node: 2 * node.output.size * node.inputs[0].shape[-1])
@@ -83,10 +114,10 @@ def run_gemm(context: KernelContext, microkernel: Microkernel, a: LeftOperand) -
         def locate(row: Dimension) -> Buffer:
             return packed + row * a.depth if packed else a.locate(at, first + row)  # type: ignore[misc]
 
-        for row in loop(height if packed else 0):
-            a.pack(at, let(first + row, a.rows), locate(row))
+        if packed:
+            a.pack(at, (first, height), packed)
         multiply_block(
-            Product(tile, height, locate, Depth(a.depth), remainder=row_parts.remainder),
+            Product(tile, height, locate, Depth(a.depth, step=a.step), remainder=row_parts.remainder),
             flatten(stretched(at, a.batch, panel_batch), panel_batch),
             panels,
             lambda row: (matrix * a.rows + let(first + row, a.rows)) * columns,

@@ -27,7 +27,7 @@ def write_tile(
     `offset` says where each row begins. They go to the `context`, unless there is another writer.
     """
     for rows in context.groups(height, tile.rows, tile.width if _spans_registers(tile, columns) else tile.lanes):
-        for place, column in _panel_columns(tile, panel, columns):
+        for place, column in panel_columns(tile, panel, columns):
             elements = [(offset(row) + column, results.load_for(column, row * tile.width + place)) for row in rows]
             (write or context.write_all)(elements)
 
@@ -37,13 +37,15 @@ def _spans_registers(tile: Tile, columns: Dimension) -> bool:
     return tile.lanes > 1 and (columns % tile.width == 0 or size_hint(columns, 0) >= 4 * tile.width)
 
 
-def _panel_columns(tile: Tile, panel: Dimension, columns: Dimension) -> Iterator[tuple[Dimension, Dimension]]:
+def panel_columns(
+    tile: Tile, panel: Dimension, columns: Dimension, wide: bool = True
+) -> Iterator[tuple[Dimension, Dimension]]:
     """The vectors of a panel that hold real columns: each one's place in the panel, and its columns.
 
-    A full panel's vector spans several registers. Their instructions then alternate, which hides their latency.
+    If `wide`, a full panel's vector spans several registers, whose instructions then hide each other's latency.
     """
     lanes, whole, exact = tile.lanes, columns // tile.lanes, columns % tile.width == 0
-    with when(full := _spans_registers(tile, columns) and (exact or below(panel, columns // tile.width))):
+    with when(full := wide and _spans_registers(tile, columns) and (exact or below(panel, columns // tile.width))):
         if full is not False:
             yield 0, tile.across(panel * tile.width, columns)
     with otherwise():

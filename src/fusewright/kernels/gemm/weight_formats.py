@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from fusewright import ops
@@ -21,11 +22,13 @@ from fusewright.codegen.language import (
     mark,
     multiply_add,
     otherwise,
+    shuffle,
     when,
 )
 from fusewright.ir import Array, Dimension, DType, TensorType, Value, primitive
 from fusewright.kernels.gemm.microkernel import Block, Microkernel
 from fusewright.kernels.reduce.reductions import Totals
+from fusewright.kernels.scalar.casts import widened
 from fusewright.machine import CACHE_LINE
 from fusewright.machine.costs import CHAINS, FEW_ROWS, PREFETCH_BYTES
 from fusewright.machine.variants import variant
@@ -42,32 +45,40 @@ def _bfloat16(word: Expression, place: int, bits: int) -> Expression:
     return (word & -(1 << 16) if place else word << 16).bits_as(np.float32)
 
 
+def _float16(word: Expression, place: int, bits: int) -> Expression:
+    """The first half of a vector's bits holds one place for all its columns, as the conversion wants them."""
+    return widened(shuffle(word.bits_as(np.uint16), range(place * word.lanes, (place + 1) * word.lanes)), FLOAT16)
+
+
 @dataclass(frozen=True)
 class WeightFormat:
     bits: int
     decode: Callable[[Expression, int, int], Expression]
-    """Gives the float32 at a place in a word, of codes of so many bits."""
+    """Gives the float32 at one place in a vector of words, of codes of so many bits."""
 
 
-BFLOAT16 = WeightFormat(16, _bfloat16)
+FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+HALF_FORMATS = {BFLOAT16: WeightFormat(16, _bfloat16), FLOAT16: WeightFormat(16, _float16)}
 INTEGER_FORMATS = {bits: WeightFormat(bits, _signed) for bits in (2, 4, 8)}
 
 
-def is_bfloat16(weights: Array) -> bool:
-    """Whether 16 bits hold each of these float32 exactly. Most other weights show it in their first row."""
-    return not any((part.view(np.uint32) & 0xFFFF).any() for part in (weights[:1], weights))
+def holds(dtype: DType, weights: Array) -> bool:
+    """Whether a 16-bit dtype holds each of these float32 exactly. Most other weights show it in their first row."""
+    with np.errstate(all="ignore"):
+        return all((part.astype(dtype).astype(part.dtype) == part).all() for part in (weights[:1], weights))
 
 
 @primitive
-def bfloat16_words(matrix: Value) -> TensorType:
-    """Constant float32 of [depth, columns], with the upper halves of each two rows as one row of int32."""
-    return TensorType(np.dtype(np.int32), (matrix.shape[0] // 2, matrix.shape[1]))
+def half_words(panels: Value, *, dtype: DType, lanes: int) -> TensorType:
+    """Constant float32 panels in a 16-bit dtype, with each two lines as one line of int32."""
+    return TensorType(np.dtype(np.int32), (panels.shape[0], panels.shape[1] // 2, panels.shape[2]))
 
 
-@bfloat16_words.means
-def _(matrix: Array) -> Array:
-    bits = matrix.view(np.uint32)
-    return (bits[::2] >> 16 | bits[1::2]).view(np.int32)
+@half_words.means
+def _(panels: Array, *, dtype: DType, lanes: int) -> Array:
+    count, depth, width = panels.shape
+    halves = panels.astype(dtype).view(np.uint16).reshape(count, depth // 2, 2, -1, lanes if dtype == FLOAT16 else 1)
+    return np.stack([halves[:, :, 0], halves[:, :, 1]], 3).reshape(count, depth // 2, 2 * width).view(np.int32)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,6 +18,7 @@ from fusewright.codegen.language import (
     let,
     lift,
     loop,
+    mark,
     ramp,
     ramp_in,
     select,
@@ -25,12 +28,16 @@ from fusewright.codegen.language import (
 from fusewright.ir import Dimension, DType, Op, Shape
 from fusewright.ir.dimensions import at_most, ceil_divide, minimum, product
 from fusewright.kernels.context import KernelContext, kernel
+from fusewright.kernels.elementwise import elements
 from fusewright.kernels.fusion.indexing import Reader
 from fusewright.kernels.scalar.table import SCALARS
 from fusewright.kernels.tasks import each_row, share, split, tasks_wanted
-from fusewright.machine.costs import size_hint
+from fusewright.machine import Machine
+from fusewright.machine.costs import LONGEST_ROW_IN_LANES, size_hint
+from fusewright.machine.variants import variant
 from fusewright.ops.reductions import COMBINERS, identity_element
 
+ROWS_IN_LANES = variant("rows_in_lanes", "Reduces or normalises very short rows with one row in each lane.")
 RUN = 64
 """Sums start afresh after this many terms, so that rounding errors grow slowly."""
 
@@ -102,6 +109,22 @@ def reduce_row(op: Op, dtype: DType, lanes: int, shape: Shape, read: Reader) -> 
     return across_lanes(totals.combine, first)
 
 
+def rows_in_lanes(machine: Machine, row: Shape, count: Dimension) -> bool:
+    """Whether to take `count` rows of this shape a vector at a time, as each alone would leave most lanes idle."""
+    size = product(row)
+    is_short = isinstance(size, int) and 0 < size <= LONGEST_ROW_IN_LANES and machine.lanes > 1
+    return is_short and ROWS_IN_LANES.wanted(size_hint(count) >= machine.lanes > size_hint(size))
+
+
+def each_index(shape: Shape) -> Iterator[Shape]:
+    """Of a fixed shape, unrolled."""
+    return itertools.product(*(range(size_hint(size)) for size in shape))
+
+
+def reduce_unrolled(op: Op, shape: Shape, read: Reader) -> Expression:
+    return functools.reduce(SCALARS[getattr(ops, COMBINERS[op])], map(read, each_index(shape)))
+
+
 @kernel(*COMBINERS)
 def reduce(context: KernelContext, *, axes: tuple[int, ...], keepdims: bool) -> None:
     (x,), machine, op = context.inputs, context.machine, context.node.op
@@ -114,6 +137,11 @@ def reduce(context: KernelContext, *, axes: tuple[int, ...], keepdims: bool) -> 
         positions = {**dict(zip(kept, outer, strict=True)), **dict(zip(reduced, inner, strict=False))}
         return x[tuple(positions.get(axis, 0) for axis in range(len(x.shape)))]
 
+    if kept and reduced and reduced[-1] > kept[-1] and rows_in_lanes(machine, reduced_shape, kept_shape[-1]):
+        for at in elements(machine, kept_shape, 4 * size_hint(product(reduced_shape))):
+            mark(ROWS_IN_LANES)
+            context.write(flatten(at, kept_shape), reduce_unrolled(op, reduced_shape, functools.partial(read, at)))
+        return
     if not kept or (reduced and reduced[-1] > kept[-1]):
         for row in each_row(machine, product(kept_shape), cycles):
             at = unflatten(row, kept_shape)

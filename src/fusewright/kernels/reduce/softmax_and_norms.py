@@ -11,16 +11,18 @@ from typing import Any
 import numpy as np
 
 from fusewright import ops
-from fusewright.codegen.language import Expression, flatten, loops, unflatten, vectors
+from fusewright.codegen.language import Expression, flatten, loops, mark, unflatten, vectors
 from fusewright.ir import Node, Shape, Value, topological_order
 from fusewright.ir.dimensions import product
 from fusewright.kernels.context import KernelContext, kernel
+from fusewright.kernels.elementwise import elements
 from fusewright.kernels.fusion.composition import Fusion, everywhere
 from fusewright.kernels.fusion.indexing import Reader
-from fusewright.kernels.reduce.reductions import reduce_row
+from fusewright.kernels.reduce.reductions import ROWS_IN_LANES, each_index, reduce_row, reduce_unrolled, rows_in_lanes
 from fusewright.kernels.scalar import mathematics
 from fusewright.kernels.scalar.table import SCALARS
 from fusewright.kernels.tasks import each_row
+from fusewright.machine.costs import size_hint
 from fusewright.ops.reductions import COMBINERS
 
 ROW_OPS = (ops.softmax, ops.log_softmax, ops.layer_norm, ops.rms_norm)
@@ -32,6 +34,8 @@ def over_rows(context: KernelContext, **attributes: Any) -> None:
     first = min(attributes.get("axes", [attributes.get("axis")]))
     outer, inner = shape[:first], shape[first:]
     result, reductions, exponentials = row_definition(context)
+    if outer and rows_in_lanes(machine, inner, outer[-1]):
+        return _side_by_side(context, outer, inner, result, reductions)
     # What is dear to compute and needed again stays in a row of scratch memory.
     kept = [*[x.value] * (x.strides() is None), *exponentials * (context.node.op is ops.softmax)]
     rooms = {value: context.thread_scratch(x.dtype, product(inner)) for value in kept}
@@ -62,6 +66,21 @@ def over_rows(context: KernelContext, **attributes: Any) -> None:
             for column in vectors(inner[-1], machine.lanes):
                 at = (*row, *line, column)
                 context.write(flatten(at, shape), fusion.read(result, at))
+
+
+def _side_by_side(
+    context: KernelContext, outer: Shape, inner: Shape, result: Value, reductions: Sequence[Value]
+) -> None:
+    for row in elements(context.machine, outer, 32 * size_hint(product(inner))):
+        mark(ROWS_IN_LANES)
+        fusion = context.fusion
+        for node in (reduction.node for reduction in reductions if reduction.node):
+            total = reduce_unrolled(node.op, inner, lambda at: fusion.read(node.inputs[0], (*row, *at)))
+            fusion = fusion.knowing({node.output: everywhere(total)})
+        # All are read before any is written, since the result may replace the operand.
+        results = [((*row, *at), fusion.read(result, (*row, *at))) for at in each_index(inner)]
+        for at, element in results:
+            context.write(flatten(at, context.shape), element)
 
 
 def _between(inputs: Sequence[Any], result: Value) -> list[Node]:

@@ -12,15 +12,21 @@ from fusewright.codegen.language import (
     Expression,
     apply,
     at_least,
+    builder,
     clamp,
     constant,
+    emit,
     let,
+    mark,
     no_more_than,
     select,
     table,
     vector,
 )
 from fusewright.ir import DType, is_float, is_integer
+from fusewright.machine.variants import variant
+
+HALF_INSTRUCTIONS = variant("float16_instructions", "Converts to and from float16 by the processor's own instructions.")
 
 
 @cache
@@ -34,6 +40,13 @@ def literal(value: Any, dtype: DType) -> Expression:
     return constant(np.asarray(value, dtype).reshape(()).view(storage(dtype)), storage(dtype))
 
 
+def _converts_halves() -> bool:
+    machine = builder().machine
+    if converts := machine is not None and machine.converts_halves and HALF_INSTRUCTIONS.wanted(True):
+        mark(HALF_INSTRUCTIONS)
+    return converts
+
+
 def widened(x: Expression, dtype: DType) -> Expression:
     """The number that the bits of a narrow type stand for, as float32 or a byte."""
     if storage(dtype) == dtype:
@@ -44,6 +57,8 @@ def widened(x: Expression, dtype: DType) -> Expression:
     if dtype.itemsize == 1:
         numbers = table(np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32))
         return vector([numbers[let(x.lane(lane).to(np.int64), 256)] for lane in range(x.lanes)])
+    if dtype == np.float16 and _converts_halves():
+        return emit("from_half", np.dtype(np.float32), x.lanes, [x])
     bits = x.to(np.uint32)
     if dtype != np.float16:
         return (bits << 16).bits_as(np.float32)
@@ -80,6 +95,8 @@ def _truncated(x: Expression, low: int, high: int) -> Expression:
 
 def _narrowed(x: Expression, dtype: DType) -> Expression:
     """Rounds half to even. What overflow, NaN and negative zero become is read from the type itself."""
+    if (x.dtype, dtype) == (np.float32, np.float16) and _converts_halves():
+        return emit("to_half", storage(dtype), x.lanes, [x])
     wide, narrow, integer = np.finfo(x.dtype), ml_dtypes.finfo(dtype), np.dtype(f"i{x.dtype.itemsize}")
 
     def code(number: float) -> int:

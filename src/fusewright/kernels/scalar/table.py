@@ -67,7 +67,19 @@ def _divide(x: Expression, y: Expression) -> Expression:
 
 @spells(ops.remainder)
 def _remainder(x: Expression, y: Expression) -> Expression:
-    return library("fmod", x, y) if x.dtype.kind == "f" else x % _safe_divisor(y)
+    if x.dtype.kind != "f":
+        return x % (y if y.opcode == "constant" and y.detail > 0 else _safe_divisor(y))
+    if x.dtype != np.float32 or (lanes := max(x.lanes, y.lanes)) == 1:
+        return library("fmod", x, y)
+    # In float64, a quotient of up to 28 bits and its product with the divisor are exact.
+    size, divisor = (apply("absolute", item).to(np.float64) for item in (x, y))
+    rest = (size - apply("floor", size / divisor) * divisor).to(x.dtype)
+    is_exact = _everywhere((size < divisor * 2.0**28) & (divisor < np.inf))
+    return choose(is_exact, lambda: mathematics.with_sign(rest, x), lambda: library("fmod", x, y), x.dtype, lanes)
+
+
+def _everywhere(condition: Expression) -> Expression:
+    return across_lanes(Expression.__and__, condition)
 
 
 @spells(ops.modulo)
@@ -85,7 +97,7 @@ def _power(x: Expression, y: Expression) -> Expression:
         if y.opcode == "constant" and y.detail in (0.5, -0.5):
             root = select(x.equals(-np.inf), np.inf, apply("sqrt", x) + 0.0)
             return root if y.detail > 0 else 1.0 / root
-        return library("pow", x, y)
+        return mathematics.power(x, y) if x.dtype == np.float32 and max(x.lanes, y.lanes) > 1 else library("pow", x, y)
     lanes = max(x.lanes, y.lanes)
     result, square, bits = Variable(1, x.dtype, lanes), Variable(x, lanes=lanes), Variable(y, lanes=lanes)
     for _ in loop(8 * x.dtype.itemsize):
@@ -110,8 +122,12 @@ def _shift(left: bool, x: Expression, y: Expression) -> Expression:
 def _sine(name: str, x: Expression) -> Expression:
     if x.dtype != np.float32 or x.lanes == 1:
         return library(name, x)
-    near = across_lanes(lambda a, b: a & b, apply("absolute", x) < mathematics.SINE_REACH)
-    return choose(near, lambda: mathematics.sine(x, int(name == "cos")), lambda: library(name, x), x.dtype, x.lanes)
+
+    def near() -> Expression:
+        return mathematics.sine(x, 0) / mathematics.sine(x, 1) if name == "tan" else mathematics.sine(x, name == "cos")
+
+    is_near = _everywhere(apply("absolute", x) < mathematics.SINE_REACH)
+    return choose(is_near, near, lambda: library(name, x), x.dtype, x.lanes)
 
 
 def _approximated(name: str, x: Expression) -> Expression:
@@ -164,9 +180,9 @@ SCALARS |= {
     ops.requantize: fixed_point.requantize,
     **{getattr(ops, name): partial(apply, name) for name in ("floor", "ceil", "round", "sqrt")},
     **{getattr(ops, name): partial(_approximated, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "erf")},
-    **{getattr(ops, name): partial(_sine, name) for name in ("sin", "cos")},
+    **{getattr(ops, name): partial(_sine, name) for name in ("sin", "cos", "tan")},
     **{
-        getattr(ops, name): partial(library, name)
-        for name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+        getattr(ops, name): partial(_approximated, name)
+        for name in ("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
     },
 }

@@ -1,0 +1,123 @@
+"""Chooses the convolutions and pools that stay in NCHW, and restates them as the planar kernels."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+
+from fusewright import ops
+from fusewright.ir import Graph, Node, Value, rebuild
+from fusewright.ir.dimensions import product
+from fusewright.kernels.conv.input_bands import Placement
+from fusewright.kernels.conv.planar import PLANAR_CONV, PLANAR_DEPTHWISE, planar_conv, planar_depthwise
+from fusewright.kernels.gemm.tiles import choose_tile
+from fusewright.lower.windows import placement_of_pool
+from fusewright.machine import Machine
+from fusewright.machine.costs import LEAST_PLANAR_FILL, USUAL_CHANNELS, USUAL_SIDE, size_hint
+
+POOLS = (ops.max_pool, ops.sum_pool)
+
+
+def _is_depthwise(node: Node) -> bool:
+    return node.op in POOLS or (
+        node.op is ops.conv and node.attributes["groups"] == node.output.shape[1] == node.inputs[0].shape[1]
+    )
+
+
+def _wanting_nhwc(graph: Graph) -> dict[Node, int]:
+    """For each window, how many other nodes around it want NHWC: dense convolutions, and transposes.
+
+    Nodes are around each other if images flow between them, as they would then pass a change of layout on.
+    """
+    leaders: dict[Value, Value] = {}
+
+    def leader(value: Value) -> Value:
+        while (above := leaders.get(value, value)) is not value:
+            leaders[value] = leaders.get(above, above)
+            value = above
+        return value
+
+    def wants(node: Node) -> bool:
+        return (
+            node.op is ops.transpose
+            or "placement" in node.attributes
+            or (node.op in (ops.conv, ops.integer_conv) and not _is_depthwise(node))
+        )
+
+    for node in graph.nodes:
+        for operand in node.operands if node.output.rank > 2 else ():
+            if operand.rank > 2 and operand.constant is None:
+                leaders[leader(operand)] = leader(node.output)
+    counts: dict[Value, int] = defaultdict(int)
+    for node in filter(wants, graph.nodes):
+        counts[leader(node.output)] += 1
+    return {node: counts[leader(node.output)] - wants(node) for node in graph.nodes if node.op in (ops.conv, *POOLS)}
+
+
+def planar_windows(graph: Graph, machine: Machine) -> Graph:
+    if machine.lanes == 1 or not any(node.op in (ops.conv, *POOLS) for node in graph.nodes):
+        return graph
+    wanting = _wanting_nhwc(graph)
+
+    def lower(node: Node, inputs: list[Value]) -> Value | None:
+        if node not in wanting or (node.op is ops.conv and node.output.dtype.kind != "f"):
+            return None
+        return (_depthwise if _is_depthwise(node) else _dense)(machine, node, not wanting[node], *inputs)
+
+    return rebuild(graph, lower)
+
+
+def _fill(machine: Machine, size: int) -> float:
+    return size / (math.ceil(size / machine.lanes) * machine.lanes or 1)
+
+
+def _depthwise(
+    machine: Machine, node: Node, is_alone: bool, x: Value, weights: Value | None = None, bias: Value | None = None
+) -> Value | None:
+    shape = node.output.shape
+    rows, channels = (
+        _fill(machine, size_hint(shape[-1], USUAL_SIDE)),
+        _fill(machine, size_hint(shape[1], USUAL_CHANNELS)),
+    )
+    if not PLANAR_DEPTHWISE.wanted(rows >= 3 * channels or (is_alone and rows >= LEAST_PLANAR_FILL * channels)):
+        return None
+    placement = _placement(node) if weights else placement_of_pool(node)
+    result = planar_depthwise(
+        ops.reshape(x, shape=(shape[0] * shape[1], *x.shape[2:], 1)),
+        weights and ops.squeeze(weights, 1),
+        shape=shape,
+        placement=placement,
+        combiner="maximum" if node.op is ops.max_pool else "add",
+    )
+    return result + ops.along_axis(bias, 1, x.rank) if bias else result
+
+
+def _placement(node: Node) -> Placement:
+    return Placement(node.inputs[1].shape[2:], *(node.attributes[name] for name in Placement._fields[1:]))
+
+
+def _dense(machine: Machine, node: Node, is_alone: bool, x: Value, weights: Value, bias: Value | None) -> Value | None:
+    """Where Winograd would gain little: for one tap, or few channels or filters in a group."""
+    shape, placement, groups = node.output.shape, _placement(node), node.attributes["groups"]
+    if x.shape[1] != weights.shape[1] * groups or weights.size == 0:
+        return None
+    if placement.is_pointwise:  # All pixels make one row.
+        x, shape = (ops.reshape(x, shape=(*x.shape[:2], product(x.shape[2:]))), (*shape[:2], product(shape[2:])))
+        weights, placement = (
+            ops.reshape(weights, shape=(*weights.shape[:2], 1)),
+            Placement((1,), (1,), (1,), (0,), (0,)),
+        )
+    is_thin = min(size_hint(weights.shape[1]), size_hint(shape[1] // groups)) <= machine.lanes // 2
+    fills = (
+        _fill(machine, size_hint(shape[-1], USUAL_SIDE)) >= LEAST_PLANAR_FILL
+        and placement.strides[-1] <= machine.lanes // 2
+    )
+    # The weights are read again for every few pixels.
+    stays_cached = size_hint(weights.tensor.bytes) <= machine.level2_bytes // 2
+    if not PLANAR_CONV.wanted(is_alone and fills and stays_cached and (is_thin or placement.is_pointwise)):
+        return None
+    x = ops.pad(x, low=(0, 0, *placement.low), high=(0, 0, *placement.high)) if placement.is_padded else x
+    tile = choose_tile(machine, x.dtype, shape[-1], shape[1] // groups)
+    result = planar_conv(x, weights, shape=shape, placement=placement, tile=tile)
+    result = result + ops.along_axis(bias, 1, x.rank) if bias else result
+    return ops.reshape(result, shape=node.output.shape)
