@@ -141,14 +141,17 @@ def pointwise(random, channels, filters, rank):
     return conv(random, channels, filters, (1,) * rank, plain_placement(rank))
 
 
+def max_pool(window, where):
+    def greatest(x):
+        exact = estimates.window_maximum(x.exact, window, -np.inf, **where)
+        return Estimate.of(exact, estimates.window_maximum(x.slack, window, **where))
+
+    return Layer(f"max_pool({window}, {where})", lambda x: ops.max_pool(x, window=window, **where), greatest)
+
+
 def pool(random, window, where):
     if random.integers(2):
-
-        def greatest(x):
-            exact = estimates.window_maximum(x.exact, window, -np.inf, **where)
-            return Estimate.of(exact, estimates.window_maximum(x.slack, window, **where))
-
-        return Layer(f"max_pool({window}, {where})", lambda x: ops.max_pool(x, window=window, **where), greatest)
+        return max_pool(window, where)
 
     def mean(array):
         return sum(part for _, part in estimates.taps(array, window, **where)) / math.prod(window)

@@ -8,6 +8,7 @@ from fuzzing.estimates import Estimate
 from fuzzing.layers import Case, Layer, chain, pick
 
 from fusewright import ops
+from fusewright.ops.fixed_point import rescale
 
 
 def _zero_point(random):
@@ -132,4 +133,30 @@ def block_quantised_product(random):
     )
 
 
-FAMILIES = [*[integer_convolution] * 3, integer_product, *[qdq] * 4, block_quantised_product]
+def requantisation(random):
+    """TFLite's way from sums to bytes, or to wider integers, and then perhaps a pool."""
+    factors, zero, is_wide = 0.5 ** random.uniform(1, 12, (24, 1)), _zero_point(random), random.integers(2)
+    dtype, rounding = np.dtype(np.int16) if is_wide else zero.dtype, pick(random, "twice", "even", "exact")
+    limits = np.iinfo(dtype).min, np.iinfo(dtype).max
+
+    def estimate(x):
+        # Rounding twice moves a value by up to its factor first.
+        real = Estimate.of(x.exact * factors, factors * 2 * (rounding == "twice") + 1e-3)
+        return estimates.requantised(real, 1, int(zero), limits).plus(zero)
+
+    layer = Layer(
+        f"requantize({rounding}, {dtype}, {zero})",
+        lambda x: ops.cast(ops.clip(rescale(x, factors, rounding) + int(zero), *limits), dtype=dtype),
+        estimate,
+    )
+    pool = layers.max_pool((3,), layers.plain_placement(1) | {"strides": (2,)})
+    return Case(
+        chain(layer, *[pool] * random.integers(2)),
+        [(2, 24, "length")],
+        {"length": (3, 90)},
+        lambda random, shape: (random.standard_normal(shape) * 100 / factors).astype(np.int32),
+        np.int32,
+    )
+
+
+FAMILIES = [requantisation, *[integer_convolution] * 3, integer_product, *[qdq] * 4, block_quantised_product]

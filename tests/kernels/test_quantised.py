@@ -246,6 +246,10 @@ PROCESSORS = {
         Machine(64, 32, triple=X86, processor="cascadelake", features="+avx512bw,+avx512vnni"),
         r"vpdpbusd\s.*%zmm",
     ),
+    "sdot": (
+        Machine(16, 32, triple="aarch64-unknown-linux-gnu", processor="neoverse-n1", features="+neon,+dotprod"),
+        r"\bsdot\s",
+    ),
     "i8mm": (
         Machine(16, 32, triple="aarch64-unknown-linux-gnu", processor="neoverse-v1", features="+i8mm"),
         r"usdot\s",

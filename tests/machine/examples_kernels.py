@@ -23,6 +23,7 @@ def integer_product():
 
 
 example("int8_quads")(integer_product)
+example("int8_signed_quads")(integer_product)
 example("int16_sums")(integer_product)
 example("int16_inner_product")(integer_product)
 example("im2col", "int16_sums")(lambda: integer_convolution((2, 13, 9, 8), (20, 13, 3, 3), strides=2, low=1))

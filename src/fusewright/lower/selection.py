@@ -13,6 +13,7 @@ from fusewright.lower import products, windows
 from fusewright.lower.activations import lower_tanh
 from fusewright.lower.attention import lower_attention
 from fusewright.lower.layouts import broadcast_in_two_steps, gather_as_view, sink_transposes
+from fusewright.lower.loop_state import capture_unchanged_state
 from fusewright.lower.loop_weights import pack_before_loop
 from fusewright.lower.passes import Lowering, Pass, by_op
 from fusewright.lower.planar import planar_windows
@@ -65,6 +66,7 @@ def selection_passes(machine: Machine, skip: frozenset[str], defer_packing: bool
     pack_weights = Pass("pack_weights", partial(fold, always=(ops.pad, transform_filters, half_words)))
     layouts = Pass("layouts", partial(sink_transposes, group_norms=True))
     return [
+        Pass("unchanged_loop_state", by_op({ops.loop: capture_unchanged_state})),
         Pass("drop_idle_axes", by_op({ops.integer_conv: windows.conv_without_idle_axes})),
         Pass("quantised_layers", partial(lower_quantised, machine=machine)),
         Pass("attention", lower_attention),

@@ -7,6 +7,8 @@ from support import assert_close, normal
 
 import fusewright as fw
 from fusewright import ops
+from fusewright.lower import lower
+from fusewright.machine import host
 
 
 def test_sizes_that_depend_on_data(target):
@@ -78,3 +80,20 @@ def test_host_nodes_run_between_compiled_parts():
     assert model.host_nodes == ("Unique (node 'distinct')",)
     with pytest.raises(fw.Error, match="strict.*distinct"):
         fw.compile(graph, strict=True)
+
+
+def test_a_loop_does_not_copy_state_that_it_leaves_unchanged():
+    table, total = ops.input("table", (50, 8)), ops.input("total", (8,))
+
+    def step(iteration, table, total):
+        return [ops.constant(True), table, total + ops.gather(table, iteration), total * 2]
+
+    graph = fw.Graph([table, total], ops.while_loop(step, [table, total], 5))
+    (loop,) = (step for step in lower(graph, host()).steps if step.kind == "loop")
+    assert all(value.shape != (50, 8) for step in loop.bodies["body"].steps for value in step.outputs)
+    rows, start = normal(50, 8), normal(8)
+    same, last, doubled = fw.compile(graph)(rows, start)
+    sums = np.cumsum([start, *rows[:5]], axis=0)
+    np.testing.assert_array_equal(same, rows)
+    np.testing.assert_array_equal(last, sums[-1])
+    np.testing.assert_array_equal(doubled, 2 * sums[:-1])

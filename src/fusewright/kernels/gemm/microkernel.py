@@ -16,6 +16,7 @@ from fusewright.kernels.gemm.tiles import Tile, pairing
 from fusewright.machine.variants import variant
 
 QUADS = variant("int8_quads", "Multiplies four bytes at a time into 32-bit sums (VNNI, or Arm's usdot).")
+SIGNED_QUADS = variant("int8_signed_quads", "The same for two signed operands, for Arm cores that have only sdot.")
 
 
 class Block(NamedTuple):
@@ -61,7 +62,7 @@ class Microkernel:
         """The results of tile `number`, as rows of the tile's width."""
         results, weights, room = self.tile_of_results(dtype), block.panel(panel), block.room
         if pairing(weights.dtype) == 4:
-            mark(QUADS)
+            mark(SIGNED_QUADS if block.rows.locate(0).dtype.kind == "i" else QUADS)
         ahead = block.next_panel(panel, self.tile.width * pairing(weights.dtype))
         block.rows.into(results, weights, number, ahead, (lambda row, vector: room[row]) if room else None)
         return results

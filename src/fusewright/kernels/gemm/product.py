@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from fusewright.codegen.language import (
@@ -14,6 +15,7 @@ from fusewright.codegen.language import (
     Condition,
     Expression,
     Variable,
+    apply,
     below,
     dot_pairs,
     dot_quads,
@@ -131,6 +133,10 @@ class _Sums:
         self.tile, self.depth, self.dtype = whole.tile, whole.depth, product_dtype(panel.dtype)
         self.group, self.words = pairing(panel.dtype), 2 if self.tile.inner_product else 1
         self.rows, self.panel = [whole.locate(row) for row in rows], panel
+        quads = partial(apply, "dot_signed_quads") if self.rows[0].dtype.kind == "i" else dot_quads
+        self.combine: Callable[..., Expression] = (
+            quads if self.group == 4 else dot_pairs if self.group == 2 else multiply_add
+        )
         if self.group > 1:
             self.rows, self.panel = [row.view(self.dtype) for row in self.rows], panel.view(self.dtype)
         self.length = self.depth.length // (self.group * self.words)
@@ -210,7 +216,6 @@ class _Sums:
         tile, words = self.tile, range(self.words)
         scalars: dict[int, list[Expression]] = {}
         vectors: dict[int, list[Expression]] = {}
-        combine = {1: multiply_add, 2: dot_pairs, 4: dot_quads}[self.group]
         for row, vector in (
             self.cells if len(self.rows) >= tile.vectors else sorted(self.cells, key=lambda cell: cell[1])
         ):
@@ -222,7 +227,9 @@ class _Sums:
             if row not in scalars:
                 scalars[row] = [lift(self.rows[row].load(left * self.words + word), lanes=tile.lanes) for word in words]
             total, a, b = totals[row, vector], scalars[row], vectors[vector]
-            total.value = dot_pairs_twice(a, b, total.value) if tile.inner_product else combine(a[0], b[0], total.value)
+            total.value = (
+                dot_pairs_twice(a, b, total.value) if tile.inner_product else self.combine(a[0], b[0], total.value)
+            )
 
     def _prefetch(self, position: Dimension, steps: int) -> None:
         """Spreads the next panel's fetch evenly over this panel's arithmetic."""

@@ -11,7 +11,7 @@ from fusewright import ops
 from fusewright.ir import Array, Dimension, Graph, Value
 from fusewright.kernels.conv.winograd.kernel import transform_filters
 from fusewright.kernels.gemm.inner_product import INNER_PRODUCT
-from fusewright.kernels.gemm.microkernel import QUADS
+from fusewright.kernels.gemm.microkernel import QUADS, SIGNED_QUADS
 from fusewright.kernels.gemm.tiles import EVEN_SIZE, Tile, choose_tile
 from fusewright.lower.simplify import fold_constants
 from fusewright.machine import Machine
@@ -22,8 +22,21 @@ QUAD_FEATURES = {4: "i8mm", 8: "avxvnni", 16: "avx512vnni"}
 
 
 def has_quads(machine: Machine) -> bool:
-    """Whether to use `dot_quads`. It pays where it is one instruction."""
-    return QUADS.wanted(machine.has(QUAD_FEATURES.get(machine.lanes, "")))
+    """Whether to multiply four bytes at a time. It pays where that is one instruction."""
+    return QUADS.wanted(machine.has(QUAD_FEATURES.get(machine.lanes, ""))) or signs_quads(machine)
+
+
+def signs_quads(machine: Machine) -> bool:
+    """Whether that instruction needs both operands signed, and not uint8 times int8."""
+    return SIGNED_QUADS.wanted(machine.has("dotprod") and not machine.has("i8mm"))
+
+
+def for_quads(machine: Machine, x: Value) -> tuple[Value, int]:
+    """Bytes in the signedness that the instruction takes, and how much that adds to each."""
+    dtype = np.int8 if signs_quads(machine) else np.uint8
+    if x.dtype == dtype:
+        return x, 0
+    return ops.as_dtype(ops.as_dtype(x, np.uint8) ^ 128, dtype), -128 if dtype is np.int8 else 128
 
 
 def tile_for_pairs(machine: Machine, depth: int, columns: int, rows: Dimension = EVEN_SIZE, fits: bool = True) -> Tile:

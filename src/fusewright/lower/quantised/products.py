@@ -65,12 +65,13 @@ def byte_product(machine: Machine, a: Value, zero: Value | None, matrix: Array) 
     if (weights := operands.as_int8(matrix)) is None:
         return None
     (depth, columns), rows = weights.shape, product(a.shape[:-1])
-    a, zero = operands.unsigned(a, zero)
     if operands.has_quads(machine):
-        tile = choose_tile(machine, a.dtype, columns, rows)
+        tile, (a, moved) = choose_tile(machine, a.dtype, columns, rows), operands.for_quads(machine, a)
+        centre = ops.cast(ops.reshape(zero, shape=()), dtype=np.int32) + moved if zero else np.int32(moved)
         a, panels = pad_last_axis(a, rounded_up(depth, 4)), pack(ops.constant(weights), tile.width)
         sums = ops.constant(weights.sum(0, np.int32))
-        return gemm(a, panels, columns=columns, microkernel=Microkernel(tile)) - ops.cast(zero, dtype=np.int32) * sums
+        return gemm(a, panels, columns=columns, microkernel=Microkernel(tile)) - sums * centre
+    a, zero = operands.unsigned(a, zero)
     if (packed := packed_for_int16_sums(machine, weights, zero, rows)) is None:
         return None
     arrays, microkernel = packed

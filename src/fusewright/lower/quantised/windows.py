@@ -112,9 +112,8 @@ class Layer:
         return sums and self._centred(sums, self.fill)
 
     def direct(self) -> Value:
-        x, fill = (self.image, self.fill or 0) if self.quads else (centred(self.image, self.zero), 0)
-        if x.dtype == np.int8:
-            x, fill = operands.unsigned(x, None)[0], fill + 128
+        x, fill = operands.for_quads(self.machine, self.image) if self.quads else (centred(self.image, self.zero), 0)
+        fill += (self.fill or 0) * self.quads
         placement = self.placement
         if math.prod(self.filters.shape[2:]) == 1 and not placement.is_padded and not placement.is_pointwise:
             # Only the pixels in use are converted.
