@@ -31,7 +31,7 @@ def block_scaled_product(random):
     codes = codes & 15 if bits == 4 else codes
     weights = (codes - zeros.repeat(size, 0)[:depth]) * np.float64(scales).repeat(size, 0)[:depth]
     operands = (codes.astype(ml_dtypes.uint4), scales, zeros.astype(ml_dtypes.uint4)) if bits == 4 else (codes, scales)
-    activation_bits = pick(random, 7, 8 if bits == 4 else 5)
+    activation_bits = pick(random, 5, 7, 8)
 
     def estimate(x):
         rounded, largest = _rounded(x.exact, size, 2**activation_bits - 1)

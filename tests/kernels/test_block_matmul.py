@@ -9,8 +9,12 @@ from support import assert_close, normal
 import fusewright as fw
 from fusewright import ops
 from fusewright.codegen.checked import checking
+from fusewright.codegen.llvm.objects import assembly
+from fusewright.lower import lower
+from fusewright.lower.generation import function_of
+from fusewright.lower.quantised.operands import SIGNED_QUADS
+from fusewright.machine import Machine
 from fusewright.machine.variants import counting, overriding
-from fusewright.ops.block_matmul import ACTIVATION_BITS
 from fusewright.targets.cpu import compile_for
 
 
@@ -50,14 +54,35 @@ def test_products(machine, avoid, rows, depth, columns, bits, size, symbolic):
     weights, matrix = operands(depth, columns, bits, size)
     x = normal(rows, depth) + np.float32(np.arange(depth) // 40)
     x[0, :size], x[-1, size : 2 * size], x[:, 70] = 0, 3, 40
-    got = multiplied(x, weights, size, machine, symbolic, avoid, ACTIVATION_BITS[bits])
+    got = multiplied(x, weights, size, machine, symbolic, avoid, 8 if bits == 4 else 7)
     assert_close(got, np.float32(rounded(x, size, 255 if bits == 4 else 127) @ matrix))
 
 
-def test_the_largest_codes_do_not_saturate():
-    x, codes = np.float32([[0] + [1] * 31]), np.tile(np.int8([-128, 127]), (32, 16))
-    got = multiplied(x, (codes, np.ones((1, 32), np.float32)), 32, "avx2", avoid=["int8_quads"])
+@pytest.mark.parametrize(("pair", "activation_bits"), [((128, 128), 7), ((1, 127), 8), ((2, 127), 8), ((127, 127), 8)])
+def test_the_largest_codes_do_not_saturate(pair, activation_bits):
+    x, codes = np.float32([[0] + [1] * 31]), np.outer(pair * 16, [-1, 1] * 16).clip(max=127).astype(np.int8)
+    got = multiplied(x, (codes, np.ones((1, 32), np.float32)), 32, "avx2", False, ["int8_quads"], activation_bits)
     assert_close(got, x @ codes)
+
+
+def test_signed_quads():
+    (weights, matrix), x = operands(64, 40, 8, 32), normal(9, 64)
+    with overriding(force=[SIGNED_QUADS.name]):
+        got = multiplied(x, weights, 32, "neon", activation_bits=8)
+    assert_close(got, np.float32(rounded(x, 32, 255) @ matrix))
+
+
+@pytest.mark.parametrize(
+    ("machine", "instruction"),
+    [
+        (Machine(32, 16, triple="x86_64-unknown-linux-gnu", features="+avx2,+ssse3,+fma"), "vpmaddubsw"),
+        (Machine(16, 32, triple="aarch64-unknown-linux-gnu", features="+neon,+dotprod"), "sdot"),
+    ],
+)
+def test_quantised_weights_are_multiplied_as_bytes(machine, instruction):
+    x = ops.input("x", [8, 64])
+    (step,) = lower(fw.quantize(fw.Graph([x], x @ normal(64, 64))), machine).steps
+    assert assembly([function_of(step, machine, "step")], machine).count(instruction) >= 16
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -70,7 +95,9 @@ def test_what_is_not_finite_reaches_its_own_row(bits):
         expected = (expected[:, :, None] * matrix).sum(1)
     np.testing.assert_allclose(multiplied(x, weights, 32, "host"), expected, atol=1e-5)
     value = ops.input("x", x.shape)
-    interpreter = fw.compile(fw.Graph([value], ops.block_matmul(value, *weights, block_size=32)), target="interpreter")
+    interpreter = fw.compile(
+        fw.Graph([value], ops.block_matmul(value, *weights, block_size=32, activation_bits=7)), target="interpreter"
+    )
     np.testing.assert_allclose(interpreter(x), expected, atol=1e-5)
 
 

@@ -92,7 +92,7 @@ def test_four_bit_scales_favour_the_large_channels_of_a_norm():
 def test_blocks_of_zeros_and_of_extreme_sizes(bits):
     weights = np.tile(np.float32([0, 1e-30, -3, 1e38]), (40, 1))
     codes, form = encode_blocks(weights, bits, 32)
-    np.testing.assert_allclose(form.decode(codes), weights, rtol=1e-5)
+    np.testing.assert_allclose(form.decode(codes), weights, rtol=0.01)
 
 
 @pytest.mark.parametrize(

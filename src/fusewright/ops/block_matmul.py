@@ -15,8 +15,6 @@ from fusewright.ops.movement import pad_axis, reshape, slice_axis
 from fusewright.ops.quantised import dequantize_blocks
 from fusewright.ops.reductions import reduce_max, reduce_min
 
-ACTIVATION_BITS = {8: 7, 4: 8}
-"""The most for weights of so many bits. x86 without VNNI adds pairs of products in 16 bits, which must not saturate."""
 SMALLEST_SPAN = 1e-30
 """A block whose values lie closer together than this counts as constant, since its step would have no inverse."""
 
@@ -29,7 +27,7 @@ def block_matmul(
     zero_points: Value | None = None,
     *,
     block_size: int,
-    activation_bits: int = ACTIVATION_BITS[8],
+    activation_bits: int = 8,
 ) -> Value:
     """float32 `x` times the matrix of `codes`, which has a scale for each `block_size` rows of a column.
 

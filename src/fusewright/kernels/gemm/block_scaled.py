@@ -7,10 +7,11 @@ their product is `scale * (step * dot(q, c) + low * sum(c))`.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from fusewright.codegen.language import (
     Expression,
     Variable,
     across_lanes,
+    apply,
     at_least,
     below,
     constant,
@@ -49,6 +51,8 @@ from fusewright.ops.block_matmul import SMALLEST_SPAN
 BLOCK_SCALED = variant(
     "block_scaled", "Rounds each block of a row to bytes, and multiplies blockwise weights as integers."
 )
+Method = Literal["quads", "signed quads", "pairs"]
+"""The instruction: VNNI or `usdot`, Arm's `sdot`, or that of other x86, which goes through 16-bit lanes."""
 UNROLLED = 16
 """Places along the depth in one turn of the inner loop. Every block is a multiple of it."""
 
@@ -74,8 +78,7 @@ class BlockScaled(Microkernel):
     bits: int
     block: int
     activation_bits: int
-    by_pairs: bool
-    """Whether to multiply through 16-bit lanes, for x86 without VNNI."""
+    method: Method
     prepares_rows = True
 
     def room(self, rows: Dimension, depth: Dimension) -> Dimension:
@@ -91,16 +94,18 @@ class BlockScaled(Microkernel):
 
     def prepare(self, block: Block) -> None:
         lanes, top = min(self.tile.lanes, self.block), 2**self.activation_bits - 1
+        middle = 128 if self.method == "signed quads" and top > 127 else 0
         for row in loop(block.rows.rows):
             source, target, unrounded = block.rows.locate(row), self._row(block, row), Variable(0, np.int32)
             for number in loop(block.rows.depth.length // self.block):
                 parts = [source.load(number * self.block + start, lanes) for start in range(0, self.block, lanes)]
                 low, high = (across_lanes(pick, reduce(pick, parts)) for pick in (no_more_than, at_least))
-                has_nan = emit("any", BOOL, 1, [reduce(Expression.__or__, (part.differs(part) for part in parts))])
+                has_nan = emit("any", BOOL, 1, [reduce(operator.or_, (part.differs(part) for part in parts))])
                 finite = ((span := high - low) < math.inf) & ~has_nan
                 factor = select(span > SMALLEST_SPAN, top / span, 0.0)
                 codes = join([((part - low) * factor + ROUNDER).bits_as(np.int32) & top for part in parts])
-                target.codes.view(np.uint8).store(number * self.block, codes.to(np.uint8))
+                target.codes.view(np.uint8).store(number * self.block, (codes - middle).to(np.uint8))
+                low = low + span * (middle / top) if middle else low
                 target.steps[number], target.lows[number] = (
                     select(finite, span * (1 / top), -0.0),
                     select(finite, low, 0.0),
@@ -143,21 +148,22 @@ class BlockScaled(Microkernel):
         for word, weights in self._weights(block, panel, step):
             for row, line in zip(rows, sums, strict=True):
                 codes = lift(row.codes.load(word), lanes=tile.lanes)
-                for total, vector in zip(line, weights, strict=True):
-                    total.value = self._dot(codes, vector, total.value)
+                for total, weight in zip(line, weights, strict=True):
+                    total.value = self._dot(codes, weight, total.value)
         for vector in range(tile.vectors):
-            scale, word = (
-                block.panel(panel, item).load(step * tile.width + vector * tile.lanes, tile.lanes) for item in (1, 2)
-            )
-            offset = (word >> 8).to(np.float32) * scale
+            place = step * tile.width + vector * tile.lanes
+            scale, packed = (block.panel(panel, item).load(place, tile.lanes) for item in (1, 2))
+            offset = (packed >> 8).to(np.float32) * scale
             for position, (row, line) in enumerate(zip(rows, sums, strict=True)):
-                total = totals + position * tile.width + vector * tile.lanes
-                shifted = multiply_add(row.lows.load(step), offset, total.load(0, tile.lanes))
-                total.store(0, multiply_add(line[vector].value.to(np.float32) * row.steps.load(step), scale, shifted))
+                cell = totals + position * tile.width + vector * tile.lanes
+                shifted = multiply_add(row.lows.load(step), offset, cell.load(0, tile.lanes))
+                cell.store(0, multiply_add(line[vector].value.to(np.float32) * row.steps.load(step), scale, shifted))
 
     def _dot(self, codes: Expression, weights: Expression, total: Expression) -> Expression:
-        if not self.by_pairs:
+        if self.method == "quads":
             return dot_quads(codes, weights, total)
+        if self.method == "signed quads":
+            return apply("dot_signed_quads", codes, weights, total)
         pairs = emit(
             "dot_byte_pairs",
             np.dtype(np.int16),
@@ -189,5 +195,5 @@ class BlockScaled(Microkernel):
         with otherwise():
             for operand, size in enumerate(sizes if alone is not True else ()):
                 ahead = block.panel(panel + 1, operand) + (number * count + step) * let(ceil_divide(size, tiles))
-                for start in range(0, ceil_divide(size, size_hint(tiles, 2)), line):
+                for start in range(0, -(-size // max(size_hint(tiles, 2), 1)), line):
                     ahead.prefetch(start)

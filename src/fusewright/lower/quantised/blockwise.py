@@ -10,12 +10,11 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Array, Node, Value
 from fusewright.ir.dimensions import product
-from fusewright.kernels.gemm.block_scaled import BLOCK_SCALED, UNROLLED, BlockScaled
+from fusewright.kernels.gemm.block_scaled import BLOCK_SCALED, UNROLLED, BlockScaled, Method
 from fusewright.kernels.gemm.driver import gemm
 from fusewright.kernels.gemm.tiles import choose_tile, pack
-from fusewright.lower.quantised.operands import folded, has_quads, pad_last_axis
+from fusewright.lower.quantised.operands import folded, has_quads, pad_last_axis, signs_quads
 from fusewright.machine import Machine
-from fusewright.ops.block_matmul import ACTIVATION_BITS
 
 LARGEST_BLOCK = 256
 
@@ -25,12 +24,7 @@ def lower_block_matmul(
 ) -> Value | None:
     size, activation_bits = node.attributes["block_size"], node.attributes["activation_bits"]
     bits = {np.dtype(np.int8): 8, np.dtype(ml_dtypes.uint4): 4}.get(codes.dtype)
-    if (
-        bits is None
-        or size.bit_count() != 1
-        or not UNROLLED <= size <= LARGEST_BLOCK
-        or activation_bits > ACTIVATION_BITS[bits]
-    ):
+    if bits is None or size.bit_count() != 1 or not UNROLLED <= size <= LARGEST_BLOCK:
         return None
     matrix, factors, zeros = (
         _array(item or ops.constant(np.zeros((), codes.dtype))) for item in (codes, scales, zero_points)
@@ -41,7 +35,8 @@ def lower_block_matmul(
         return None
     (depth, columns), count = matrix.shape, -(-len(matrix) // size)
     words, sums = _words(matrix.view(np.int8), np.broadcast_to(zeros.view(np.int8), (count, columns)), size, bits)
-    by_pairs = machine.has("ssse3") and not has_quads(machine)
+    by_pairs = machine.has("ssse3") and not has_quads(machine) and (bits == 4 or _pairs_fit(words, activation_bits))
+    method: Method = "pairs" if by_pairs else "signed quads" if signs_quads(machine) else "quads"
     # Products of pairs pass through registers of their own, and so do the halves of a byte.
     spare = 2 * by_pairs + 2 * (bits == 4)
     tile = choose_tile(
@@ -49,7 +44,13 @@ def lower_block_matmul(
     )
     operands = (pack(ops.constant(item), tile.width) for item in (words, np.broadcast_to(factors, sums.shape), sums))
     x = pad_last_axis(x if x.shape[-1] == depth else ops.assume_shape(x, shape=(*x.shape[:-1], depth)), count * size)
-    return gemm(x, *operands, columns=columns, microkernel=BlockScaled(tile, bits, size, activation_bits, by_pairs))
+    return gemm(x, *operands, columns=columns, microkernel=BlockScaled(tile, bits, size, activation_bits, method))
+
+
+def _pairs_fit(words: Array, activation_bits: int) -> bool:
+    """Whether no two neighbouring int8 can saturate 16 bits with their products."""
+    codes = words.T.view(np.int8)
+    return int(np.abs(codes[:, ::2].astype(np.int16) + codes[:, 1::2]).max()) * (2**activation_bits - 1) < 2**15
 
 
 def _array(value: Value) -> Array | None:

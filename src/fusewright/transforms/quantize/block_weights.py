@@ -26,7 +26,7 @@ def encode_blocks(matrix: Array, bits: int, block_size: int, gains: Array | None
     codes, width = np.empty((depth, columns), np.uint8), max(AT_ONCE // depth, 64)
     scales, zero_points = np.empty((count, columns), np.float32), np.empty((count, columns), np.uint8)
     sizes = np.ones(depth, np.float32) if gains is None else np.abs(gains)
-    relative = (sizes / _positive(np.median(sizes))).clip(1 / MOST_GAIN, MOST_GAIN)
+    relative = (sizes / _positive(np.asarray(np.median(sizes)))).clip(1 / MOST_GAIN, MOST_GAIN)
     importance = np.pad(relative**2, (0, -depth % block_size)).reshape(count, block_size, 1)
     for part in (np.s_[:, start : start + width] for start in range(0, columns, width)):
         blocks = np.pad(matrix[part], ((0, -depth % block_size), (0, 0))).reshape(count, block_size, -1)
@@ -42,7 +42,11 @@ def _positive(scale: Array) -> Array:
 
 
 def _symmetric(blocks: Array) -> tuple[Array, Array]:
-    scale = _positive(np.abs(blocks).max(1, keepdims=True) / 127)
+    """Each pair of codes adds up to at most 128, so that x86 without VNNI can add its products in 16 bits."""
+    shares = blocks / 127
+    scale = _positive(
+        np.maximum(*(np.abs(item).max(1, keepdims=True) for item in (shares, shares[:, ::2] + shares[:, 1::2])))
+    )
     return scale, np.zeros_like(scale)
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, Graph, Node, Value, map_subgraphs, rebuild
-from fusewright.ops.block_matmul import ACTIVATION_BITS
 from fusewright.transforms.quantize.block_weights import encode_blocks
 from fusewright.transforms.quantize.exclusion import EXCLUDED, is_excluded
 from fusewright.transforms.quantize.report import Layer, Report, constant_bytes
@@ -71,11 +70,12 @@ class _Quantiser:
             return ops.dequantize_blocks(*rows, axis=-1, block_size=self.block_size)
         if by_rows:  # An 8-bit table is shared with its gathers. ONNX Runtime could not transpose 4 bits.
             is_shared = self.bits == TABLE_BITS and node.op is ops.matmul
-            operands = [ops.move_axis(x, 0, 1) if is_shared else ops.constant(x.constant.T) for x in operands]
-        form = {"block_size": self.block_size, "activation_bits": ACTIVATION_BITS[self.bits]}
+            operands = [
+                ops.move_axis(x, 0, 1) if is_shared else ops.constant(np.asarray(x.constant).T) for x in operands
+            ]
         if node.op is ops.matmul:
-            return ops.block_matmul(inputs[0], *operands, **form)
-        result = ops.block_matmul(ops.move_axis(inputs[0], 1, -1), *operands, **form)
+            return ops.block_matmul(inputs[0], *operands, block_size=self.block_size)
+        result = ops.block_matmul(ops.move_axis(inputs[0], 1, -1), *operands, block_size=self.block_size)
         return ops.move_axis(result + inputs[2] if inputs[2] else result, -1, 1)
 
 

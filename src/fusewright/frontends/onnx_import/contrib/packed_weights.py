@@ -12,7 +12,6 @@ from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import Value
 from fusewright.ir.dimensions import LARGEST_SIZE, ceil_divide
-from fusewright.ops.block_matmul import ACTIVATION_BITS
 from fusewright.ops.movement import normal_axis, replaced
 from fusewright.ops.packed import packed_matmul, unpack_bits
 from fusewright.ops.quantised import spread_blocks
@@ -46,7 +45,8 @@ def _(
     if weights.size == 0:
         return plus(ops.full((*x.shape[:-1], outputs), 0, x.dtype), bias)
     if may_round and (operands := block_operands(weights, scales, zero_points, inner, outputs, bits, block)):
-        return plus(ops.block_matmul(x, *operands, block_size=block, activation_bits=ACTIVATION_BITS[bits]), bias)
+        # Pairs of full bytes times full bytes could saturate on x86 without VNNI.
+        return plus(ops.block_matmul(x, *operands, block_size=block, activation_bits=8 if bits == 4 else 7), bias)
     weights, scales = (
         ops.reshape(weights, shape=(outputs, blocks, block * bits // 8)),
         ops.reshape(scales, shape=(outputs, blocks)),
