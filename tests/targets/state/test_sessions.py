@@ -12,6 +12,9 @@ from support import assert_close, normal, run
 import fusewright as fw
 from fusewright import ops
 from fusewright.errors import InputError
+from fusewright.lower import lower
+from fusewright.machine import host
+from fusewright.targets.state.planning import plan_state
 
 PAIRS = {"past_key": "present_key", "past_value": "present_value"}
 
@@ -97,6 +100,12 @@ def test_a_cache_that_drops_old_positions_starts_empty_and_cannot_be_truncated(t
     assert [session([n, n]).tolist() for n in (1, 2, 3)] == [[1, 1], [1, 1, 2, 2], [1, 2, 2, 3, 3]]
     with pytest.raises(fw.Error, match="drops its oldest"):
         session.truncate(1)
+
+
+def test_new_positions_are_stored_before_attention_reads_them():
+    """Stored after the last layer, they would keep every layer's projections alive."""
+    graph = plan_state(fw.optimize(fw.load(decoder("Attention"), state="auto")), in_place=True)
+    assert [step.kind for step in lower(graph, host()).steps][-1] == "tiled_attention"
 
 
 def test_a_padded_batch_keeps_each_entrys_own_length(target):

@@ -119,7 +119,9 @@ class Appending:
                 found = _appended(update, views[self.inputs[name]], axis)
                 assert found is not None
                 starts, shape = found.starts, replaced(update.shape, axis, found.new.shape[axis])
-                outputs[self.pairs[name]] = ops.assume_shape(found.new, shape=shape)
+                # As the very value that attention reads, it is stored at once and not after the last layer.
+                fits = found.new.shape == shape
+                outputs[self.pairs[name]] = found.new if fits else ops.assume_shape(found.new, shape=shape)
             end = ops.dimensions(values=(update.shape[axis],), shape=(1,))
             placements.append(starts and ops.concatenate(starts, end, axis=0))
         return graph.replace(outputs=outputs), placements
