@@ -1,12 +1,13 @@
 """Every kernel, by its op. Importing a module registers its kernels."""
 
-from fusewright.kernels import recurrent
+from fusewright.kernels import recurrent, scatter
 from fusewright.kernels.attention import flash
 from fusewright.kernels.context import KERNELS
 from fusewright.kernels.conv import depthwise, direct, im2col, planar
 from fusewright.kernels.conv.winograd import kernel
 from fusewright.kernels.gemm import driver
-from fusewright.kernels.reduce import reductions, sequential, softmax_and_norms
+from fusewright.kernels.reduce import cumulative, reductions, softmax_and_norms
+from fusewright.kernels.selection import extremes, sorting
 
 __all__ = [
     "KERNELS",
@@ -19,6 +20,9 @@ __all__ = [
     "planar",
     "recurrent",
     "reductions",
-    "sequential",
+    "cumulative",
+    "extremes",
+    "scatter",
+    "sorting",
     "softmax_and_norms",
 ]

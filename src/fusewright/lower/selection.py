@@ -12,6 +12,7 @@ from fusewright.kernels.reduce.softmax_and_norms import ROW_OPS
 from fusewright.lower import products, windows
 from fusewright.lower.activations import lower_tanh
 from fusewright.lower.attention import lower_attention
+from fusewright.lower.data_dependent import lower_data_dependent
 from fusewright.lower.layouts import broadcast_in_two_steps, gather_as_view, sink_transposes
 from fusewright.lower.loop_state import capture_unchanged_state
 from fusewright.lower.loop_weights import pack_before_loop
@@ -70,6 +71,7 @@ def selection_passes(machine: Machine, skip: frozenset[str], defer_packing: bool
         Pass("drop_idle_axes", by_op({ops.integer_conv: windows.conv_without_idle_axes})),
         Pass("quantised_layers", partial(lower_quantised, machine=machine)),
         Pass("attention", lower_attention),
+        Pass("selection_and_sampling", partial(lower_data_dependent, machine=machine, keep=_has_own_lowering)),
         Pass("expand_composites", partial(expand_composites, keep=_has_own_lowering)),
         Pass("activations", by_op({ops.tanh: lower_tanh})),
         Pass("restate", by_op(RESTATEMENTS)),

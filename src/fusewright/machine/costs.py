@@ -79,6 +79,16 @@ MOST_PADDING = 0.2
 MOST_OVERLAP = 2.5
 """How many windows may read a pixel, on average, if im2col is to copy each window into a row."""
 
+# Selection, scans and sampling. These were estimated from the instructions in each loop.
+SHORTEST_ARGMAX_LINE = 12
+"""From this length on, combining the lanes at the end of a line costs less than gathering a lane from each line."""
+RANK_SORT_VECTORS, SHORTEST_RADIX_SORT = 12, 32
+"""Comparing all pairs beats a radix sort up to so many vectors of keys, and always below so many keys."""
+GROUPS_FOR_A_WINNER = 4
+"""With so many groups for each element that top-k wants, about 15% more than it wants pass the bound."""
+SCAN_LINES, SCAN_COLUMNS = 8, 1024
+"""The lines that a running sum transposes at a time, and the most totals that it keeps in the first cache."""
+
 
 def size_hint(size: Dimension, usual: int = USUAL_LENGTH) -> int:
     """A size for choosing tiles and algorithms. The code is right for any size."""

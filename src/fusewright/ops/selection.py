@@ -80,7 +80,7 @@ def unique(x: Value, axis: int = 0, ascending: bool = True) -> tuple[Value, Valu
     return slice_axis(values, axis, 0, size), slice_axis(firsts, 0, 0, size), inverse, slice_axis(counts, 0, 0, size)
 
 
-def _filled_up(x: Value, axis: int, length: Dimension) -> Value:
+def filled_up(x: Value, axis: int, length: Dimension) -> Value:
     """A composite's type cannot depend on data. The slice that drops the filling fuses with this."""
     none = (0,) * x.rank
     high = replaced(none, axis, length - x.shape[axis])
@@ -107,8 +107,8 @@ def packed_unique(x: Value, *, axis: int = 0, ascending: bool = True) -> tuple[V
         firsts, groups = gather(firsts, by_occurrence), gather(argsort(by_occurrence), groups)
     inverse = scatter(full([length], 0, np.int64), order, groups)
     counts = scatter(full(firsts.shape, 0, np.int64), groups, full([length], 1, np.int64), reduction="add")
-    values, number = _filled_up(gather(x, firsts, axis=axis), axis, length), as_value(firsts.size)
-    return values, _filled_up(firsts, 0, length), inverse, _filled_up(counts, 0, length), number
+    values, number = filled_up(gather(x, firsts, axis=axis), axis, length), as_value(firsts.size)
+    return values, filled_up(firsts, 0, length), inverse, filled_up(counts, 0, length), number
 
 
 packed_unique.normaliser = respell_axis
@@ -151,7 +151,7 @@ def packed_suppression(
     edges = (first - second / 2, first + second / 2) if centred else (minimum(first, second), maximum(first, second))
     corners = [gather(edge, np.int64(axis), axis=2) for edge in edges for axis in (0, 1)]
     rows = _surviving_boxes(corners, scores, limit, overlap, threshold)
-    return _filled_up(rows, 0, scores.size), as_value(rows.shape[0])
+    return filled_up(rows, 0, scores.size), as_value(rows.shape[0])
 
 
 def _surviving_boxes(

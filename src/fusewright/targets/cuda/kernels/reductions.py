@@ -24,9 +24,9 @@ from fusewright.codegen.triton.tiles import (
 from fusewright.ir import Dimension, DType, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, product
 from fusewright.kernels.context import size_hint
-from fusewright.kernels.reduce.sequential import sorts_before
 from fusewright.kernels.reduce.softmax_and_norms import ROW_OPS, row_definition
 from fusewright.kernels.scalar.table import SCALARS
+from fusewright.kernels.selection.keys import sorts_before
 from fusewright.ops.movement import replaced
 from fusewright.ops.reductions import COMBINERS, identity_element
 from fusewright.targets.cuda.kernels.context import Gpu, KernelContext, kernel

@@ -1,0 +1,1 @@
+"""Kernels that choose elements by their values: argmax, sorting, top-k, compaction and suppression of boxes."""

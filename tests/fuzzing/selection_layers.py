@@ -1,0 +1,117 @@
+"""Random layers that select, scan, sample or transform, on values with many ties."""
+
+import numpy as np
+from fuzzing import estimates, samples
+from fuzzing.estimates import Estimate
+from fuzzing.layers import Case, Layer, pick
+
+from fusewright import ops
+
+
+def _lines(random, least=1):
+    """A shape, its sizes, and the axis of the lines."""
+    length = least + int(random.integers(pick(random, 8, 70, 300, 3000)))
+    others = [pick(random, 1, 2, 5, 19, 40) for _ in range(pick(random, 0, 1, 1, 2 if length < 300 else 1))]
+    sizes = {f"axis{number}": (0, size) for number, size in enumerate(others)}
+    shape, axis = list(sizes), int(random.integers(len(others) + 1))
+    shape.insert(axis, "length")
+    return tuple(shape), sizes | {"length": (least, length)}, axis
+
+
+def _ordered_case(random, text, build, exact, shape, sizes):
+    """Of any dtype. The oracle sees float64, so 64-bit integers are multiples of a power of two."""
+    dtype = pick(random, np.float32, np.float32, np.float64, np.int8, np.uint8, np.int32, np.uint32, np.int64, np.uint64)
+
+    def sample(random, shape):
+        if np.dtype(dtype).kind == "f":
+            return samples.activations(random, shape).astype(dtype)
+        codes = samples.codes(random, shape, np.int8 if np.dtype(dtype).kind == "i" else np.uint8).astype(dtype)
+        return codes << dtype(8 * random.integers(codes.itemsize))
+
+    return Case(Layer(f"{text} of {dtype}", build, lambda x: Estimate.of(exact(x.exact))), [shape], sizes, sample, dtype)
+
+
+def _order(x, axis, descending):
+    """Stable, with NaN as the greatest."""
+    keys = np.nan_to_num(x, nan=0, posinf=np.inf, neginf=-np.inf), np.isnan(x) * 1
+    return np.lexsort([-key if descending else key for key in keys], axis)
+
+
+def extreme(random):
+    (shape, sizes, axis), name, last = _lines(random), pick(random, "argmax", "argmin"), pick(random, False, True)
+
+    def exact(x):
+        find = getattr(np, name)
+        return x.shape[axis] - 1 - find(np.flip(x, axis), axis) if last else find(x, axis)
+
+    def build(x):
+        return getattr(ops, name)(x, axis=axis, last=last)
+
+    return _ordered_case(random, f"{name}({axis=}, {last=})", build, exact, shape, sizes)
+
+
+def top_k(random):
+    count, largest = pick(random, None, 1, 2, 5, 17, 100, 300), pick(random, False, True)
+    shape, sizes, axis = _lines(random, count or 0)
+
+    def build(x):
+        if count is None:
+            return ops.argsort(x, axis=axis, descending=largest)
+        return ops.top_k(x, count=count, axis=axis, largest=largest)[1]
+
+    def exact(x):
+        return _order(x, axis, largest)[(*[slice(None)] * axis, slice(count))]
+
+    return _ordered_case(random, f"top_k({count}, {axis=}, {largest=})", build, exact, shape, sizes)
+
+
+def positions(random):
+    (shape, sizes, _), level = _lines(random, 0), pick(random, -3, 0, 2)
+    layer = Layer(
+        f"positions(x > {level})",
+        lambda x: ops.true_positions(ops.flattened(x > level)),
+        lambda x: Estimate.of(np.flatnonzero(x.exact > level)),
+    )
+    return Case(layer, [shape], sizes)
+
+
+def running_sum(random):
+    shape, sizes, axis = _lines(random, 0)
+    layer = Layer(
+        f"cumulative({axis=})",
+        lambda x: ops.cumulative(x, axis=axis),
+        lambda x: estimates.total(x, lambda array: np.cumsum(array, axis)),
+    )
+    return Case(layer, [shape], sizes)
+
+
+def suppression(random):
+    """The corners are whole numbers, so that no overlap is within rounding of the limit."""
+    limit, overlap, threshold = pick(random, 0, 1, 20, 2**62), pick(random, 0, 0.31415, 0.7071), pick(random, None, 0, 15)
+    sizes = {"batch": (0, pick(random, 1, 2)), "classes": (0, pick(random, 1, 3)), "boxes": (0, pick(random, 9, 300))}
+
+    def build(boxes, scores):
+        levels = (None if level is None else ops.constant(np.float32(level)) for level in (overlap, threshold))
+        return ops.non_max_suppression(boxes, scores, ops.constant(limit), *levels)
+
+    def exact(boxes, scores):
+        corners, rows = boxes.exact.reshape(*boxes.exact.shape[:2], 2, 2), []
+        for image, label in np.ndindex(scores.exact.shape[:2]):
+            low, high, line, kept = corners[image].min(1), corners[image].max(1), scores.exact[image, label], []
+            areas = (high - low).prod(1)
+            for box in _order(line, 0, True):
+                common = np.maximum(np.minimum(high[kept], high[box]) - np.maximum(low[kept], low[box]), 0).prod(1)
+                covered = (common / (areas[kept] + areas[box] - common) > overlap).any()
+                kept += [box] * bool(len(kept) < limit and not covered and (threshold is None or line[box] > threshold))
+            rows += [(image, label, box) for box in kept]
+        return Estimate.of(np.reshape(rows, (-1, 3)))
+
+    def sample(random, shape):
+        x = np.rint(random.standard_normal(shape) * 10).astype(np.float32)
+        return np.where(random.random(shape) < 0.01, np.float32(np.nan), x)
+
+    layer = Layer(f"suppression({limit}, {overlap}, {threshold})", build, exact)
+    return Case(layer, [("batch", "boxes", 4), ("batch", "classes", "boxes")], sizes, sample)
+
+
+FAMILIES = [extreme, top_k, positions, running_sum, suppression]
