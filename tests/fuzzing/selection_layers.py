@@ -20,7 +20,9 @@ def _lines(random, least=1):
 
 def _ordered_case(random, text, build, exact, shape, sizes):
     """Of any dtype. The oracle sees float64, so 64-bit integers are multiples of a power of two."""
-    dtype = pick(random, np.float32, np.float32, np.float64, np.int8, np.uint8, np.int32, np.uint32, np.int64, np.uint64)
+    dtype = pick(
+        random, np.float32, np.float32, np.float64, np.int8, np.uint8, np.int32, np.uint32, np.int64, np.uint64
+    )
 
     def sample(random, shape):
         if np.dtype(dtype).kind == "f":
@@ -28,7 +30,9 @@ def _ordered_case(random, text, build, exact, shape, sizes):
         codes = samples.codes(random, shape, np.int8 if np.dtype(dtype).kind == "i" else np.uint8).astype(dtype)
         return codes << dtype(8 * random.integers(codes.itemsize))
 
-    return Case(Layer(f"{text} of {dtype}", build, lambda x: Estimate.of(exact(x.exact))), [shape], sizes, sample, dtype)
+    return Case(
+        Layer(f"{text} of {dtype}", build, lambda x: Estimate.of(exact(x.exact))), [shape], sizes, sample, dtype
+    )
 
 
 def _order(x, axis, descending):
@@ -87,7 +91,11 @@ def running_sum(random):
 
 def suppression(random):
     """The corners are whole numbers, so that no overlap is within rounding of the limit."""
-    limit, overlap, threshold = pick(random, 0, 1, 20, 2**62), pick(random, 0, 0.31415, 0.7071), pick(random, None, 0, 15)
+    limit, overlap, threshold = (
+        pick(random, 0, 1, 20, 2**62),
+        pick(random, 0, 0.31415, 0.7071),
+        pick(random, None, 0, 15),
+    )
     sizes = {"batch": (0, pick(random, 1, 2)), "classes": (0, pick(random, 1, 3)), "boxes": (0, pick(random, 9, 300))}
 
     def build(boxes, scores):

@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from fuzzing import blockwise_layers, layers, movement_layers, quantised_layers
+from fuzzing import blockwise_layers, layers, movement_layers, quantised_layers, selection_layers
 from fuzzing.estimates import Estimate
 from fuzzing.layers import pick
 from machines import MACHINES
@@ -21,7 +21,13 @@ from fusewright.machine.variants import VARIANTS, counting, overriding
 from fusewright.targets.cpu import compile_for
 
 SEEDS = range(*map(int, os.environ.get("FUSEWRIGHT_SEEDS", "0:40").split(":")))
-FAMILIES = layers.FAMILIES + movement_layers.FAMILIES + quantised_layers.FAMILIES + blockwise_layers.FAMILIES
+FAMILIES = (
+    layers.FAMILIES
+    + movement_layers.FAMILIES
+    + quantised_layers.FAMILIES
+    + blockwise_layers.FAMILIES
+    + selection_layers.FAMILIES
+)
 
 
 def run_case(seed, notes):

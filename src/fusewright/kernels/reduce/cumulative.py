@@ -20,13 +20,13 @@ from fusewright.codegen.language import (
 )
 from fusewright.ir import DType
 from fusewright.ir.dimensions import at_most, ceil_divide, minimum, product
-from fusewright.kernels.transpose import transposed
 from fusewright.kernels.context import KernelContext, kernel
 from fusewright.kernels.fusion.views import reshaped
 from fusewright.kernels.lines import each_line
 from fusewright.kernels.reduce.reductions import RUN
 from fusewright.kernels.scalar.table import SCALARS
 from fusewright.kernels.tasks import each, each_row, share, split, tasks_wanted
+from fusewright.kernels.transpose import transposed
 from fusewright.machine.costs import SCAN_COLUMNS, SCAN_LINES
 from fusewright.machine.variants import variant
 
