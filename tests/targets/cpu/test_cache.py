@@ -163,6 +163,8 @@ def test_large_weights_are_mapped_and_outlive_their_entry(tmp_path, entries, mon
 
 
 def command(*arguments):
+    if os.name == "nt":  # Typer may load it, and Wine 8 cannot.
+        pytest.importorskip("pydantic_core", exc_type=ImportError)
     try:
         return main(list(map(str, arguments)))
     except SystemExit as ending:

@@ -181,6 +181,14 @@ def test_a_zip_map_becomes_an_array_and_a_table_of_labels(tmp_path):
     assert r'MODEL_OUTPUT_CHANCES_LABELS[] = {"cat", "d\042g"};' in (tmp_path / "model.h").read_text()
 
 
+def test_string_labels_become_class_numbers(tmp_path):
+    best = ops.input("best", ["n"], np.int64)
+    label = ops.reshape(ops.gather(ops.constant(["no", "maybe", "yes"]), best), shape=(*best.shape, 1))
+    exported = Exported(fw.Graph([best], {"label": label}), tmp_path)
+    assert exported.run({"best": np.array([1, -1])})["label"].tolist() == [[1], [2]]
+    assert exported.model.labels == {"label": ["no", "maybe", "yes"]}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
