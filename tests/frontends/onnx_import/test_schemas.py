@@ -113,3 +113,13 @@ def test_attributes_that_contradict_the_inputs_are_refused():
         fw.load(single_node("ConvInteger", codes, codes, kernel_shape=[2, 2])[0])
     with pytest.raises(fw.Error, match="output_dtype is int8, but the zero point is uint8"):
         fw.load(single_node("QuantizeLinear", normal(3), np.float32(1), np.uint8(0), opset=21, output_dtype=3)[0])
+
+
+@pytest.mark.parametrize(("options", "alpha"), [({}, 1.0), ({"alpha": 2.0}, 2.0)])
+def test_a_converter_may_read_an_attribute_without_naming_its_type(options, alpha, monkeypatch):
+    def swish(node, x):
+        return x * fw.ops.sigmoid(x * node.attribute("alpha", 1.0))
+
+    monkeypatch.setitem(converters(), ("", "Elu"), converters()["", "Elu"]._replace(convert=swish))
+    x = normal(5)
+    assert_close(run(*single_node("Elu", x, **options), "interpreter")[0], x / (1 + np.exp(-alpha * x)))

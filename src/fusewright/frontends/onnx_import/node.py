@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
@@ -16,6 +16,9 @@ from fusewright.frontends.onnx_import.scope import Scope
 from fusewright.frontends.onnx_import.structure import domain_of
 from fusewright.frontends.onnx_import.tensors import dtype_of
 from fusewright.ir import Array, Dimension, DType, Value
+
+REQUIRED = object()
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ Converter: TypeAlias = Callable[..., Converted]
 class OnnxNode:
     """One node. `opset` is the version of its own domain that the model imports.
 
-    Attributes are reached through the methods that name their type, and one without a default is required. The node
+    `attribute` reads an attribute of any type, and the methods that are named after a type check it too. The node
     notes which were asked for, and the reader refuses it if another is set. So none can be overlooked.
     """
 
@@ -71,48 +74,53 @@ class OnnxNode:
             if option:
                 raise UnsupportedError(f"{name} is not supported")
 
-    def _attribute(self, name: str, *types: int) -> AttributeProto:
+    def attribute(self, name: str, default: object = REQUIRED) -> Any:
+        """A number, a string, an array, a `GraphProto`, or a tuple of these. Without a default it is required."""
         if name not in self.attributes:
-            raise GraphError(f"the attribute {name!r} is missing")
-        if (attribute := self.attributes[name]).type not in types:
-            expected, found = map(AttributeProto.AttributeType.Name, (types[0], attribute.type))
-            raise GraphError(f"the attribute {name!r} must be {expected}, not {found}")
+            if default is REQUIRED:
+                raise GraphError(f"the attribute {name!r} is missing")
+            return default
         self.unread.discard(name)
-        return attribute
+        value = onnx.helper.get_attribute_value(self.attributes[name])
+        return tuple(map(self._decoded, value)) if isinstance(value, list) else self._decoded(value)
+
+    def _decoded(self, item: object) -> object:
+        if isinstance(item, (onnx.TensorProto, onnx.SparseTensorProto)):
+            return self.scope.tensors.array(item)
+        return item.decode() if isinstance(item, bytes) else item
+
+    def _typed(self, name: str, default: Item | None, *types: int) -> Item:
+        if self.has(name) and (actual := self.attributes[name].type) not in types:
+            expected, found = map(AttributeProto.AttributeType.Name, (types[0], actual))
+            raise GraphError(f"the attribute {name!r} must be {expected}, not {found}")
+        return self.attribute(name, REQUIRED if default is None else default)
 
     def integer(self, name: str, default: int | None = None) -> int:
-        return self._attribute(name, AttributeProto.INT).i if default is None or self.has(name) else default
+        return self._typed(name, default, AttributeProto.INT)
 
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self.integer(name, default))
 
     def number(self, name: str, default: float | None = None) -> float:
-        if default is not None and not self.has(name):
-            return default
-        return onnx.helper.get_attribute_value(self._attribute(name, AttributeProto.FLOAT, AttributeProto.INT))
+        return self._typed(name, default, AttributeProto.FLOAT, AttributeProto.INT)
 
     def text(self, name: str, default: str | None = None) -> str:
-        return self._attribute(name, AttributeProto.STRING).s.decode() if default is None or self.has(name) else default
+        return self._typed(name, default, AttributeProto.STRING)
 
     def integers(self, name: str, default: Sequence[int] | None = None) -> tuple[int, ...]:
-        return tuple(self._attribute(name, AttributeProto.INTS).ints if default is None or self.has(name) else default)
+        return tuple(self._typed(name, default, AttributeProto.INTS))
 
     def numbers(self, name: str, default: Sequence[float] | None = None) -> tuple[float, ...]:
-        if default is not None and not self.has(name):
-            return tuple(default)
-        return tuple(self._attribute(name, AttributeProto.FLOATS).floats)
+        return tuple(self._typed(name, default, AttributeProto.FLOATS))
 
     def texts(self, name: str, default: Sequence[str] | None = None) -> tuple[str, ...]:
-        if default is not None and not self.has(name):
-            return tuple(default)
-        return tuple(item.decode() for item in self._attribute(name, AttributeProto.STRINGS).strings)
+        return tuple(self._typed(name, default, AttributeProto.STRINGS))
 
     def array(self, name: str) -> Array:
-        attribute = self._attribute(name, AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
-        return self.scope.tensors.array(onnx.helper.get_attribute_value(attribute))
+        return self._typed(name, None, AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
 
     def graph(self, name: str) -> onnx.GraphProto:
-        return self._attribute(name, AttributeProto.GRAPH).g
+        return self._typed(name, None, AttributeProto.GRAPH)
 
     def choice(self, name: str, *allowed: str) -> str:
         """A string attribute that must be one of `allowed`, of which the first is the default."""
