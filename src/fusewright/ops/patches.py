@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
@@ -30,7 +29,7 @@ def unfold(
     window: Shape,
     strides: tuple[int, ...],
     dilations: tuple[int, ...],
-    **edges: Any,
+    **edges: Shape,
 ) -> Value:
     """From [batch, channels, *space] to [batch, channels, count, taps, count, taps, ...]. `edges` are `low`, `high`."""
     low, high = (0, 0, *edges["low"]), (0, 0, *edges["high"])

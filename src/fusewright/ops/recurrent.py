@@ -159,18 +159,20 @@ def recurrent(
 
 
 @recurrent.normalises
-def _(*inputs: Any, cell: str, direction: str, activations: Any, **options: Any) -> dict[str, object]:
+def _(
+    *inputs: Value | None, cell: str, direction: str, activations: tuple[Activation | str, ...], **options: object
+) -> dict[str, object]:
     for kind, name, table in (("cell", cell, GATES), ("direction", direction, REVERSED)):
         if name not in table:
             raise GraphError(f"there is no {kind} {name!r}; choose from {', '.join(table)}")
     usual = USUAL_ACTIVATIONS[cell] * len(REVERSED[direction])
-    activations = tuple((item,) if isinstance(item, str) else item for item in activations) or usual
-    if len(activations) != len(usual):
-        raise GraphError(f"it needs {len(usual)} activations, not {len(activations)}")
-    for name, *_ in activations:
+    given = tuple((item,) if isinstance(item, str) else item for item in activations) or usual
+    if len(given) != len(usual):
+        raise GraphError(f"it needs {len(usual)} activations, not {len(given)}")
+    for name, *_ in given:
         if name not in ACTIVATIONS:
             raise GraphError(f"there is no activation {name!r}; choose from {', '.join(ACTIVATIONS)}")
-    return {"activations": () if activations == usual else activations}
+    return {"activations": () if given == usual else given}
 
 
 @recurrent.defined_as
@@ -203,7 +205,7 @@ def tapped_lstm(
     activations: tuple[Activation, ...] = (),
 ) -> list[Value]:
     """A forward LSTM that gives every hidden state, its memory `after` each of these numbers of steps, and its last."""
-    states: list[Any] = [first_hidden, first_memory]
+    states: list[Value | None] = [first_hidden, first_memory]
     pieces, memories = [], []
     for start, stop in zip((0, *after), (*after, x.shape[0]), strict=True):
         operands = slice_axis(x, 0, start, stop), input_weights, hidden_weights, bias, None, *states

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import reduce
 from typing import Any
 
@@ -68,8 +68,8 @@ def resize(
     outside = []
     for position, (axis, length, size, ratio) in enumerate(zip(axes, lengths, sizes, ratios, strict=True)):
         factor = size // length
-        whole = exact and isinstance(factor, int) and factor > 0 and size == factor * length
-        if whole and mode == "nearest" and _repeats(coordinates, nearest_mode):
+        is_multiple = exact and isinstance(factor, int) and factor > 0 and size == factor * length
+        if is_multiple and mode == "nearest" and _repeats(coordinates, nearest_mode):
             x = gather(x, iota(size=size) / factor, axis=axis)
             continue
         region = None if roi is None else (_entry(roi, position), _entry(roi, position + len(axes)))
@@ -91,7 +91,7 @@ def resize(
 
 @resize.normalises
 def _(x: Value, scales: Value | None, roi: Value | None, **attributes: Any) -> dict[str, object]:
-    choices: dict[str, Any] = {
+    choices: dict[str, Collection[str]] = {
         "mode": REACH,
         "nearest_mode": ROUNDINGS,
         "coordinate_transformation_mode": COORDINATES,
@@ -135,7 +135,9 @@ def _keep_aspect(lengths: list[Dimension], limits: Shape, smallest: bool) -> tup
     return tuple(sizes), reduce(minimum if smallest else maximum, (_real(new) / _real(old) for new, old in pairs))
 
 
-def _places(coordinates: str, length: Dimension, size: Dimension, ratio: tuple[Value, Value], region: Any) -> Value:
+def _places(
+    coordinates: str, length: Dimension, size: Dimension, ratio: tuple[Value, Value], region: tuple[Value, Value] | None
+) -> Value:
     """Where in the input each output element lies. Dividing by the `ratio` last keeps whole numbers exact."""
     steps, (new, old) = as_dtype(iota(size=size), np.float64), ratio
     gaps, several = _real(size_algebra.maximum(size - 1, 1)), _real(size) > 1
@@ -145,6 +147,7 @@ def _places(coordinates: str, length: Dimension, size: Dimension, ratio: tuple[V
         case "align_corners":
             return steps * (length - 1) / gaps
         case "tf_crop_and_resize":
+            assert region is not None
             start, end = region
             return start * (length - 1) + where(several, steps, 0.5) * (end - start) * (length - 1) / gaps
     centres = (steps + 0.5) * old / new

@@ -108,7 +108,7 @@ def conv(
 
 
 @conv.means
-def _(x: Array, weights: Array, bias: Array | None, *, groups: int, **placement: Any) -> Array:
+def _(x: Array, weights: Array, bias: Array | None, *, groups: int, **placement: Steps) -> Array:
     filters, depth, *window = weights.shape
     total, by_tap = np.zeros((), x.dtype), np.moveaxis(weights, (0, 1), (-2, -1))
     for tap, under in _taps(x, 0, window, **placement):
@@ -129,7 +129,7 @@ def _(node: Node, gradient: Value) -> list[Value]:
     ]
 
 
-def _to_input(gradient: Value, weights: Value, space: Shape, *, groups: int, **placement: Any) -> Value:
+def _to_input(gradient: Value, weights: Value, space: Shape, *, groups: int, **placement: Shape) -> Value:
     strides, dilations, low, high = (placement[name] for name in ("strides", "dilations", "low", "high"))
     filters, depth, *window = weights.shape
     reaches = [(taps - 1) * gap for taps, gap in zip(window, dilations, strict=True)]
@@ -137,14 +137,14 @@ def _to_input(gradient: Value, weights: Value, space: Shape, *, groups: int, **p
         # The same as the transpose, but plain convolutions have the fastest kernels.
         grouped = reshape(flip(weights, range(2, weights.rank)), shape=(groups, filters // groups, depth, *window))
         swapped = reshape(move_axis(grouped, 1, 2), shape=(groups * depth, filters // groups, *window))
-        low, high = ([reach - edge for reach, edge in zip(reaches, edges, strict=True)] for edges in (low, high))
+        low, high = (tuple(reach - edge for reach, edge in zip(reaches, edges, strict=True)) for edges in (low, high))
         return conv(gradient, swapped, dilations=dilations, low=low, high=high, groups=groups)
     spans = zip(gradient.shape[2:], strides, reaches, low, space, strict=True)
-    high = [(count - 1) * step + reach + 1 - before - size for count, step, reach, before, size in spans]
+    high = tuple((count - 1) * step + reach + 1 - before - size for count, step, reach, before, size in spans)
     return conv_transpose(gradient, weights, strides=strides, dilations=dilations, low=low, high=high, groups=groups)
 
 
-def _to_weights(x: Value, gradient: Value, shape: Shape, *, groups: int, **placement: Any) -> Value:
+def _to_weights(x: Value, gradient: Value, shape: Shape, *, groups: int, **placement: Shape) -> Value:
     """A convolution of `x` by `gradient`, in which the batch and the channels swap roles."""
     (batch, _, *space), (_, depth, *window) = x.shape, shape
     if product(window) == 1 or depth == 1 < groups:

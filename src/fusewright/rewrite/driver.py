@@ -62,7 +62,7 @@ class Driver:
             self._sweep(workspace, [rule for rule in stage if rule.query is not whole_graph])
             for rule in stage:
                 if rule.query is whole_graph and len(self.fired) < self.limit:
-                    self._apply_to_whole(rule, workspace)
+                    self._apply_to_graph(rule, workspace)
         return workspace.finish()
 
     def _sweep(self, workspace: Workspace, rules: list[Rule]) -> None:
@@ -82,7 +82,7 @@ class Driver:
                 except Exception as problem:
                     raise _blamed(rule, node.label, problem) from problem
 
-    def _apply_to_whole(self, rule: Rule, workspace: Workspace) -> None:
+    def _apply_to_graph(self, rule: Rule, workspace: Workspace) -> None:
         match = Match(workspace, {"graph": workspace.finish()}, (), ())
         try:
             changes = workspace.still_needed(rule.propose(match))

@@ -19,13 +19,13 @@ import numpy as np
 
 from fusewright.errors import Error
 from fusewright.evaluate import interpret
+from fusewright.files import PathLike
 from fusewright.frontends import READERS
 from fusewright.ir import Array, Graph, TensorType, is_integer
 from fusewright.ir.state import state_pairs
 from fusewright.tools import engines as worker
 from fusewright.tools import stages, units
 from fusewright.tools.agreement import TOLERANCE, magnified_rounding, relative_error, tolerated, within_precision
-from fusewright.tools.files import PathLike
 from fusewright.tools.inputs import Feed, InputsUsed, inputs_for, random_first_step
 from fusewright.tools.stateful import steps_for
 

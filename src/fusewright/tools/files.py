@@ -1,42 +1,20 @@
-"""Reading and writing the files that the tools deal in."""
+"""The files that the tools deal in: arrays, and a model's external data."""
 
 from __future__ import annotations
 
 import os
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
 
-from fusewright.errors import Error, InputError
+from fusewright.errors import InputError
+from fusewright.files import PathLike, replacing
 from fusewright.frontends import READERS
 from fusewright.ir import Array
-
-PathLike = str | os.PathLike[str]
-
-
-@contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """A place to write a file. It takes the place of `path` only if the writing succeeds."""
-    path = Path(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            yield draft
-            draft.replace(path)
-    except OSError as problem:
-        raise Error(f"cannot write {path}: {problem.strerror}") from None
-
-
-def write_text(path: PathLike, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
 
 
 def external_data(model: Path) -> Iterator[Path]:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Unpack
 
 from fusewright.errors import Error
 from fusewright.evaluate import prepare_inputs
+from fusewright.files import PathLike, write_text
 from fusewright.ir import Symbol, is_integer
 from fusewright.tools import stages
 from fusewright.tools.costs import bytes_of, evaluated
-from fusewright.tools.files import PathLike, write_text
 from fusewright.tools.inputs import Feed, InputsUsed, inputs_for
 from fusewright.tools.labels import labelled
 from fusewright.tools.size_names import type_in_numbers

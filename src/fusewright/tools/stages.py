@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypedDict
 
 from fusewright import api, ops
+from fusewright.files import PathLike
 from fusewright.frontends import read
 from fusewright.frontends.state_option import StateOption, apply_state_option
 from fusewright.ir import Graph, Node, TensorType, Value, rebuild
 from fusewright.rewrite import Explanation, Rule
 from fusewright.targets.hybrid import needs_host
-from fusewright.tools.files import PathLike
 
 if TYPE_CHECKING:
     from fusewright.lower import Program, Step

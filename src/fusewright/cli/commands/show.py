@@ -9,8 +9,8 @@ from fusewright.cli.feeds import given_feed
 from fusewright.cli.outputs import writes_file
 from fusewright.cli.terminal import print_json, print_table, say
 from fusewright.errors import Error
+from fusewright.files import write_text
 from fusewright.tools import tables, units
-from fusewright.tools.files import write_text
 from fusewright.tools.summary import Summary
 
 

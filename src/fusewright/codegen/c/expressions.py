@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 import numpy as np
 
@@ -32,6 +33,15 @@ def literal(value: float, dtype: DType) -> str:
     if value in (-(2**31), -(2**63)):
         return f"({value + 1} - 1)"
     return f"({value})" if value < 0 else f"{int(value)}{'u' * (dtype.kind == 'u' and dtype.itemsize >= 4)}"
+
+
+def string_literal(text: str) -> str:
+    """Its UTF-8, with nothing that could end a string or a comment, join lines or form a trigraph.
+
+    Octal escapes have a fixed length, so they cannot swallow the next digit.
+    """
+    data = text.encode(errors="backslashreplace")
+    return '"' + re.sub(rb"[^\w .,:;+=<>()\[\]/-]", lambda found: b"\\%03o" % found[0][0], data).decode() + '"'
 
 
 class ExpressionPrinter:

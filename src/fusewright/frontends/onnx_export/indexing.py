@@ -41,10 +41,10 @@ def _(writer: Writer, node: Node) -> Spelled:
 def _top_k(writer: Writer, order: Value) -> tuple[Node, Sequence[Wire]] | None:
     """If `order` is all or the start of an `argsort`: that node, and TopK's values and indices."""
     sort, shape = order.node, order.shape
-    if sort is not None and sort.op is ops.slice and (whole := sort.inputs[0].node) and whole.op is ops.argsort:
-        axis = whole.attributes["axis"]
+    if sort is not None and sort.op is ops.slice and (sorting := sort.inputs[0].node) and sorting.op is ops.argsort:
+        axis = sorting.attributes["axis"]
         if sliced_axes(sort) == [axis] and (sort.attributes["starts"][axis], sort.attributes["steps"][axis]) == (0, 1):
-            sort = whole
+            sort = sorting
     if sort is None or sort.op is not ops.argsort:
         return None
     axis, largest = sort.attributes["axis"], None if sort.attributes["descending"] else 0

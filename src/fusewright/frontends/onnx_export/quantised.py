@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fusewright import ops
@@ -22,7 +20,7 @@ def _shaped(value: Value, aligned: Shape, shape: Shape) -> Value:
     return ops.reshape(ops.broadcast_to(value, shape=aligned), shape=shape)
 
 
-def _granularity(x: Value, scale: Value, zero_point: Value | None) -> tuple[list[Value], dict[str, Any]]:
+def _granularity(x: Value, scale: Value, zero_point: Value | None) -> tuple[list[Value], dict[str, int]]:
     """The scale and any zero point as ONNX wants them, with the attributes that say what they cover."""
     given = [scale] if zero_point is None else [scale, zero_point]
     shapes = [(1,) * (x.rank - value.rank) + value.shape for value in given]
@@ -105,7 +103,7 @@ def _(writer: Writer, node: Node) -> Spelled:
 
 
 @spells(ops.block_matmul)
-def _(writer: Writer, node: Node) -> Any:
+def _(writer: Writer, node: Node) -> Spelled:
     """The rounding of the activations goes in the model's metadata."""
     x, *weights = node.inputs
     return x @ ops.dequantize_blocks(*weights, axis=0, block_size=node.attributes["block_size"])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusewright.codegen.c.expressions import literal, type_name
+from fusewright.codegen.c.expressions import literal, string_literal, type_name
 from fusewright.ir import DType
 from fusewright.kernels.scalar.casts import storage
 
@@ -38,7 +38,7 @@ class Port:
         return self.size * self.dtype.itemsize
 
     def macros(self) -> dict[str, object]:
-        macros = {"NAME": _as_string(self.name), "TYPE": type_name(storage(self.dtype)), "OFFSET": self.offset}
+        macros = {"NAME": string_literal(self.name), "TYPE": type_name(storage(self.dtype)), "OFFSET": self.offset}
         macros |= {"BYTES": self.bytes, "SIZE": self.size, "RANK": len(self.shape)}
         if self.shape:
             macros["SHAPE"] = "{" + ", ".join(map(str, self.shape)) + "}"
@@ -85,9 +85,3 @@ def _port_macros(prefix: str, ports: Sequence[Port]) -> Iterator[str]:
         yield ""
         yield from (f"#define {prefix}_{number}_{key} {text}" for key, text in macros.items())
         yield from (f"#define {prefix}_{word}_{key} {text}" for key, text in aliases.items())
-
-
-def _as_string(name: str) -> str:
-    """A C string of its UTF-8, with nothing that could end the string, join lines or form a trigraph."""
-    raw = name.encode(errors="replace").decode("latin-1")
-    return '"' + re.sub(r"[^\w .:;,/+-]", lambda found: f"\\{ord(found[0]):03o}", raw, flags=re.ASCII) + '"'

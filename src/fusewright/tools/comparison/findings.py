@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fusewright.api import save
+from fusewright.files import PathLike
 from fusewright.ir import Array, Graph
-from fusewright.tools.files import PathLike, write_arrays
+from fusewright.tools.files import write_arrays
 from fusewright.tools.inputs import InputsUsed
 
 REPRODUCER_FILES = ("model.onnx", "inputs.npz", "expected.npz")

@@ -95,7 +95,7 @@ def _fold(boxes: list[Box]) -> list[Box]:
     for source, last in last_read.items():
         changes[places[source] + 1] += 1
         changes[last + 1] -= 1
-    crossing_arrows = np.cumsum(changes)
+    arrows_across = np.cumsum(changes)
 
     def join(blocks: list[list[Box]]) -> Box:
         bodies = [(f"block {number} of {len(blocks)}", _fold(block)) for number, block in enumerate(blocks, 1)]
@@ -104,7 +104,7 @@ def _fold(boxes: list[Box]) -> list[Box]:
         return _group(f"{len(blocks)} × block", f"of {count_boxes(blocks[0])} nodes", bodies)
 
     keys = [(box.family == "terminal" or box.title, box.caption, len(box.sources)) for box in boxes]
-    result = _folded(boxes, keys, join, crossing_arrows.__getitem__)
+    result = _folded(boxes, keys, join, arrows_across.__getitem__)
     if len(result) <= MOST_BOXES:
         return result
     parts = [result[start : start + MOST_BOXES // 2] for start in range(0, len(result), MOST_BOXES // 2)]

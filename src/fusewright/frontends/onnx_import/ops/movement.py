@@ -56,11 +56,11 @@ def _filled_at_run_time(x: Value, entries: list[Entry]) -> list[Entry]:
     ]
 
 
-def _quotient(whole: Sequence[Dimension], parts: Sequence[Dimension]) -> Dimension:
+def _quotient(total: Sequence[Dimension], parts: Sequence[Dimension]) -> Dimension:
     """Equal sizes cancel first, since a product of polynomials is hard to factor again."""
     if 0 in parts:
         raise GraphError("a size of -1 has no meaning beside a size of 0")
-    numerator, divisor = Counter(whole), Counter(parts)
+    numerator, divisor = Counter(total), Counter(parts)
     return product((numerator - divisor).elements()) // product((divisor - numerator).elements())
 
 

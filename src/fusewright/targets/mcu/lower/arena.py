@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fusewright.codegen.c.functions import SCRATCH_ALIGNMENT
 from fusewright.ir import Array, Value
 from fusewright.targets.mcu.lower.schedule import Schedule, Scheduler
 from fusewright.targets.mcu.lower.tasks import Task, Use, bytes_of
 
 ALIGNMENT = 4
-SCRATCH_ALIGNMENT = 8
 
 
 @dataclass(eq=False)
