@@ -49,6 +49,13 @@ def test_selections_and_whole_numbers_are_exact(tiling):
         assert all(np.array_equal(result, want) for result in results)
 
 
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(20, 5, 1), (1, 1, 1), (1, 40, 3), (9, 1, 3)])
+def test_sides_of_one_element(tiling, rows, depth, columns):
+    a, b = normal(rows, depth), normal(depth, columns, seed=1)
+    for result in products(a, b):
+        assert_close(result, a @ b)
+
+
 def test_nan_and_infinity_reach_only_their_rows_and_columns(tiling):
     a, b = normal(20, 90), normal(90, 33, seed=1)
     a[1, 2], a[2, 70], a[3, 5:7], a[4, 8], a[5, 9] = np.inf, np.nan, (np.inf, -np.inf), 0, 1

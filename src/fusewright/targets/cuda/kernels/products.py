@@ -132,13 +132,13 @@ def pack(weights: Array, tiling: Tiling) -> Array:
     return np.stack(parts_of_weights(blocks.reshape(*batch, tiles, steps, -1), tiling.method), -2)
 
 
-def _packed(tiling: Tiling, weights: Source, at: Shape) -> Right:
-    axes = (COLUMNS, ROWS) if tiling.method == "matrix_vector" else (ROWS, COLUMNS)
+def _packed(tiling: Tiling, weights: Source, at: Shape, columns: Dimension) -> Right:
+    down, along = (COLUMNS, ROWS) if tiling.method == "matrix_vector" else (ROWS, COLUMNS)
+    # All lanes of a single column have the same index and write the same element, so none may read the filling.
+    width = 1 if columns == 1 else tiling.columns
 
     def read(number: Dimension, places: Lanes) -> list[Expression]:
-        place, column = (
-            lanes(0, size, size, axis).at for size, axis in zip((tiling.step, tiling.columns), axes, strict=True)
-        )
+        place, column = lanes(0, tiling.step, tiling.step, down).at, lanes(0, width, width, along).at
         offset = place * tiling.columns + column if tiling.method == "multiply_add" else column * tiling.step + place
         parts = (weights.locate((*at, number, part, offset)) for part in range(likely(weights.shape[-2])))
         return [part.view(HALVES.get(tiling.method, part.dtype))[0] for part in parts]
@@ -165,7 +165,7 @@ def write_products(
     split, number, row, column = grid.spread(tiling.splits, count, *tiles)
     tile, at = Tile.at(tiling, row, column, (rows, columns), split), matrix(number)
     if context.node.attributes["packed"]:
-        right = _packed(tiling, b, (*at, column))
+        right = _packed(tiling, b, (*at, column), columns)
     else:
         right = unpacked(tiling, lambda place: b[(*at, place, tile.columns.at)])
     (total,) = multiply(tile, context.inputs[0].dtype, depth, lambda row, places: left(number, row, places), right)
