@@ -2,6 +2,7 @@
 
 from fusewright.kernels import recurrent, scatter
 from fusewright.kernels.attention import flash
+from fusewright.kernels.classical import lookup, support_vectors, trees
 from fusewright.kernels.context import KERNELS
 from fusewright.kernels.conv import depthwise, direct, im2col, planar
 from fusewright.kernels.conv.winograd import kernel
@@ -17,6 +18,7 @@ __all__ = [
     "flash",
     "im2col",
     "kernel",
+    "lookup",
     "planar",
     "recurrent",
     "reductions",
@@ -25,4 +27,6 @@ __all__ = [
     "scatter",
     "sorting",
     "softmax_and_norms",
+    "support_vectors",
+    "trees",
 ]

@@ -81,7 +81,7 @@ def run_on_host(
     node: OnnxNode, *inputs: Value | None, types: Sequence[Type] | None = None, run: HostFunction | None = None
 ) -> tuple[Value, ...]:
     """The node as an opaque one. By default ONNX's inference gives the `types`, and its reference does the `run`."""
-    source = _source(node)
+    source = source_of(node)
     if run is None:
         node.ignore(*node.attributes)  # The reference gets them all.
         functions = tuple(node.scope.functions.values()) if any(bodies(node.proto)) else ()
@@ -93,7 +93,7 @@ def run_on_host(
 def keep_opaque(node: OnnxNode, *inputs: Value | None) -> tuple[Value, ...]:
     """An op that we do not know, which can be shown and saved but not run."""
     node.ignore(*node.attributes)
-    return _opaque(node, _source(node), _result_types(node, {}, _stated_size), None)
+    return _opaque(node, source_of(node), _result_types(node, {}, _stated_size), None)
 
 
 def host_node(
@@ -106,7 +106,7 @@ def host_node(
     return ops.opaque(*inputs, kind=op_type, types=[type], run=run, source=source)[0]
 
 
-def _source(node: OnnxNode) -> Source:
+def source_of(node: OnnxNode) -> Source:
     """A copy of the node that needs nothing else from its file."""
     proto = onnx.NodeProto()
     proto.CopyFrom(node.proto)

@@ -1,4 +1,4 @@
-"""The ops of ai.onnx.ml that ONNX's reference lacks. They run on the host, where a map is a dict."""
+"""The ops that read or give maps. They run on the host, where a map is a dict."""
 
 from __future__ import annotations
 
@@ -27,26 +27,21 @@ class ZipMap:
     def __call__(self, scores: Array) -> list[list[dict[Label, float]]]:
         if scores.ndim > 2 or scores.shape[-1:] != (len(self.labels),):
             raise InputError(f"scores of the shape {list(scores.shape)} do not suit {len(self.labels)} labels")
-        return [[dict(zip(self.labels, row, strict=True)) for row in np.atleast_2d(scores).tolist()]]
+        # For all but a few rows, filling the dicts a column at a time is much faster than building each from pairs.
+        columns = scores.reshape(-1, len(self.labels)).T.tolist()
+        if len(columns[0]) < len(columns):
+            return [[dict(zip(self.labels, row, strict=True)) for row in zip(*columns, strict=True)]]
+        rows: list[dict[Label, float]] = [{} for _ in columns[0]]
+        for label, column in zip(self.labels, columns, strict=True):
+            for row, score in zip(rows, column, strict=True):
+                row[label] = score
+        return [rows]
 
 
 @converts("ZipMap", domain=DOMAIN, runs="host")
 def zip_map(node: OnnxNode, scores: Value) -> Converted:
     numbers, names = node.integers("classlabels_int64s", ()), node.texts("classlabels_strings", ())
     return run_on_host(node, run=ZipMap(names or numbers))
-
-
-@converts("CategoryMapper", domain=DOMAIN, runs="host")
-def category_mapper(node: OnnxNode, x: Value) -> Converted:
-    numbers, names = node.integers("cats_int64s"), node.texts("cats_strings")
-    to_number = partial(_looked_up, dict(zip(names, numbers, strict=True)), node.integer("default_int64", -1))
-    to_name = partial(_looked_up, dict(zip(numbers, names, strict=True)), node.text("default_string", "_Unused"))
-    dtype, run = (np.dtype(np.int64), to_number) if x.dtype == STRING else (STRING, to_name)
-    return run_on_host(node, types=[TensorType(dtype, x.shape)], run=run)
-
-
-def _looked_up(table: Mapping[Label, Label], default: Label, x: Array) -> list[Array]:
-    return [np.array([table.get(key, default) for key in x.ravel().tolist()], object).reshape(x.shape)]
 
 
 @converts("CastMap", domain=DOMAIN, runs="host")
