@@ -297,7 +297,7 @@ def group_norm(random):
         estimate,
     )
     sizes = {"batch": (0, 1), "height": (1, int(random.integers(1, 200))), "width": (1, int(random.integers(1, 200)))}
-    layer = chain(pointwise(random, 4, groups * width, 2), norm)
+    layer = chain(pointwise(random, 4, 8, 2), pointwise(random, 8, groups * width, 2), norm)
     return Case(
         layer, [("batch", 4, "height", "width")], sizes, lambda *given: samples.activations(*given, finite=True)
     )
