@@ -309,16 +309,23 @@ def attention(random):
     queries = pick(random, 1, 1, 3, 17, 64, 130)
     keys = pick(random, queries, queries + 50, 300, 40_000 // queries)
 
+    # A mask hides the keys past a diagonal, and may also change the other scores.
+    reach, noise = pick(random, 0, 100, 10**6), pick(random, 0, 0, 1)
+
     def build(query, key, value, mask=None):
+        if mask:
+            ahead = ops.iota(size=key.shape[2]) - ops.unsqueeze(ops.iota(size=query.shape[2]), 1)
+            mask = ops.where(ahead > reach, np.float32(-np.inf), mask * noise)
         causal = key.shape[2] - query.shape[2] if is_causal else None
         return ops.attention(query, key, value, mask, scale=depth**-0.5, causal=causal, zero_masked_rows=True)
 
     def estimate(query, key, value, mask=None):
         key, value = (x.moved(lambda array: array.repeat(heads // shared, 1)) for x in (key, value))
         scores = estimates.matmul(query.mapped(lambda x: x * depth**-0.5), key.moved(lambda a: a.swapaxes(2, 3)))
-        scores = scores.plus(mask) if mask else scores
+        scores = scores.plus(mask.exact * noise) if mask else scores
         count, length = scores.exact.shape[2:]
         seen = np.tri(count, length, length - count if is_causal else length, bool)
+        seen &= np.tri(count, length, reach if mask else length, bool)
         weights = estimates.softmax(Estimate.of(np.where(seen, scores.exact, -np.inf), scores.slack))
         return estimates.matmul(weights.moved(np.nan_to_num), value)
 
@@ -390,6 +397,7 @@ FAMILIES = [
     product,
     reduction,
     group_norm,
+    attention,
     attention,
     recurrent,
 ]

@@ -62,6 +62,8 @@ PLANAR_ROWS, PLANAR_UNROLLED_ROWS = 4, 16
 """The rows of an NCHW result that share their loads, and the tallest window that is unrolled for that."""
 LONGEST_UNROLLED_WINDOW, KEY_BLOCK = 7, 96
 """The taps of a depthwise window that are unrolled, and the keys that attention takes at a time."""
+CACHED_KEYS, KEYS_OF_A_TASK = 32, 640
+"""In decoding: the keys that stay in the first cache while every query reads them, and the most keys of a task."""
 
 # When a variant pays. All are tuned.
 WINOGRAD_SHARE = 0.9

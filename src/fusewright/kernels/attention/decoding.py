@@ -41,12 +41,11 @@ from fusewright.kernels.reduce.reductions import column_groups
 from fusewright.kernels.scalar.mathematics import exp_of_normal
 from fusewright.kernels.tasks import each, each_row, share, split
 from fusewright.machine import costs
+from fusewright.machine.costs import CACHED_KEYS, KEYS_OF_A_TASK
 from fusewright.machine.variants import variant
 
 FEW_QUERIES = variant("few_queries", "Attention for too few queries to fill a vector: keys and values stream by once.")
 
-BLOCK, PART = 32, 640
-"""The keys that stay in the first cache while every query reads them, and the most keys of a task."""
 MOST_UNROLLED_VECTORS = 16
 
 
@@ -70,7 +69,7 @@ class Decoder(Operands):
         self.group = self.heads // self.shared_heads
         self.together = next(n for n in (4, 3, 2, 1) if n == 1 or self.group % n == 0)
         """The heads that take each key and value while it is in registers."""
-        self.parts = split(self.keys, BLOCK, 2, PART, multiple=2)
+        self.parts = split(self.keys, CACHED_KEYS, 2, KEYS_OF_A_TASK, multiple=2)
         self.slot = (ceil_divide(self.width, self.lanes) + 1) * max(self.lanes, 2)
         self.partials = scratch(np.float32, self.batch * self.heads * self.queries * self.parts.parts * self.slot)
         self.scaled = context.thread_scratch(np.float32, self.queries * self.group * self.depth)
@@ -93,13 +92,16 @@ class Decoder(Operands):
                     self.sums(partial)[column] = 0.0
                 for column in vectors(self.depth, self.lanes):
                     scaled[column] = self.query[image, head, asked, column] * self.scale
-        products, weights = local(np.float32, together * BLOCK * self.lanes), local(np.float32, together * (BLOCK + 1))
-        for block in loop(ceil_divide(count, BLOCK)):
-            start = let(first + block * BLOCK, self.keys)
+        products, weights = (
+            local(np.float32, together * CACHED_KEYS * self.lanes),
+            local(np.float32, together * (CACHED_KEYS + 1)),
+        )
+        for block in loop(ceil_divide(count, CACHED_KEYS)):
+            start = let(first + block * CACHED_KEYS, self.keys)
             for asked in loop(self.queries):
-                size = let(minimum(minimum(first + count, self.seen_by(asked + 1)) - start, BLOCK))
+                size = let(minimum(minimum(first + count, self.seen_by(asked + 1)) - start, CACHED_KEYS))
                 with when(below(0, size)):
-                    size = let(size, BLOCK + 1)
+                    size = let(size, CACHED_KEYS + 1)
                     for team in loop(self.group // together):
                         base = shared * self.group + team * together
                         self._multiply_keys(
@@ -107,8 +109,8 @@ class Decoder(Operands):
                         )
                         for member in loop(together):
                             at = image, let(base + member, self.heads), start, asked
-                            own = products + member * BLOCK * self.lanes, weights + member * BLOCK
-                            weights[together * BLOCK + member] = self._weigh(*own, at, size, part)
+                            own = products + member * CACHED_KEYS * self.lanes, weights + member * CACHED_KEYS
+                            weights[together * CACHED_KEYS + member] = self._weigh(*own, at, size, part)
                         partials = [self.partial(image, base + member, asked, part) for member in range(together)]
                         self._add_values(weights, (image, shared, start, size), partials)
 
@@ -130,7 +132,7 @@ class Decoder(Operands):
                     query = held[member, column] if columns else scaled[member * depth + column]
                     total.value = multiply_add(self._first_lanes(query, column), element, total.value)
             for member, total in zip(members, totals, strict=True):
-                products.store((member * BLOCK + row) * lanes, total.value)
+                products.store((member * CACHED_KEYS + row) * lanes, total.value)
 
     def _in_use(self, row: Row, column: Dimension) -> Expression:
         return self._first_lanes(row.read(column), column)
@@ -147,9 +149,9 @@ class Decoder(Operands):
         (image, head, start, asked), lanes = at, self.lanes
         partial, count = self.partial(image, head, asked, part), ceil_divide(size, lanes)
         for row in loop(count * lanes - size):
-            products.store(let(size + row, BLOCK) * lanes, 0.0, lanes)
+            products.store(let(size + row, CACHED_KEYS) * lanes, 0.0, lanes)
         highest, total = Variable(-np.inf, np.float32, lanes), Variable(0.0, np.float32, lanes)
-        for number in loop(count, BLOCK // lanes):
+        for number in loop(count, CACHED_KEYS // lanes):
             score = _sums_of_each([products.load((number * lanes + row) * lanes, lanes) for row in range(lanes)])
             used = let(minimum(lanes, size - number * lanes), lanes + 1)
             keys = ramp(let(start + number * lanes, self.keys), lanes, used, self.keys, aligned=False)
@@ -160,7 +162,7 @@ class Decoder(Operands):
             highest.value = at_least(highest.value, score)
         before = partial[0]
         partial[0] = greatest = at_least(before, across_lanes(at_least, highest.value))
-        for number in loop(count, BLOCK // lanes):
+        for number in loop(count, CACHED_KEYS // lanes):
             weight = exp_of_normal(weights.load(number * lanes, lanes) - finite(greatest))
             weights.store(number * lanes, self.guarded(weight))
             total.value += weight
@@ -174,14 +176,14 @@ class Decoder(Operands):
         for columns in column_groups(0, self.width, self.width, lanes, ways):
             totals = [[Variable(0.0, np.float32, lanes if ramp_in(c) else 1) for c in columns] for _ in partials]
             for row, key, value in self.rows(*block):
-                key.prefetch(BLOCK)
+                key.prefetch(CACHED_KEYS)
                 elements = [value.read(column) for column in columns]
                 for member, own in enumerate(totals):
-                    weight = weights[member * BLOCK + row]
+                    weight = weights[member * CACHED_KEYS + row]
                     for element, total in zip(elements, own, strict=True):
                         total.value = multiply_add(weight, element, total.value)
             for member, (partial, own) in enumerate(zip(partials, totals, strict=True)):
-                sums, factor = self.sums(partial), weights[self.together * BLOCK + member]
+                sums, factor = self.sums(partial), weights[self.together * CACHED_KEYS + member]
                 for column, total in zip(columns, own, strict=True):
                     sums[column] = multiply_add(sums[column], factor, total.value)
 

@@ -57,7 +57,7 @@ class Windows:
             narrow if narrow > context.machine.lanes > 1 and context.shape[-1] % narrow == 0 else context.machine.lanes
         )
         self.input_band = InputBand(context, self.placement, most, padded=False)
-        pixels, widest = size_hint(context.shape[-2], 240), context.machine.registers // 2
+        pixels, widest = size_hint(context.shape[-2]), context.machine.registers // 2
         self.block = min(range(1, widest + 1), key=lambda block: -(-pixels // block) * max(block + 2, 6))
         self.grid = (*context.shape[1:-2], ceil_divide(context.shape[-2], self.block))
 
