@@ -5,16 +5,16 @@ A lowering here may return None, which leaves the node to the general ones.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 from fusewright import ops
-from fusewright.ir import Graph, Node, Op, rebuild
+from fusewright.ir import Graph, Node, Op, Value, rebuild
+from fusewright.lower.passes import Lowering
 from fusewright.lower.quantised import blockwise, elements, products, windows
 from fusewright.lower.quantised.ranges import find_ranges
 from fusewright.machine import Machine
 
-LOWERINGS: dict[Op, Callable[..., Any]] = {
+LOWERINGS: dict[Op, Lowering] = {
     ops.dynamic_quantize: products.lower_dynamic_quantize,
     ops.integer_matmul: products.lower_integer_matmul,
     ops.packed_matmul: products.lower_packed_matmul,
@@ -29,7 +29,7 @@ def lower_quantised(graph: Graph, machine: Machine) -> Graph:
         return graph
     ranges = find_ranges(graph) if any(node.attributes.get("rounding") == "exact" for node in graph.nodes) else {}
 
-    def lower(node: Node, inputs: list[Any]) -> Any:
+    def lower(node: Node, inputs: list[Value]) -> Sequence[Value] | Value | None:
         if node.op is ops.cast:
             return elements.lower_requantize(machine, ranges, node, *inputs)
         if node.op is ops.max_pool:
