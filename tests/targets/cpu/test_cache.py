@@ -123,6 +123,13 @@ def test_a_graph_is_keyed_by_all_that_it_holds(entries, monkeypatch):
     assert len(entries()) == len(changes)
 
 
+def test_unnamed_sizes_give_the_same_key_each_time(entries):
+    for _ in range(2):
+        x, y = ops.input("x", [None, 40]), ops.input("y", [None, 40])
+        assert_close(fw.compile(fw.Graph([x, y], x + y))(X, X[:1]), X + X[:1])
+    assert len(entries()) == 1
+
+
 def test_a_compile_with_rules_is_keyed_by_the_graph_that_they_produce(entries, monkeypatch):
     x, factors = ops.input("x", ["batch", 40]), [2.0]
     rule = fw.rule(lambda x: ops.tanh(x))(lambda x: x * factors[0])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import sys
 from collections.abc import Callable, Mapping
 from enum import Enum
 
 import numpy as np
 
-from fusewright.ir import Array, Graph, Op, Polynomial, Symbol, Value
+from fusewright.ir import Array, Graph, Op, Polynomial, Requirement, Symbol, Value
 from fusewright.ir.dimensions import Atom, Call
 
 
@@ -61,6 +62,9 @@ class GraphDescriber:
             case np.ndarray() | np.generic():
                 content = self.describe(item.tolist()) if item.dtype.hasobject else self._digest(np.asarray(item))
                 return "array", self.describe(item.dtype), item.shape, content
+            case Requirement():
+                # The subject shows unnamed sizes with serial numbers, which depend on what the process did before.
+                return self.describe((item.left, item.relation, item.right, re.sub(r"#\d+", "#", item.subject)))
             case Graph():
                 return self._graph(item)
         if (
