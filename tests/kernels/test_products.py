@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
-from machines import check, integers
+from machines import check, integers, kinds
 from support import normal
 
+import fusewright as fw
 from fusewright import ops
 
 
@@ -85,3 +86,10 @@ def test_recurrent_layer(cell, gates, direction, width, machine):
         return ops.recurrent(x, *weights, cell=cell, direction=direction, reset_after=cell == "gru")
 
     check(layer, (5, 7, 10), machine=machine, symbolic=[0, 1] * (width == 21))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_weights_are_packed_at_compile_time_when_the_depth_is_open(dtype):
+    x, weights = ops.input("x", ["rows", "depth"]), normal(384, 384).astype(dtype).astype(np.float32)
+    assert kinds(fw.Graph([x], x @ weights)) == ["gemm"]
+    check(lambda x: x @ weights, (5, 384), symbolic=[0, 1])

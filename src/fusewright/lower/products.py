@@ -90,7 +90,8 @@ def _product(machine: Machine, a: Value, b: Value, node: Node, weights: Value | 
     shape = node.output.shape
     batch = shape[: len(shape) - (a.rank > 1) - (b.rank > 1)]
     a, b = a if a.rank > 1 else ops.unsqueeze(a, 0), b if b.rank > 1 else ops.unsqueeze(b, 1)
-    b = ops.assume_shape(b, shape=(*b.shape[:-2], a.shape[-1], b.shape[-1])) if a.shape[-1] != b.shape[-2] else b
+    if a.shape[-1] != b.shape[-2] and not isinstance(b.shape[-2], int):  # A symbol would keep weights from folding.
+        b = ops.assume_shape(b, shape=(*b.shape[:-2], a.shape[-1], b.shape[-1]))
     a = ops.assume_shape(a, shape=(*a.shape[:-1], b.shape[-2])) if a.shape[-1] != b.shape[-2] else a
     single = product(b.shape[:-2]) == 1
     rows, columns = product(a.shape[:-1]) if single else a.shape[-2], b.shape[-1]
