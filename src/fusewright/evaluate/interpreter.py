@@ -49,10 +49,10 @@ def run_graph(
     sizes = dict(sizes or {})
     bind_arguments(graph, arguments, sizes)
     check_requirements(graph, graph.requirements, sizes)
-    arrays: dict[Any, Any] = {None: None}
+    arrays: dict[Value | None, Any] = {None: None}
     unread = Counter({value: len(users) for value, users in graph.users.items()})
 
-    def record(values: Sequence[Value], results: Sequence[Any]) -> None:
+    def record(values: Sequence[Value], results: Sequence[object]) -> None:
         for value, array in zip(values, results, strict=True):
             arrays[value] = array
             bind_decided(graph, value, array, sizes)
@@ -70,7 +70,7 @@ def run_graph(
     return [arrays[value] for value in graph.outputs.values()]
 
 
-def run_node(node: Node, arguments: Sequence[Any], sizes: Sizes | None = None) -> list[Any]:
+def run_node(node: Node, arguments: Sequence[object], sizes: Sizes | None = None) -> list[Any]:
     """The node's outputs for these input arrays, by its op's meaning or else by its definition."""
     sizes = sizes or {}
     arguments = [np.asarray(array) if isinstance(array, Deferred) else array for array in arguments]
@@ -124,7 +124,7 @@ def _check_shapes(node: Node, types: Sequence[Type], results: Sequence[Array]) -
             raise InputError(f"{node.label} gave the shape {list(array.shape)}, where {type} was expected")
 
 
-def _run_body(body: Graph, sizes: Sizes, *arguments: object) -> list[Any]:
+def _run_body(body: Graph, sizes: Sizes, *arguments: object) -> Sequence[object]:
     return run_graph(body, arguments, sizes)
 
 

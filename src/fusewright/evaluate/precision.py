@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fusewright import ops
@@ -24,7 +22,7 @@ def widen_half_floats(graph: Graph) -> Graph:
     if not any(map(_is_half, values)) and not any(map(subgraphs, graph.nodes)):
         return graph
 
-    def transform(node: Node, inputs: list[Any]) -> list[Value]:
+    def transform(node: Node, inputs: list[Value]) -> list[Value]:
         if node.op is ops.bitcast or "types" in node.attributes:
             pairs = zip(inputs, node.inputs, strict=True)
             inputs = [ops.as_dtype(new, old.dtype) if _is_half(old) else new for new, old in pairs]

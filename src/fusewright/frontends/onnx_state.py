@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from fusewright.errors import GraphError
 from fusewright.ir import Graph
@@ -12,7 +13,7 @@ from fusewright.ir.state import state_pairs
 KEY = "fusewright.state"
 
 
-def listed_state(entries: Mapping[str, str]) -> dict[str, object]:
+def listed_state(entries: Mapping[str, str]) -> dict[str, Any]:
     """What a file's metadata adds to that of its graph: the pairs, and a streaming model's delay."""
     if KEY not in entries:
         return {}

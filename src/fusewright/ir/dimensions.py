@@ -12,7 +12,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, reduce
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -169,6 +169,7 @@ class Polynomial:
 
 Dimension: TypeAlias = int | Polynomial
 Shape: TypeAlias = tuple[Dimension, ...]
+IntOrDimension = TypeVar("IntOrDimension", int, Dimension)
 _OPERANDS = (int, Polynomial, np.integer)
 
 
@@ -286,8 +287,8 @@ def _divide_terms(numerator: Dimension, divisor: Dimension) -> tuple[Dimension, 
             for atom in lead:
                 remaining.remove(atom)
             quotient[tuple(remaining)] = coefficient // scale
-    whole = from_terms(quotient)
-    return whole, numerator - whole * divisor
+    exact_part = from_terms(quotient)
+    return exact_part, numerator - exact_part * divisor
 
 
 def floor_divide(numerator: Dimension, divisor: Dimension) -> Dimension:
@@ -296,38 +297,44 @@ def floor_divide(numerator: Dimension, divisor: Dimension) -> Dimension:
         if divisor == 0 or not isinstance(numerator, Polynomial):
             return 0 if divisor == 0 else numerator // int(divisor)
         return _divide_by_integer(numerator, int(divisor)) if divisor > 0 else floor_divide(-numerator, -divisor)
-    whole, rest = _divide_terms(numerator, divisor)
+    exact_part, rest = _divide_terms(numerator, divisor)
     if rest == 0 or (at_most(0, rest) and at_most(rest + 1, divisor)):
-        return whole
+        return exact_part
     if len(divisor.terms) > 1:
-        whole, rest = 0, numerator
+        exact_part, rest = 0, numerator
     low, high = bounds(rest)
     largest = max(-low, high)
-    return whole + _call("floor_divide", (rest, divisor), 0 if low >= 0 <= bounds(divisor)[0] else -largest, largest)
+    return exact_part + _call(
+        "floor_divide", (rest, divisor), 0 if low >= 0 <= bounds(divisor)[0] else -largest, largest
+    )
 
 
 def _divide_by_integer(numerator: Polynomial, divisor: int) -> Dimension:
-    whole, rest = _divide_terms(numerator, divisor)
+    exact_part, rest = _divide_terms(numerator, divisor)
     carried = terms_of(rest).get((), 0) // divisor
-    whole, rest = whole + carried, rest - carried * divisor
+    exact_part, rest = exact_part + carried, rest - carried * divisor
     if not isinstance(rest, Polynomial):
-        return whole
+        return exact_part
     for factor in sorted({math.gcd(coefficient, divisor) for coefficient in rest.terms.values()} - {1}, reverse=True):
         coarse, fine = _divide_terms(rest, factor)
         carried = terms_of(fine).get((), 0) // factor
         coarse, fine = coarse + carried, fine - carried * factor
         if bounds(fine)[0] >= 0 and bounds(fine)[1] < factor:
-            return whole + floor_divide(coarse, divisor // factor)
+            return exact_part + floor_divide(coarse, divisor // factor)
     offset = rest.terms.get((), 0)
     inner = as_atom(rest - offset)
     if isinstance(inner, Call) and inner.function == "floor_divide" and isinstance(inner.arguments[1], int):
-        return whole + floor_divide(inner.arguments[0] + offset * inner.arguments[1], inner.arguments[1] * divisor)
+        return exact_part + floor_divide(inner.arguments[0] + offset * inner.arguments[1], inner.arguments[1] * divisor)
     low, high = bounds(rest)
-    return whole + _call("floor_divide", (rest, divisor), low // divisor, high // divisor)
+    return exact_part + _call("floor_divide", (rest, divisor), low // divisor, high // divisor)
 
 
-def ceil_divide(numerator: Dimension, divisor: Dimension) -> Dimension:
-    return floor_divide(numerator + divisor - 1, divisor)
+def ceil_divide(numerator: IntOrDimension, divisor: IntOrDimension) -> IntOrDimension:
+    return cast(IntOrDimension, floor_divide(numerator + divisor - 1, divisor))
+
+
+def round_up(size: IntOrDimension, multiple: IntOrDimension) -> IntOrDimension:
+    return ceil_divide(size, multiple) * multiple
 
 
 def minimum(first: Dimension, second: Dimension) -> Dimension:

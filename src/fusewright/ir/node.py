@@ -25,7 +25,7 @@ serials = itertools.count()
 class Placeholder(Operand):
     """Stands in for a value. An op that is called on one builds no node, and returns what `apply` does."""
 
-    def apply(self, op: Op, inputs: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
+    def apply(self, op: Op, inputs: tuple[object, ...], attributes: dict[str, object]) -> Any:
         raise NotImplementedError
 
 
@@ -223,14 +223,14 @@ def _decided_after(serial: int, requirement: Requirement) -> bool:
     return any(isinstance(symbol.source, Value) and symbol.source.serial > serial for symbol in requirement.symbols)
 
 
-def primitive(type_rule: Callable[..., Any]) -> Op:
+def primitive(type_rule: Callable[..., object]) -> Op:
     """Declare an op by its type rule, which maps input values and attributes to a type or a tuple of types."""
     op = Op(type_rule)
     op.type_rule = type_rule
     return op
 
 
-def composite(definition: Callable[..., Any]) -> Op:
+def composite(definition: Callable[..., object]) -> Op:
     """Declare an op by its definition in other ops, which gives it a type rule, a meaning and a gradient."""
     op = Op(definition)
     op.definition = definition

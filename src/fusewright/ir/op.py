@@ -34,7 +34,7 @@ class Declaration:
         self.meaning: Callable[..., Any] | None = None
         self.definition: Callable[..., Any] | None = None
         self.gradient: Callable[..., Any] | None = None
-        self.normaliser: Callable[..., dict[str, Any]] | None = None
+        self.normaliser: Callable[..., dict[str, object]] | None = None
         self.operand_orders: Sequence[tuple[int, ...]] = ()
         """Permutations of the inputs, besides the identity, that give the same result."""
         self.elementwise = False

@@ -19,7 +19,7 @@ from fusewright.codegen.language import (
     unflatten,
 )
 from fusewright.ir import Dimension, Shape
-from fusewright.ir.dimensions import at_most, ceil_divide, maximum, minimum, product
+from fusewright.ir.dimensions import at_most, ceil_divide, maximum, minimum, product, round_up
 from fusewright.machine import Machine, costs
 
 Part = tuple[Dimension, Dimension]
@@ -79,7 +79,7 @@ def split(
     parts = wanted if most is None else maximum(wanted, ceil_divide(units, maximum(most // unit, 1)))
     if multiple != 1 and parts != 1:
         parts = let(parts)
-        parts = minimum(ceil_divide(parts, multiple) * multiple, (parts - 1) * multiple + 1)
+        parts = minimum(round_up(parts, multiple), (parts - 1) * multiple + 1)
     return Split(size, unit, let(maximum(minimum(parts, units), 1)))
 
 

@@ -27,8 +27,8 @@ def _taken_apart(x: Value) -> Cached:
     """The parts of keys or values that are the first positions of a cache after an update."""
     node = x.node
     if node and node.op is ops.slice and set(node.attributes["starts"]) == {0} and set(node.attributes["steps"]) == {1}:
-        whole = node.inputs[0]
-        node = whole.node if (*whole.shape[:2], whole.shape[3]) == (*x.shape[:2], x.shape[3]) else None
+        source = node.inputs[0]
+        node = source.node if (*source.shape[:2], source.shape[3]) == (*x.shape[:2], x.shape[3]) else None
     if node and node.op is write_cache:
         past, new, starts = node.inputs
         return Cached(new, past, ops.broadcast_to(starts, shape=x.shape[:1]))

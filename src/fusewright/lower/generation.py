@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 from fusewright.codegen.checked import current_checker
 from fusewright.codegen.language import INDEX, POINTER, Buffer, Expression, Function, below, builder, define, when
@@ -26,7 +25,10 @@ def symbols_of_step(step: Step) -> tuple[Symbol, ...]:
 
 def structure(step: Step) -> Hashable:
     """Equal for steps that can share one function."""
-    numbers: dict[Any, Hashable] = {None: None, **{value: position for position, value in enumerate(step.inputs)}}
+    numbers: dict[Value | None, Hashable] = {
+        None: None,
+        **{value: position for position, value in enumerate(step.inputs)},
+    }
     parts: list[Hashable] = []
     for node in step.nodes:
         operands = tuple(numbers[value] if value in numbers else attribute_key(value.constant) for value in node.inputs)

@@ -52,8 +52,8 @@ def centred(x: Value, zero: Value | None) -> Value:
 def fits_int16(node: Node) -> bool:
     """Whether `centred` can hold the operands of an integer matmul or convolution."""
     x, weights, x_zero, _ = node.inputs
-    narrow = all(value.dtype.itemsize == 1 for value in (weights, *node.inputs[2:]) if value)
-    return narrow and (x.dtype.itemsize == 1 or (x.dtype == np.int16 and x_zero is None))
+    are_bytes = all(value.dtype.itemsize == 1 for value in (weights, *node.inputs[2:]) if value)
+    return are_bytes and (x.dtype.itemsize == 1 or (x.dtype == np.int16 and x_zero is None))
 
 
 def pad_last_axis_to_even(x: Value) -> Value:
@@ -70,14 +70,14 @@ def without_reordering(a: Value, b: Value) -> tuple[Value, Value]:
     """Where `a` flattens a transposed tensor, reorders the rows of constant weights instead."""
     if b.constant is None or not a.rank == b.rank == 2 or not a.node or a.op is not ops.reshape:
         return a, b
-    whole = a.node.inputs[0]
-    if whole.op is not ops.transpose or whole.node.attributes["permutation"][0] or whole.shape[0] != a.shape[0]:
+    image = a.node.inputs[0]
+    if image.op is not ops.transpose or image.node.attributes["permutation"][0] or image.shape[0] != a.shape[0]:
         return a, b
-    if product(whole.shape[1:]) != b.shape[0]:
+    if product(image.shape[1:]) != b.shape[0]:
         return a, b
-    order = [axis - 1 for axis in np.argsort(whole.node.attributes["permutation"])[1:].tolist()]
-    rows = ops.transpose(ops.reshape(b, shape=(*whole.shape[1:], b.shape[1])), permutation=(*order, len(order)))
-    return ops.reshape(whole.node.inputs[0], shape=a.shape), ops.reshape(rows, shape=b.shape)
+    order = [axis - 1 for axis in np.argsort(image.node.attributes["permutation"])[1:].tolist()]
+    rows = ops.transpose(ops.reshape(b, shape=(*image.shape[1:], b.shape[1])), permutation=(*order, len(order)))
+    return ops.reshape(image.node.inputs[0], shape=a.shape), ops.reshape(rows, shape=b.shape)
 
 
 def lower_integer_matmul(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -76,7 +75,9 @@ def lower_conv(machine: Machine, node: Node, x: Value, weights: Value, bias: Val
     return ops.move_axis(result if bias is None else result + bias, -1, 1)
 
 
-def lower_integer_conv(machine: Machine, node: Node, x: Value, weights: Value, x_zero: Any, weights_zero: Any) -> Value:
+def lower_integer_conv(
+    machine: Machine, node: Node, x: Value, weights: Value, x_zero: Value | None, weights_zero: Value | None
+) -> Value:
     if weights_zero is not None and weights_zero.rank:
         weights_zero = ops.along_axis(weights_zero, 0, weights.rank)
     x, weights = centred(x, x_zero), centred(weights, weights_zero)
@@ -108,7 +109,7 @@ def _convolve(machine: Machine, node: Node, x: Value, weights: Value) -> Value:
     )
 
 
-def conv_without_idle_axes(node: Node, x: Value, weights: Value, *others: Any) -> Value | None:
+def conv_without_idle_axes(node: Node, x: Value, weights: Value, *others: Value | None) -> Value | None:
     """Some frameworks spell a 1-D convolution as a 2-D one with an axis of length 1."""
     attributes = node.attributes
     spans = zip(x.shape[2:], weights.shape[2:], attributes["low"], attributes["high"], strict=True)

@@ -142,12 +142,12 @@ def filter_panels(weights: Value, axes: tuple[Axis, ...], tile: Tile) -> Value:
 
 
 def _ways(arithmetic: Arithmetic, alone: bool, taps: int, stride: int, gap: int) -> list[Axis]:
-    taps, spans = -(-taps // stride), arithmetic.spans
+    taps, spans = ceil_divide(taps, stride), arithmetic.spans
     ways = [Axis(arithmetic.transform(span - taps + 1, taps), 1, stride, gap) for span in spans if span >= taps]
     # A segment as long as a patch's results reads just the patch that comes next.
     lengths = [length for length in (3, 4) if alone and taps > length and 2 * length - 1 in spans]
     lengths = lengths if SEGMENTS.wanted(True) else []
-    ways += [Axis(arithmetic.transform(length, length), -(-taps // length), stride, gap) for length in lengths]
+    ways += [Axis(arithmetic.transform(length, length), ceil_divide(taps, length), stride, gap) for length in lengths]
     return ways if 1 in (stride, gap) else []
 
 
@@ -160,9 +160,12 @@ def _cycles(machine: Machine, shape: Shape, channels: int, axes: tuple[Axis, ...
     )
     depth = channels * phases * axes[-1].segments
     multiplying = places * streamed_gemm_cycles(lanes, patches, depth, filters, arithmetic.pace, arithmetic.itemsize)
-    inward, outward = -(-channels * phases * arithmetic.itemsize // machine.vector_bytes), -(-filters // lanes)
+    inward, outward = (
+        ceil_divide(channels * phases * arithmetic.itemsize, machine.vector_bytes),
+        ceil_divide(filters, lanes),
+    )
     each_place = len(axes) * (costs.INPUT_TRANSFORM * inward + costs.OUTPUT_TRANSFORM * outward) * arithmetic.itemsize
-    rearranging = costs.PHASE_COPY * batch * product(space) * phases * -(-channels // lanes) if phases > 1 else 0
+    rearranging = costs.PHASE_COPY * batch * product(space) * phases * ceil_divide(channels, lanes) if phases > 1 else 0
     return multiplying + patches * (places * each_place // 4) + rearranging
 
 

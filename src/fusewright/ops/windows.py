@@ -259,7 +259,7 @@ def pool_placement(space: Shape, *, ceil_mode: bool, **placement: Any) -> dict[s
 def _pool_first_axis(x: Array, combiner: str, count: int, taps: int, step: int, gap: int, before: int) -> Array:
     """Only taps that meet the image are visited, as a window may be far larger than it."""
     total = np.full_like(x, identity_element(combiner, x.dtype), shape=(count, *x.shape[1:]))
-    for tap in range(max((before - (count - 1) * step) // gap, 0), min(taps, -(-(len(x) + before) // gap))):
+    for tap in range(max((before - (count - 1) * step) // gap, 0), min(taps, ceil_divide(len(x) + before, gap))):
         first = max(-((tap * gap - before) // step), 0)
         under = x[first * step + tap * gap - before :: step][: max(count - first, 0)]
         reached = total[first : first + len(under)]

@@ -19,7 +19,7 @@ from fusewright.rewrite import (
     need,
     rule,
 )
-from fusewright.rules.spellings import WIDENS, fits_within, floating, reshaped, stretched
+from fusewright.rules.spellings import WIDENS, fits_within, floating, stretched
 
 NEUTRAL_ELEMENTS = {
     **dict.fromkeys((ops.add, ops.subtract, ops.bitwise_or, ops.bitwise_xor, ops.shift_left, ops.shift_right), 0),
@@ -144,7 +144,7 @@ def merge_casts(x: Value, middle: DType, dtype: DType) -> Value:
 def drop_idle_reduction(node: Node) -> Value | None:
     """Replaces a reduction over axes of length 1 by a reshape."""
     x = node.inputs[0]
-    return reshaped(x, node.output.shape) if all(x.shape[axis] == 1 for axis in node.attributes["axes"]) else None
+    return ops.reshaped(x, node.output.shape) if all(x.shape[axis] == 1 for axis in node.attributes["axes"]) else None
 
 
 def _reshaped_reduction(x: Pattern, axes: Pattern, reduced: Pattern) -> Pattern:

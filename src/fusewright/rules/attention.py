@@ -10,7 +10,7 @@ from fusewright import ops
 from fusewright.ir import Shape, Value
 from fusewright.rewrite import ANY, Attributes, Match, Pattern, as_query, either, need, optional, rule
 from fusewright.rewrite.patterns import Variable
-from fusewright.rules.spellings import number, reshaped, stretched
+from fusewright.rules.spellings import number, stretched
 
 
 def _scaled(x: Pattern, factor: Pattern, divisor: Pattern) -> Pattern:
@@ -40,7 +40,7 @@ def recognise_attention(query: Value, keys: Value, value: Value, guarded: Value 
     if guarded:
         # A row of weights that the guard zeroes gives `0 @ value`. Any other NaN comes from `value`, and stays.
         result = ops.where(ops.equal(result, result), result, ops.reduce_sum(operands[2] * 0, axes=2, keepdims=True))
-    return reshaped(result, match.output.shape)
+    return ops.reshaped(result, match.output.shape)
 
 
 def _batch_shape(match: Match) -> Shape:
@@ -69,7 +69,7 @@ def _batch_shape(match: Match) -> Shape:
 
 def _in_four_axes(x: Value, batch_shape: Shape, match: Match) -> Value:
     broadcast = stretched(x, (*match.output.shape[:-2], *x.shape[-2:]))
-    return reshaped(broadcast, (*(1, 1, *batch_shape)[-2:], *x.shape[-2:]))
+    return ops.reshaped(broadcast, (*(1, 1, *batch_shape)[-2:], *x.shape[-2:]))
 
 
 def _masking(match: Match) -> dict[str, object]:

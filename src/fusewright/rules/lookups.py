@@ -8,7 +8,7 @@ from fusewright import ops
 from fusewright.ir import HALF_FLOATS, Array, Value, is_integer
 from fusewright.ir.dimensions import product
 from fusewright.rewrite import ANY, Constant, Match, Pattern, constant, either, need, rule
-from fusewright.rules.spellings import fits_within, is_expendable, reshaped
+from fusewright.rules.spellings import fits_within, is_expendable
 
 LARGEST_COMPUTED_TABLE_BYTES = 2**20
 
@@ -30,7 +30,7 @@ def look_up_one_hot(indices: Value, classes: Value, table: Constant, match: Matc
     need(is_expendable(table, match), "other nodes read the same table, which would then be stored twice")
     # An index of no class gives zeros. Both -1 and len(rows) read the row that is added here.
     padded = np.concatenate([rows, np.zeros_like(rows[:1])])
-    positions = reshaped(indices, match.output.shape[:-1])
+    positions = ops.reshaped(indices, match.output.shape[:-1])
     return ops.gather(padded, ops.clip(ops.as_dtype(positions, np.int64), -1, len(rows)))
 
 

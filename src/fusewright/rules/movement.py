@@ -9,7 +9,7 @@ from fusewright.ir import Node, Shape, Value
 from fusewright.ir.dimensions import at_most
 from fusewright.ops.movement import replaced
 from fusewright.rewrite import ANY, Match, Pattern, each_node, either, rule
-from fusewright.rules.spellings import number, reshaped, stretched
+from fusewright.rules.spellings import number, stretched
 from fusewright.rules.transposes import transposed
 
 Spans = Mapping[str, Shape]
@@ -33,7 +33,7 @@ def drop_idle_movement(node: Node) -> Value | None:
 @rule(lambda x, shape: ops.reshape(ops.reshape(x, shape=ANY), shape=shape), shared=True)
 def merge_reshapes(x: Value, shape: Shape) -> Value:
     """Keeps the last of two reshapes."""
-    return reshaped(x, shape)
+    return ops.reshaped(x, shape)
 
 
 @rule(lambda x, first, then: ops.transpose(ops.transpose(x, permutation=first), permutation=then), shared=True)
@@ -63,7 +63,7 @@ def spell_as_reshape(node: Node) -> Value | None:
     moved = [axis for axis in node.attributes.get("permutation", ()) if x.shape[axis] != 1]
     # A reshape must state its sizes, which takes further nodes in a saved model if they are symbolic.
     if moved == sorted(moved) and x.size == node.output.size and isinstance(x.size, int) and x.size:
-        return reshaped(x, shape)
+        return ops.reshaped(x, shape)
     return None
 
 

@@ -9,7 +9,7 @@ from fusewright.ir import Array, Node, Shape, Value
 from fusewright.ir.dimensions import product
 from fusewright.rewrite import ANY, Match, constant, need, rule
 from fusewright.rules.affine import dense
-from fusewright.rules.spellings import is_expendable, reshaped
+from fusewright.rules.spellings import is_expendable
 
 LARGEST_MERGED_BYTES = 2**24
 """Past this a product is long enough by itself, and merging would only copy its weights."""
@@ -24,10 +24,10 @@ def multiply_without_flattening(x: Value, weights: Value, bias: Value | None, sh
     if shape[-1:] != weights.shape[1:] or product(rows) != x.size or not weights.size:
         return None
     if bias is None:
-        return reshaped(x, rows) @ weights
+        return ops.reshaped(x, rows) @ weights
     by_column = bias.size == 1 or bias.shape[-1] == bias.size == weights.shape[1]
     need(by_column, "the bias has more than one number for each column")
-    return reshaped(x, rows) @ weights + ops.reshape(bias, shape=[-1])
+    return ops.reshaped(x, rows) @ weights + ops.reshape(bias, shape=[-1])
 
 
 @rule(lambda x, weights: x @ constant(weights).where(rank=2))

@@ -11,7 +11,7 @@ from fusewright import ops
 from fusewright.ir import Node, Op, Shape, Value, originating_from
 from fusewright.ir.dimensions import product
 from fusewright.rewrite import ANY, Match, Pattern, each_node, need, rule
-from fusewright.rules.spellings import is_expendable, reshaped
+from fusewright.rules.spellings import is_expendable
 from fusewright.rules.transposes import REDUCTIONS, before_transpose, inverse, leading_transposes, order_before_reshape
 
 Order = Sequence[int]
@@ -67,13 +67,13 @@ def _reshape_between_transposes(x: Pattern, first: Pattern, shape: Pattern, then
 def merge_transposes_across_reshape(x: Value, first: Order, shape: Shape, then: Order, match: Match) -> Value:
     """Makes one transpose of two, where the reshape between them only regroups axes that stay together."""
     order = _transposed_first(tuple(x.shape[axis] for axis in first), shape, then)
-    return reshaped(ops.transpose(x, permutation=[first[axis] for axis in order]), match.output.shape)
+    return ops.reshaped(ops.transpose(x, permutation=[first[axis] for axis in order]), match.output.shape)
 
 
 @rule(lambda x, order, shape: ops.reshape(ops.transpose(ops.reshape(x, shape=shape), permutation=order), shape=ANY))
 def merge_reshapes_across_transpose(x: Value, shape: Shape, order: Order, match: Match) -> Value:
     """Makes one reshape of two, where the first only regroups axes that the transpose between them keeps together."""
-    return reshaped(ops.transpose(x, permutation=_transposed_first(x.shape, shape, order)), match.output.shape)
+    return ops.reshaped(ops.transpose(x, permutation=_transposed_first(x.shape, shape, order)), match.output.shape)
 
 
 @rule(each_node(where=_is_elementwise))
@@ -103,4 +103,4 @@ def _unreshaped(value: Value | None, view: Node, match: Match) -> Value | None:
     inner = product(after[long_axes[0] + 1 :])
     places = [axis for axis, size in enumerate(before) if size == value.size and product(before[axis + 1 :]) == inner]
     need(places and inner != 0, "the reshape splits or merges the axis along which a constant varies")
-    return reshaped(value, (value.size, *(1,) * (len(before) - places[0] - 1)))
+    return ops.reshaped(value, (value.size, *(1,) * (len(before) - places[0] - 1)))

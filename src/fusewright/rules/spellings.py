@@ -40,10 +40,6 @@ def over(numerator: Pattern, denominator: Pattern) -> Pattern:
     return either(numerator / denominator, numerator * (1 / denominator))
 
 
-def reshaped(x: Value, shape: Sequence[Dimension]) -> Value:
-    return x if x.shape == tuple(shape) else ops.reshape(x, shape=shape)
-
-
 def stretched(x: Value, shape: Sequence[Dimension]) -> Value:
     return x if x.shape == tuple(shape) else ops.broadcast_to(x, shape=shape)
 

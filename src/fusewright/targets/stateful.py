@@ -38,7 +38,7 @@ class StatefulModel(Model):
     def reset(self) -> None:
         self._own.reset()
 
-    def __call__(self, *arrays: Any) -> Any:
+    def __call__(self, *arrays: object) -> Any:
         return self._own(*arrays)
 
     def __reduce__(self) -> tuple[object, ...]:

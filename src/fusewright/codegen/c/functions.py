@@ -13,6 +13,7 @@ from fusewright.codegen.c.intrinsics import DotPairs, Intrinsic
 from fusewright.codegen.language import BOOL, VOID, Block, Function, Instruction, walk
 from fusewright.errors import UnsupportedError
 from fusewright.ir import DType
+from fusewright.ir.dimensions import ceil_divide, round_up
 
 SCRATCH_ALIGNMENT = 8
 
@@ -120,7 +121,7 @@ class FunctionPrinter(ExpressionPrinter):
         return f"(address){self.name_of(item.detail)}"
 
     def spell_scratch(self, item: Instruction, size: Instruction) -> str:
-        offset = -(-self.scratch_bytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        offset = round_up(self.scratch_bytes, SCRATCH_ALIGNMENT)
         self.scratch_bytes = offset + self.intervals[size][1]
         return f"p0 + {offset}"
 
@@ -145,7 +146,7 @@ class FunctionPrinter(ExpressionPrinter):
 
     def print_local(self, item: Instruction) -> None:
         name = self.names[item]
-        self.line(f"uint64_t {name}_words[{max(-(-item.detail // 8), 1)}] = {{0}};")
+        self.line(f"uint64_t {name}_words[{max(ceil_divide(item.detail, 8), 1)}] = {{0}};")
         self.line(f"address {name} = (address){name}_words;")
 
     def print_assign(self, item: Instruction, slot: Instruction, value: Instruction) -> None:

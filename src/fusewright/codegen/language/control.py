@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any
 
 from fusewright.codegen.language.code import INDEX, VOID, Block, Builder, Effect, Function, builder, building
 from fusewright.codegen.language.indices import below, first_lane, index, is_multiple, let, ramp
-from fusewright.codegen.language.values import Expression, emit, lift
+from fusewright.codegen.language.values import Condition, Expression, Operand, emit, lift
 from fusewright.ir import Dimension, DType, Shape, Symbol
 from fusewright.ir.dimensions import at_most
 from fusewright.machine.variants import Variant
@@ -26,7 +25,9 @@ class Worth(IntEnum):
     ALWAYS = 2
 
 
-def define(name: str, parameters: Sequence[DType], body: Callable[..., Any], result: DType = VOID) -> Function:
+def define(
+    name: str, parameters: Sequence[DType], body: Callable[..., Expression | None], result: DType = VOID
+) -> Function:
     """Trace `body` on parameters of these dtypes."""
     function = Function(name, [Expression("parameter", dtype) for dtype in parameters], Block(0), result)
     with building(Builder(function, index)) as state:
@@ -37,7 +38,7 @@ def define(name: str, parameters: Sequence[DType], body: Callable[..., Any], res
 
 
 def _statement(
-    opcode: str, operands: Sequence[Any] = (), detail: Any = None, blocks: Sequence[Block] = ()
+    opcode: str, operands: Sequence[Expression] = (), detail: Hashable = None, blocks: Sequence[Block] = ()
 ) -> Expression:
     instruction = emit(opcode, VOID, 1, operands, detail, Effect.ORDERED)
     instruction.blocks = blocks
@@ -75,12 +76,12 @@ def loops(shape: Shape) -> Iterator[Shape]:
 def vectors(count: Dimension, lanes: int, start: Dimension = 0, limit: Dimension | None = None) -> Iterator[Dimension]:
     """Ramps over `count` indices from `start`: a loop of whole vectors, then the rest."""
     limit, aligned = start + count if limit is None else limit, is_multiple(start, lanes)
-    whole = count // lanes
-    for step in loop(whole):
+    full_vectors = count // lanes
+    for step in loop(full_vectors):
         yield ramp(start + step * lanes, lanes, limit=limit, aligned=aligned)
-    if (rest := count - whole * lanes) != 0:
+    if (rest := count - full_vectors * lanes) != 0:
         with when(below(0, rest)):
-            yield ramp(start + whole * lanes, lanes, let(rest, lanes), limit, aligned)
+            yield ramp(start + full_vectors * lanes, lanes, let(rest, lanes), limit, aligned)
 
 
 def parallel(count: Dimension, worth: Worth | Expression) -> Iterator[Dimension]:
@@ -106,7 +107,7 @@ def forever() -> Iterator[None]:
     _statement("forever", blocks=[body])
 
 
-def stop(condition: Any = True) -> None:
+def stop(condition: Condition = True) -> None:
     """Ends the innermost `forever`."""
     with when(condition):
         _statement("stop")
@@ -118,7 +119,7 @@ def leave(result: Expression | None = None) -> None:
 
 
 @contextmanager
-def when(condition: Any, rarely: bool = False) -> Iterator[None]:
+def when(condition: Condition, rarely: bool = False) -> Iterator[None]:
     """Runs its body only if the condition, a scalar expression or a bool, holds.
 
     If it `rarely` does, the body's loops get no registers at the cost of other code.
@@ -147,7 +148,7 @@ def otherwise() -> Iterator[None]:
         choice.blocks = [*choice.blocks, body]
 
 
-def either(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> None:
+def either(condition: Condition, first: Callable[[], object], second: Callable[[], object]) -> None:
     """`when` and `otherwise`, without tracing a side that is known never to run."""
     if isinstance(condition, bool):
         (first if condition else second)()
@@ -166,7 +167,7 @@ def mark(variant: Variant) -> None:
         state.instrumentation.count(variant)
 
 
-def call(callee: Function | str | Expression, *arguments: Any, result: DType = VOID) -> Expression:
+def call(callee: Function | str | Expression, *arguments: Operand, result: DType = VOID) -> Expression:
     """Calls a traced function, a C function by name, or a pointer. Numbers and sizes are passed as int64."""
     operands = [lift(argument) for argument in arguments]
     if isinstance(callee, Expression):

@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from fusewright.codegen.language.code import INDEX, builder
-from fusewright.codegen.language.values import Expression, apply, at_least, constant, emit, no_more_than, select, vector
+from fusewright.codegen.language.values import (
+    Condition,
+    Expression,
+    apply,
+    at_least,
+    constant,
+    emit,
+    no_more_than,
+    select,
+    vector,
+)
 from fusewright.ir import Dimension, Polynomial, Shape, Symbol
 from fusewright.ir.dimensions import Atom, Call, at_most, bounds, from_terms, minimum, substitute, symbols_of, terms_of
 
@@ -29,7 +39,7 @@ class Ramp(Symbol):
         super().__init__("lanes", limit=limit)
         self.start, self.lanes, self.count, self.aligned = start, lanes, count, aligned
 
-    def in_use(self) -> Any:
+    def in_use(self) -> Condition:
         """Which lanes are in use."""
         return self.count == self.lanes or constant(tuple(range(self.lanes)), np.int32, self.lanes) < self.count
 
@@ -174,7 +184,7 @@ def _floor_divide(numerator: Expression, divisor: Expression, top: Dimension, bo
     return ((numerator ^ sign).to(np.uint64) / divisor.to(np.uint64)).to(INDEX) ^ sign
 
 
-def below(small: Dimension, large: Dimension) -> Any:
+def below(small: Dimension, large: Dimension) -> Condition:
     """`small < large` in the first lane: a bool if that can be proved, else an expression."""
     if at_most(small + 1, large) or at_most(large, small):
         return at_most(small + 1, large)
@@ -187,9 +197,9 @@ def same(first: Dimension, second: Dimension) -> Any:
     return first_lane(first).equals(first_lane(second))
 
 
-def all_of(*conditions: Any) -> Any:
+def all_of(*conditions: Condition) -> Condition:
     """The conjunction of bools and expressions."""
-    result: Any = not any(condition is False for condition in conditions)
+    result: Condition = not any(condition is False for condition in conditions)
     for condition in conditions:
         if result is not False and condition is not True:
             result = condition if result is True else result & condition

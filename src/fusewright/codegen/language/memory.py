@@ -24,7 +24,7 @@ from fusewright.codegen.language.indices import (
     same,
     summands,
 )
-from fusewright.codegen.language.values import Expression, emit, lift, shuffle, vector
+from fusewright.codegen.language.values import Condition, Expression, Operand, emit, lift, shuffle, vector
 from fusewright.ir import Array, Dimension, DType, Symbol
 from fusewright.ir.dimensions import ceil_divide, substitute
 from fusewright.machine import CACHE_LINE
@@ -71,7 +71,7 @@ class Buffer:
         """Consecutive elements, one for each lane of the `index` that is in use."""
         return self.load(offset, used.lanes, used.count) if (used := ramp_in(index)) else self.load(offset)
 
-    def store(self, offset: Dimension, value: Any, lanes: int = 1, count: Dimension | None = None) -> None:
+    def store(self, offset: Dimension, value: Operand, lanes: int = 1, count: Dimension | None = None) -> None:
         value = lift(value, self.dtype, lanes)
         assert value.dtype == self.dtype, (value.dtype, self.dtype)
         address, *mask = self._operands(offset, value.lanes, count, value)
@@ -89,9 +89,9 @@ class Buffer:
         emit("prefetch", VOID, 1, [self.address(offset)], write, Effect.ORDERED)
 
     def __getitem__(self, offset: Dimension) -> Expression:
-        whole = self.offset + offset
-        lanes = ramp_in(whole)
-        if lanes is None or (stride := lane_stride(whole, lanes)) == 0:
+        position = self.offset + offset
+        lanes = ramp_in(position)
+        if lanes is None or (stride := lane_stride(position, lanes)) == 0:
             return self.load(offset)
         if stride == 1:
             return self.load(offset, lanes.lanes, lanes.count)
@@ -100,7 +100,7 @@ class Buffer:
             return shuffled
 
         def gathered() -> Expression:
-            return vector([self.load(item - self.offset) for item in each_lane(whole, lanes)])
+            return vector([self.load(item - self.offset) for item in each_lane(position, lanes)])
 
         dense = stride is not None and same(stride, 1)
         if dense is False:
@@ -131,14 +131,14 @@ class Buffer:
             result = shuffle(part, picked, part if result is None else result)
         return result
 
-    def __setitem__(self, offset: Dimension, value: Any) -> None:
-        whole = self.offset + offset
-        if (lanes := ramp_in(whole)) is None:
+    def __setitem__(self, offset: Dimension, value: Operand) -> None:
+        position = self.offset + offset
+        if (lanes := ramp_in(position)) is None:
             self.store(offset, value)
-        elif lane_stride(whole, lanes) == 1:
+        elif lane_stride(position, lanes) == 1:
             self.store(offset, value, lanes.lanes, lanes.count)
         else:
-            for lane, item in enumerate(each_lane(whole, lanes)):
+            for lane, item in enumerate(each_lane(position, lanes)):
                 with when(lane == 0 or below(lane, lanes.count)):
                     self.store(item - self.offset, lift(value, self.dtype).lane(lane))
 
@@ -146,7 +146,7 @@ class Buffer:
 class Variable:
     """A register that can be assigned, through `value`."""
 
-    def __init__(self, initial: Any = None, dtype: DTypeLike | None = None, lanes: int = 1) -> None:
+    def __init__(self, initial: Operand | None = None, dtype: DTypeLike | None = None, lanes: int = 1) -> None:
         if initial is not None:
             initial = lift(initial, np.dtype(np.int64 if dtype is None else dtype), lanes)
             dtype, lanes = initial.dtype, initial.lanes
@@ -155,11 +155,11 @@ class Variable:
             self.value = initial
 
     @property
-    def value(self) -> Any:
+    def value(self) -> Expression:
         return emit("read", self.slot.dtype, self.slot.lanes, [self.slot], effect=Effect.ORDERED)
 
     @value.setter
-    def value(self, new: Any) -> None:
+    def value(self, new: Operand) -> None:
         emit("assign", VOID, 1, [self.slot, lift(new, self.slot.dtype, self.slot.lanes)], effect=Effect.ORDERED)
 
 
@@ -187,7 +187,9 @@ class BufferVariable:
         return result.value
 
 
-def choose(condition: Any, first: Callable[[], Any], second: Callable[[], Any], dtype: DType, lanes: int = 1) -> Any:
+def choose(
+    condition: Condition, first: Callable[[], Any], second: Callable[[], Any], dtype: DType, lanes: int = 1
+) -> Any:
     """Like `select`, but runs only the side that it takes."""
     if isinstance(condition, bool):
         return first() if condition else second()

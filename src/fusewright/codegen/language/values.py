@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +12,9 @@ from fusewright.codegen.language.code import BOOL, INDEX, POINTER, VOID, Effect,
 from fusewright.ir import DType, Polynomial
 
 
-def _binary(opcode: str, swapped: bool = False, dtype: DType | None = None) -> Callable[[Any, Any], Expression]:
+def _binary(
+    opcode: str, swapped: bool = False, dtype: DType | None = None
+) -> Callable[[Expression, Operand], Expression]:
     return lambda *operands: apply(opcode, *(operands[::-1] if swapped else operands), dtype=dtype)
 
 
@@ -57,20 +59,22 @@ class Expression(Instruction):
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         return self if dtype == self.dtype else emit("bitcast", dtype, lanes, [self])
 
-    def lane(self, position: Any) -> Expression:
+    def lane(self, position: Operand) -> Expression:
         return self if self.lanes == 1 else emit("extract", self.dtype, 1, [self, lift(position)])
 
 
 Condition: TypeAlias = bool | Expression
 """A bool is known while tracing, and an expression only at run time."""
+Operand: TypeAlias = Expression | Polynomial | float | np.number | tuple[float, ...]
+"""What `lift` makes an expression of. A tuple has a number for each lane."""
 
 
 def emit(
     opcode: str,
     dtype: DType = VOID,
     lanes: int = 1,
-    operands: Sequence[Any] = (),
-    detail: Any = None,
+    operands: Sequence[Instruction] = (),
+    detail: Hashable = None,
     effect: Effect = Effect.NONE,
 ) -> Expression:
     return builder().add(Expression(opcode, dtype, lanes, operands, detail), effect)
@@ -87,7 +91,7 @@ def constant(value: Any, dtype: DTypeLike = INDEX, lanes: int = 1) -> Expression
     return builder().intern((dtype, lanes, repr(exact)), Expression("constant", dtype, lanes, (), exact))
 
 
-def lift(item: Any, dtype: DType = INDEX, lanes: int = 1) -> Expression:
+def lift(item: Operand, dtype: DType = INDEX, lanes: int = 1) -> Expression:
     """An expression with at least `lanes` lanes. `dtype` is for numbers and sizes, which have none."""
     if isinstance(item, Polynomial):
         item = builder().evaluate(item).to(dtype)
@@ -102,7 +106,7 @@ def lift(item: Any, dtype: DType = INDEX, lanes: int = 1) -> Expression:
     )
 
 
-def _alike(operands: Sequence[Any], lanes: int = 1) -> list[Expression]:
+def _alike(operands: Sequence[Operand], lanes: int = 1) -> list[Expression]:
     dtype = next((item.dtype for item in operands if isinstance(item, Expression)), INDEX)
     lifted = [lift(item, dtype) for item in operands]
     assert all(item.dtype == dtype for item in lifted), [item.dtype for item in lifted]
@@ -110,7 +114,7 @@ def _alike(operands: Sequence[Any], lanes: int = 1) -> list[Expression]:
     return [lift(item, dtype, lanes) for item in lifted]
 
 
-def apply(opcode: str, *operands: Any, dtype: DType | None = None, detail: Any = None) -> Expression:
+def apply(opcode: str, *operands: Operand, dtype: DType | None = None, detail: Hashable = None) -> Expression:
     """A lane-by-lane operation on operands of one dtype."""
     lifted = _alike(operands)
     # Float arithmetic is too dear to run in case it is needed.
@@ -118,14 +122,14 @@ def apply(opcode: str, *operands: Any, dtype: DType | None = None, detail: Any =
     return emit(opcode, lifted[0].dtype if dtype is None else dtype, lifted[0].lanes, lifted, detail, effect)
 
 
-def select(condition: Any, chosen: Any, otherwise: Any) -> Any:
+def select(condition: Condition, chosen: Any, otherwise: Any) -> Any:
     if isinstance(condition, bool):
         return chosen if condition else otherwise
     chosen, otherwise = _alike([chosen, otherwise], condition.lanes)
     return emit("select", chosen.dtype, chosen.lanes, [condition, chosen, otherwise])
 
 
-def multiply_add(a: Any, b: Any, addend: Any) -> Expression:
+def multiply_add(a: Operand, b: Operand, addend: Operand) -> Expression:
     """`a * b + addend`, rounded once where the machine can."""
     a, b, addend = _alike([a, b, addend])
     return apply("multiply_add", a, b, addend) if a.dtype.kind == "f" else a * b + addend
@@ -141,19 +145,19 @@ def dot_quads(a: Expression, b: Expression, addend: Expression) -> Expression:
     return apply("dot_quads", a, b, addend)
 
 
-def at_least(x: Any, floor: Any) -> Expression:
+def at_least(x: Operand, floor: Operand) -> Expression:
     """The greater. A NaN in `x` survives, and one in `floor` is ignored."""
     x, floor = _alike([x, floor])
     return select(x < floor, floor, x)
 
 
-def no_more_than(x: Any, ceiling: Any) -> Expression:
+def no_more_than(x: Operand, ceiling: Operand) -> Expression:
     """The lesser. A NaN in `x` survives, and one in `ceiling` is ignored."""
     x, ceiling = _alike([x, ceiling])
     return select(ceiling < x, ceiling, x)
 
 
-def clamp(x: Any, low: Any, high: Any) -> Expression:
+def clamp(x: Operand, low: Operand, high: Operand) -> Expression:
     return no_more_than(at_least(x, low), high)
 
 

@@ -122,9 +122,9 @@ class FunctionPrinter(ValuePrinter):
         return self.assign(f"getelementptr [{item.detail} x i8], {self.typed(pointer)}, {self.typed(count)}")
 
     def mask(self, count: Instruction, lanes: int) -> str:
-        narrow = np.dtype(np.int32)
-        counts = self.repeat("i32 " + self.assign(f"trunc {self.typed(count)} to i32"), narrow, lanes)
-        positions = literal(tuple(range(lanes)), narrow)
+        int32 = np.dtype(np.int32)
+        counts = self.repeat("i32 " + self.assign(f"trunc {self.typed(count)} to i32"), int32, lanes)
+        positions = literal(tuple(range(lanes)), int32)
         return f"<{lanes} x i1> " + self.assign(f"icmp slt <{lanes} x i32> {positions}, {counts}")
 
     def print_load(self, item: Instruction, pointer: Instruction, count: Instruction | None = None) -> str:

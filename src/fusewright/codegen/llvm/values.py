@@ -249,8 +249,8 @@ class ValuePrinter:
         left, right = (self.assign(f"{how} {self.parts(x, bits)} to {wide}") for how, x in ((extend_a, a), ("sext", b)))
         sums = self.assign(f"mul {wide} {left}, {right}")
         while count > item.lanes:
-            whole = f"<{count} x {element}> {sums}"
-            even, odd = (self.permute(whole, whole, range(first, count, 2)) for first in (0, 1))
+            typed_sums = f"<{count} x {element}> {sums}"
+            even, odd = (self.permute(typed_sums, typed_sums, range(first, count, 2)) for first in (0, 1))
             count //= 2
             sums = self.assign(f"add <{count} x {element}> {even}, {odd}")
         return sums if item.lanes > 1 else self.assign(f"bitcast <1 x {element}> {sums} to {element}")

@@ -20,7 +20,7 @@ def _shaped(value: Value, aligned: Shape, shape: Shape) -> Value:
     return ops.reshape(ops.broadcast_to(value, shape=aligned), shape=shape)
 
 
-def _granularity(x: Value, scale: Value, zero_point: Value | None) -> tuple[list[Value], dict[str, int]]:
+def _granularity(x: Value, scale: Value, zero_point: Value | None) -> tuple[list[Value], dict[str, Dimension | None]]:
     """The scale and any zero point as ONNX wants them, with the attributes that say what they cover."""
     given = [scale] if zero_point is None else [scale, zero_point]
     shapes = [(1,) * (x.rank - value.rank) + value.shape for value in given]

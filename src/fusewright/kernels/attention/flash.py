@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
@@ -125,7 +126,7 @@ class Panels(Operands):
             for offset in vectors(size * across, lanes):
                 target[offset] = start
 
-    def load(self, image: Dimension, head: Dimension, start: Dimension, size: Dimension) -> Expression | bool:
+    def load(self, image: Dimension, head: Dimension, start: Dimension, size: Dimension) -> Expression | Literal[False]:
         """Brings a block of keys and values together, as their rows may lie far apart.
 
         It returns whether a mask that hides the block may skip it, which must not lose a NaN.
@@ -202,11 +203,11 @@ class Panels(Operands):
             factors[place] = exp_of_normal(greatest[place] - finite(high.value))
             greatest[place] = high.value
         # Whole rows at once, so that the long chains of `exp` overlap.
-        whole = tile.across()
-        shift, added = finite(greatest[whole]), [Variable(0.0, np.float32, tile.lanes) for _ in places]
+        full_row = tile.across()
+        shift, added = finite(greatest[full_row]), [Variable(0.0, np.float32, tile.lanes) for _ in places]
         for row in loop(size):
-            weight = exp_of_normal(weights[row * across + whole] - shift)
-            weights[row * across + whole] = self.guarded(weight)
+            weight = exp_of_normal(weights[row * across + full_row] - shift)
+            weights[row * across + full_row] = self.guarded(weight)
             for vector, total in enumerate(added):
                 total.value += shuffle(weight, range(vector * tile.lanes, (vector + 1) * tile.lanes))
         for place, total in zip(places, added, strict=True):
@@ -261,9 +262,9 @@ def _in_panels(context: KernelContext) -> None:
             panels.end(image, head, slot, (first + slot) * across)
 
 
-def _queries(start: Dimension, lanes: int, queries: Dimension, whole: bool) -> Dimension:
+def _queries(start: Dimension, lanes: int, queries: Dimension, is_full: bool) -> Dimension:
     """A vector of queries. One that lies wholly past the end stands for the last query."""
-    if whole:
+    if is_full:
         return ramp(start, lanes, limit=queries)
     start = let(minimum(start, queries - 1), queries)
     return ramp(start, lanes, let(minimum(lanes, queries - start), lanes + 1), queries, aligned=False)

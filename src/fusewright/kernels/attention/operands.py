@@ -9,7 +9,7 @@ import numpy as np
 
 from fusewright.codegen.language import Expression, clamp, let, lift, loop, select
 from fusewright.ir import Dimension, Node
-from fusewright.ir.dimensions import maximum, minimum
+from fusewright.ir.dimensions import ceil_divide, maximum, minimum
 from fusewright.kernels.context import KernelContext, Source
 from fusewright.machine import CACHE_LINE
 
@@ -32,7 +32,7 @@ class Row(NamedTuple):
         if self.source and (strides := self.source.strides()) and strides[3] == 1:
             first, width = self.source.locate((*self.at, 0)) + ahead * strides[2], self.source.shape[3]
             line = CACHE_LINE // self.source.dtype.itemsize
-            for number in range(-(-width // line)) if isinstance(width, int) else loop(width // line):
+            for number in range(ceil_divide(width, line)) if isinstance(width, int) else loop(width // line):
                 first.prefetch(number * line)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fusewright.codegen.language import Buffer, flatten, let, loop, loops, mark, unflatten, vectors
+from fusewright.codegen.language.values import Operand
 from fusewright.ir import Dimension, Node, Shape
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
 from fusewright.kernels.context import KERNELS, Elements, KernelContext, Source
@@ -47,7 +48,7 @@ def row_major_strides(shape: Shape) -> Shape:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def fill_margins(target: Buffer, shape: Shape, before: Shape, inside: Shape, fill: Any, lanes: int) -> None:
+def fill_margins(target: Buffer, shape: Shape, before: Shape, inside: Shape, fill: Operand, lanes: int) -> None:
     """Fills all of [*space, channels] but the box of the sizes `inside` that starts at `before`."""
     if not before:
         return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ class Fusion:
 
     def __init__(self, buffers: Mapping[Value, Buffer], given: Mapping[Value, Reader] | None = None) -> None:
         self.buffers, self.given = buffers, given or {}
-        self._known: dict[tuple[Value, Any], Expression] = {}
+        self._known: dict[tuple[Value, Hashable], Expression] = {}
 
     def knowing(self, given: Mapping[Value, Reader]) -> Fusion:
         return Fusion(self.buffers, {**self.given, **given})
@@ -123,7 +123,7 @@ class Fusion:
         )
 
 
-def scalar(node: Node, operands: Sequence[Any]) -> Expression:
+def scalar(node: Node, operands: Sequence[Expression]) -> Expression:
     """An elementwise node on expressions."""
     op, result = node.op, node.output.dtype
     if op is ops.cast:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -31,13 +31,13 @@ from fusewright.codegen.language import (
     select,
     vector,
 )
-from fusewright.ir import Dimension, Node, Op, Shape, Value
+from fusewright.ir import Dimension, Node, Op, Shape, Symbol, Value
 from fusewright.ir.dimensions import at_most, maximum, minimum, substitute, symbols_of
 from fusewright.kernels.scalar import casts
 from fusewright.ops.movement import replaced
 
 Reader = Callable[[Shape], Expression]
-Choice = tuple[Any, Callable[[], Expression]]
+Choice = tuple[Condition, Callable[[], Expression]]
 """A condition, and what to read under it."""
 
 
@@ -49,7 +49,7 @@ class Fusion(Protocol):
     def read_each_lane(self, value: Value, at: Shape) -> Expression: ...
 
 
-def checked_index(found: Expression, *, size: Dimension, in_use: Any = True) -> Expression:
+def checked_index(found: Expression, *, size: Dimension, in_use: Condition = True) -> Expression:
     """An index from data, counted from the start. The run fails if a lane that is `in_use` is out of range."""
     position = shown = found.to(INDEX)
     if found.dtype.kind == "i":
@@ -68,9 +68,9 @@ def _read_index(fusion: Fusion, indices: Value, at: Shape, size: Dimension) -> E
 
 def _read_gather(fusion: Fusion, node: Node, at: Shape) -> Expression:
     (x, indices), axis = node.inputs, node.attributes["axis"]
-    whole = node.op is ops.gather_elements
-    positions = _read_index(fusion, indices, at if whole else at[axis : axis + indices.rank], x.shape[axis])
-    others = (*at[:axis], 0, *at[axis + (1 if whole else indices.rank) :])
+    by_element = node.op is ops.gather_elements
+    positions = _read_index(fusion, indices, at if by_element else at[axis : axis + indices.rank], x.shape[axis])
+    others = (*at[:axis], 0, *at[axis + (1 if by_element else indices.rank) :])
     if positions.lanes == 1:
         return fusion.read(x, replaced(others, axis, let(positions, x.shape[axis])))
     lanes = ramp_in(*at)
@@ -97,8 +97,8 @@ def _read_parts(
 
     for part, corner in parts:
         conditions: list[Condition] = []
-        for position, start, size, whole in zip(at, corner, part.shape, shape, strict=True):
-            if size == whole or (at_most(start, position) and at_most(position + 1, start + size)):
+        for position, start, size, full_size in zip(at, corner, part.shape, shape, strict=True):
+            if size == full_size or (at_most(start, position) and at_most(position + 1, start + size)):
                 continue
             if at_most(position + 1, start) or at_most(start + size, position):
                 conditions.append(False)
@@ -107,10 +107,10 @@ def _read_parts(
             if stride not in (0, 1):
                 return fusion.read_each_lane(node.output, at)
             if lanes and stride:
-                edges = (position - lanes.dimension, start, 0 if end == whole else end)
+                edges = (position - lanes.dimension, start, 0 if end == full_size else end)
                 if not (lanes.aligned and all(is_multiple(edge, lanes.lanes) for edge in edges)):
                     straddles, last = True, position + lanes.count - 1
-            conditions += [start == 0 or _first_below(start - 1, position), end == whole or _first_below(last, end)]
+            conditions += [start == 0 or _first_below(start - 1, position), end == full_size or _first_below(last, end)]
         choices.append((all_of(*conditions), partial(read_part, part, corner)))
     if straddles or outside:
         choices.append(
@@ -129,19 +129,19 @@ def _read_parts(
     return first_of(*choices)
 
 
-def _first_below(small: Dimension, large: Dimension) -> Any:
+def _first_below(small: Dimension, large: Dimension) -> Condition:
     """`below`, without the bounds of a ramp, which do not speak of its first lane alone."""
     lanes = ramp_in(small, large)
-    first: Any = {lanes: lanes.start} if lanes else {}
+    first: dict[Symbol, Dimension] = {lanes: lanes.start} if lanes else {}
     return below(substitute(small, first), substitute(large, first))
 
 
-def _within(at: Shape, corner: Shape, shape: Shape, whole: Shape) -> Shape:
+def _within(at: Shape, corner: Shape, shape: Shape, outer: Shape) -> Shape:
     """An index relative to a part that is known to hold it, in new symbols that carry this knowledge."""
     lanes = ramp_in(*at)
     result = list(at)
     for axis, (position, start, size) in enumerate(zip(at, corner, shape, strict=True)):
-        if size == whole[axis]:
+        if size == outer[axis]:
             continue
         if not lanes or lane_stride(position, lanes) == 0:
             result[axis] = let(position - start, size)
@@ -172,7 +172,11 @@ def _read_pad(fusion: Fusion, node: Node, at: Shape) -> Expression:
             return fusion.read(fill, ()) if fill else casts.literal(0, x.dtype)
         spans = zip(at, low, x.shape, node.output.shape, strict=True)
         return fusion.read(
-            x, tuple(item if size == whole else _folded(item - start, size, mode) for item, start, size, whole in spans)
+            x,
+            tuple(
+                item if size == full_size else _folded(item - start, size, mode)
+                for item, start, size, full_size in spans
+            ),
         )
 
     return _read_parts(fusion, node, at, [(x, low)], outside) if mode == "constant" else outside(at)

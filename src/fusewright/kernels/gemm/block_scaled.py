@@ -195,5 +195,5 @@ class BlockScaled(Microkernel):
         with otherwise():
             for operand, size in enumerate(sizes if alone is not True else ()):
                 ahead = block.panel(panel + 1, operand) + (number * count + step) * let(ceil_divide(size, tiles))
-                for start in range(0, -(-size // max(size_hint(tiles, 2), 1)), line):
+                for start in range(0, ceil_divide(size, max(size_hint(tiles, 2), 1)), line):
                     ahead.prefetch(start)

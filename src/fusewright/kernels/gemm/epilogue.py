@@ -44,14 +44,14 @@ def panel_columns(
 
     If `wide`, a full panel's vector spans several registers, whose instructions then hide each other's latency.
     """
-    lanes, whole, exact = tile.lanes, columns // tile.lanes, columns % tile.width == 0
+    lanes, full_vectors, exact = tile.lanes, columns // tile.lanes, columns % tile.width == 0
     with when(full := wide and _spans_registers(tile, columns) and (exact or below(panel, columns // tile.width))):
         if full is not False:
             yield 0, tile.across(panel * tile.width, columns)
     with otherwise():
-        count = tile.vectors if exact else minimum(tile.vectors, whole - panel * tile.vectors)
+        count = tile.vectors if exact else minimum(tile.vectors, full_vectors - panel * tile.vectors)
         for vector in loop(0 if full is True else count):
             yield vector * lanes, ramp(panel * tile.width + vector * lanes, lanes, limit=columns)
     if (rest := columns % lanes) != 0:
-        with when(all_of(below(0, rest), same(panel, whole // tile.vectors))):
-            yield whole % tile.vectors * lanes, ramp(whole * lanes, lanes, let(rest, lanes), columns)
+        with when(all_of(below(0, rest), same(panel, full_vectors // tile.vectors))):
+            yield full_vectors % tile.vectors * lanes, ramp(full_vectors * lanes, lanes, let(rest, lanes), columns)

@@ -127,12 +127,12 @@ class _Sums:
     """The microkernel proper: a few rows times a panel, in registers."""
 
     def __init__(
-        self, whole: Product, rows: list[Dimension], panel: Buffer, number: Dimension, ahead: Prefetch | None
+        self, parent: Product, rows: list[Dimension], panel: Buffer, number: Dimension, ahead: Prefetch | None
     ) -> None:
-        self.whole, self.numbers, self.number, self.ahead = whole, rows, number, ahead
-        self.tile, self.depth, self.dtype = whole.tile, whole.depth, product_dtype(panel.dtype)
+        self.parent, self.numbers, self.number, self.ahead = parent, rows, number, ahead
+        self.tile, self.depth, self.dtype = parent.tile, parent.depth, product_dtype(panel.dtype)
         self.group, self.words = pairing(panel.dtype), 2 if self.tile.inner_product else 1
-        self.rows, self.panel = [whole.locate(row) for row in rows], panel
+        self.rows, self.panel = [parent.locate(row) for row in rows], panel
         quads = partial(apply, "dot_signed_quads") if self.rows[0].dtype.kind == "i" else dot_quads
         self.combine: Callable[..., Expression] = (
             quads if self.group == 4 else dot_pairs if self.group == 2 else multiply_add
@@ -236,6 +236,6 @@ class _Sums:
         if self.ahead is None:
             return
         (panel, width), size = self.ahead, self.depth.size // self.group
-        pace, line = let(ceil_divide(width, self.whole.tiles)), CACHE_LINE // panel.dtype.itemsize
-        for part in range(-(-steps * size_hint(pace, width // 2) // line)):
+        pace, line = let(ceil_divide(width, self.parent.tiles)), CACHE_LINE // panel.dtype.itemsize
+        for part in range(ceil_divide(steps * size_hint(pace, width // 2), line)):
             panel.prefetch((self.number * size + position) * pace + part * line)

@@ -56,10 +56,10 @@ def choose_tile(machine: Machine, dtype: DType, columns: Dimension, rows: Dimens
     lanes, spare = machine.lanes_of(dtype), 6 if pairing(dtype) == 2 else 1
 
     def cost(tile: Tile) -> float:
-        whole, rest = divmod(size_hint(rows, EVEN_SIZE), tile.rows)
-        steps = [(whole, tile.rows), (rest > 0, rest)]
-        work = sum(count * (n * tile.vectors + LOAD_COST * (n + tile.vectors)) for count, n in steps)
-        return -(-size_hint(columns, EVEN_SIZE) // tile.width) * work
+        full_tiles, rest = divmod(size_hint(rows, EVEN_SIZE), tile.rows)
+        steps = [(full_tiles, tile.rows), (rest > 0, rest)]
+        per_panel = sum(count * (n * tile.vectors + LOAD_COST * (n + tile.vectors)) for count, n in steps)
+        return ceil_divide(size_hint(columns, EVEN_SIZE), tile.width) * per_panel
 
     if rows == 1 and lanes > 1 and spare == 1:  # One row uses each vector once, so the registers can all hold sums.
         return min((Tile(1, count, lanes) for count in (1, 2, 4, CHAINS)), key=cost)

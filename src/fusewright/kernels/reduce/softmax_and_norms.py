@@ -83,7 +83,7 @@ def _side_by_side(
             context.write(flatten(at, context.shape), element)
 
 
-def _between(inputs: Sequence[Any], result: Value) -> list[Node]:
+def _between(inputs: Sequence[Value], result: Value) -> list[Node]:
     return topological_order([result], inputs.__contains__, lambda symbol: None)
 
 
@@ -97,14 +97,14 @@ def _exponential(fusion: Fusion, value: Value) -> Reader:
 
 def row_definition(context: KernelContext) -> tuple[Value, list[Value], list[Value]]:
     """The node's result in primitives and elementwise ops, with the reductions and exponentials among them."""
-    replacements: dict[Any, Any] = {}
+    replacements: dict[Value, Value] = {}
 
-    def expand(node: Any, inputs: list[Any]) -> Value:
+    def expand(node: Node, inputs: list[Value]) -> Value:
         (result,) = node.op.expand(node, inputs)
         for inner in _between(inputs, result):
             operands = [replacements.get(value, value) for value in inner.inputs]
-            whole = inner.op.definition and not inner.op.elementwise
-            replacements[inner.output] = expand(inner, operands) if whole else inner.with_inputs(operands).output
+            is_composite = inner.op.definition and not inner.op.elementwise
+            replacements[inner.output] = expand(inner, operands) if is_composite else inner.with_inputs(operands).output
         return replacements[result]
 
     result = expand(context.node, list(context.node.inputs))

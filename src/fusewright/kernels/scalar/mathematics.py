@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.codegen.language import Expression, apply, at_least, clamp, lift, multiply_add, no_more_than, select
+from fusewright.codegen.language.values import Operand
 
 EXP = (0.499999935, 0.166665207, 0.0416683874, 0.00836871023, 0.00138146127)  # (e^x - 1 - x) / x^2, |x| < ln(2) / 2
 EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151305, 0.00132647273)  # 2^x, |x| < 1 / 2
@@ -69,7 +70,7 @@ def expm1(x: Expression) -> Expression:
     return select(apply("absolute", x) < 0.34, multiply_add(x * x, _polynomial(x, EXP), x), exp(x) - 1.0)
 
 
-def sigmoid(x: Expression, numerator: Any = 1.0) -> Expression:
+def sigmoid(x: Expression, numerator: Operand = 1.0) -> Expression:
     x, factor = clamp(x, -88.5, 88.0), float(np.float32(-math.log2(math.e)))
     power = multiply_add(x, factor, ROUNDER + 127)
     rest = multiply_add(x, -math.log2(math.e) - factor, multiply_add(x, factor, (ROUNDER + 127) - power))
@@ -202,8 +203,8 @@ def power(x: Expression, y: Expression) -> Expression:
     # Zero and infinity have no mantissa, but any logarithm past this makes a result of zero or infinity.
     exponent = select(size.equals(0.0), -1e300, select(size < np.inf, exponent, size.to(np.float64)))
     exponent = clamp(exponent * y.to(np.float64), -151.0, 129.0)
-    whole = apply("round", exponent)
-    result = _scaled(_polynomial((exponent - whole).to(np.float32), EXP2), whole.to(np.float32) + ROUNDER)
+    integer_part = apply("round", exponent)
+    result = _scaled(_polynomial((exponent - integer_part).to(np.float32), EXP2), integer_part.to(np.float32) + ROUNDER)
     half = y * 0.5
     is_whole, is_even = apply("floor", y).equals(y), apply("floor", half).equals(half)
     result = select(

@@ -43,7 +43,7 @@ def _is_number(x: Expression) -> bool:
     return x.opcode == "constant" and x.detail == x.detail
 
 
-def _extreme(pick: Callable[[Any, Any], Expression], x: Expression, y: Expression) -> Expression:
+def _extreme(pick: Callable[[Expression, Expression], Expression], x: Expression, y: Expression) -> Expression:
     """The greater or lesser, and NaN if either is."""
     if x.dtype == BOOL:
         return x | y if pick is at_least else x & y

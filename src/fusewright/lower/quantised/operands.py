@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -47,9 +46,10 @@ def tile_for_pairs(machine: Machine, depth: int, columns: int, rows: Dimension =
     return replace(tile, inner_product=fits and depth % 4 == 0 and INNER_PRODUCT.wanted(suits and enough))
 
 
-def folded(value: Value) -> Any:
+def folded(value: Value) -> Array:
     """The array of a value that packs constants."""
     (result,) = fold_constants(Graph([], [value]), always=(ops.pad, transform_filters)).outputs.values()
+    assert result.constant is not None
     return result.constant
 
 
@@ -90,7 +90,3 @@ def unsigned(x: Value, zero: Value | None) -> tuple[Value, Value]:
 def pad_last_axis(x: Value, size: int, fill: Value | None = None) -> Value:
     none = (0,) * x.rank
     return x if x.shape[-1] == size else ops.pad(x, fill, low=none, high=(*none[1:], size - x.shape[-1]))
-
-
-def rounded_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, Dimension, Node, Value
-from fusewright.ir.dimensions import product
+from fusewright.ir.dimensions import product, round_up
 from fusewright.kernels.gemm.driver import gemm
 from fusewright.kernels.gemm.inner_product import column_corrections
 from fusewright.kernels.gemm.int16_sums import INT16_SUMS, Int16Sums
@@ -21,16 +22,18 @@ from fusewright.kernels.reduce.dynamic_quantize import range_quantize
 from fusewright.lower.layouts import lies_channels_last
 from fusewright.lower.products import centred, without_reordering
 from fusewright.lower.quantised import operands
-from fusewright.lower.quantised.operands import pad_last_axis, rounded_up
+from fusewright.lower.quantised.operands import pad_last_axis
 from fusewright.machine import Machine
 from fusewright.machine.costs import FEWEST_FOR_CORRECTIONS, MOST_PADDING
 
 
-def lower_dynamic_quantize(machine: Machine, node: Node, x: Value) -> Any:
+def lower_dynamic_quantize(machine: Machine, node: Node, x: Value) -> Sequence[Value] | None:
     return range_quantize(x) if x.dtype == np.float32 else None
 
 
-def lower_integer_matmul(machine: Machine, node: Node, a: Value, b: Value, a_zero: Any, b_zero: Any) -> Value | None:
+def lower_integer_matmul(
+    machine: Machine, node: Node, a: Value, b: Value, a_zero: Value | None, b_zero: Value | None
+) -> Value | None:
     if not operands.is_bytes(a, a_zero) or b.rank != 2 or node.output.rank != a.rank:
         return None
     if (weights := operands.centred_weights(b, b_zero, 1)) is None:
@@ -68,14 +71,14 @@ def byte_product(machine: Machine, a: Value, zero: Value | None, matrix: Array) 
     if operands.has_quads(machine):
         tile, (a, moved) = choose_tile(machine, a.dtype, columns, rows), operands.for_quads(machine, a)
         centre = ops.cast(ops.reshape(zero, shape=()), dtype=np.int32) + moved if zero else np.int32(moved)
-        a, panels = pad_last_axis(a, rounded_up(depth, 4)), pack(ops.constant(weights), tile.width)
+        a, panels = pad_last_axis(a, round_up(depth, 4)), pack(ops.constant(weights), tile.width)
         sums = ops.constant(weights.sum(0, np.int32))
         return gemm(a, panels, columns=columns, microkernel=Microkernel(tile)) - sums * centre
     a, zero = operands.unsigned(a, zero)
     if (packed := packed_for_int16_sums(machine, weights, zero, rows)) is None:
         return None
     arrays, microkernel = packed
-    a = pad_last_axis(a, rounded_up(depth, microkernel.runs.depth), zero)
+    a = pad_last_axis(a, round_up(depth, microkernel.runs.depth), zero)
     return gemm(a, *arrays, zero, columns=columns, microkernel=microkernel)
 
 
@@ -84,7 +87,7 @@ def packed_for_int16_sums(
 ) -> tuple[Packed, Int16Sums] | None:
     """Packs int8 of [depth, columns], if 16-bit sums pay. `zero` is the zero point of the uint8 rows."""
     (depth, columns), runs = weights.shape, RECTIFIED_RUNS if zero.constant == 0 else CENTRED_RUNS
-    fills = columns >= FEWEST_FOR_CORRECTIONS and rounded_up(depth, runs.depth) <= depth * (1 + MOST_PADDING)
+    fills = columns >= FEWEST_FOR_CORRECTIONS and round_up(depth, runs.depth) <= depth * (1 + MOST_PADDING)
     if not INT16_SUMS.wanted(machine.has("ssse3") and fills):
         return None
     # Each product passes through a register of its own, and unrolled steps need another.
@@ -93,7 +96,9 @@ def packed_for_int16_sums(
     return packed and (packed, Int16Sums(tile, runs))
 
 
-def lower_packed_matmul(machine: Machine, node: Node, x: Value, weights: Value, scales: Value, zero_points: Any) -> Any:
+def lower_packed_matmul(
+    machine: Machine, node: Node, x: Value, weights: Value, scales: Value, zero_points: Value | None
+) -> Value | None:
     codes, bits = weights.constant, node.attributes["bits"]
     if codes is None or not codes.size or codes.shape[2] % 4 or bits not in (2, 4, 8) or x.dtype != np.float32:
         return None

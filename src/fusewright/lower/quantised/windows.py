@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, Node, Shape, Value
-from fusewright.ir.dimensions import product
+from fusewright.ir.dimensions import product, round_up
 from fusewright.kernels.conv.depthwise import depthwise
 from fusewright.kernels.conv.direct import direct_conv
 from fusewright.kernels.conv.im2col import IM2COL, im2col_conv
@@ -20,7 +20,7 @@ from fusewright.kernels.gemm.tiles import choose_tile, pack, pairing
 from fusewright.kernels.scalar.rounding import ROUNDER_REACH, exact_int32
 from fusewright.lower.products import centred
 from fusewright.lower.quantised import operands
-from fusewright.lower.quantised.operands import pad_last_axis, rounded_up
+from fusewright.lower.quantised.operands import pad_last_axis
 from fusewright.lower.quantised.products import byte_product, packed_for_int16_sums
 from fusewright.lower.quantised.winograd import IntegerWinograd
 from fusewright.lower.winograd import stored_by_planes
@@ -31,7 +31,9 @@ from fusewright.machine.variants import variant
 BYTES_AS_FLOATS = variant("depthwise_bytes_as_floats", "Sums a depthwise convolution of bytes in float32, exactly.")
 
 
-def lower_integer_conv(machine: Machine, node: Node, x: Value, weights: Value, x_zero: Any, weights_zero: Any) -> Any:
+def lower_integer_conv(
+    machine: Machine, node: Node, x: Value, weights: Value, x_zero: Value | None, weights_zero: Value | None
+) -> Value | None:
     filters = operands.centred_weights(weights, weights_zero, 0)
     attributes, (batch, count, *space) = dict(node.attributes), node.output.shape
     groups = attributes.pop("groups")
@@ -98,7 +100,7 @@ class Layer:
         if zero.constant is None or (packed := packed_for_int16_sums(self.machine, matrix, zero, rows)) is None:
             return None
         (arrays, microkernel), fill = packed, zero.constant.item()
-        depth = rounded_up(len(matrix), microkernel.runs.depth)
+        depth = round_up(len(matrix), microkernel.runs.depth)
         return im2col_conv(
             x, *arrays, zero, shape=self.shape, placement=placement, microkernel=microkernel, depth=depth, fill=fill
         )
@@ -135,7 +137,7 @@ class Layer:
             result + column_corrections(panels).ravel()[:count] if tile.inner_product else result, fill
         )
 
-    def _centred(self, result: Value, zero: Any) -> Value:
+    def _centred(self, result: Value, zero: int) -> Value:
         return result - self.sums * np.int32(zero) if zero else result
 
 
@@ -145,7 +147,7 @@ def _in_whole_words(x: Value, weights: Value, placement: Placement) -> tuple[Val
     if channels % group == 0:
         return x, weights, placement
     pixels = group // math.gcd(group, channels)
-    more, padded = -taps % pixels, rounded_up(channels, group)
+    more, padded = -taps % pixels, round_up(channels, group)
     if placement.dilations[-1] > 1 or (taps + more) * channels > 1.25 * taps * padded:
         return pad_last_axis(x, padded), pad_last_axis(weights, padded), placement
     # The rows of the image must lie whole words apart too.

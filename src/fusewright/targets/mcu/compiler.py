@@ -12,6 +12,7 @@ from fusewright.errors import Error
 from fusewright.evaluate import widen_half_floats
 from fusewright.ir import Graph, Value
 from fusewright.ir.attributes import symbols_in
+from fusewright.ir.dimensions import round_up
 from fusewright.ir.origins import describe
 from fusewright.ir.state import state_pairs
 from fusewright.lower.qdq.conversion import integer_arithmetic
@@ -88,7 +89,7 @@ def emit(
         graph, scalings = with_integer_ports(graph)
     driver, body = _drive(widen_half_floats(graph), name, cpu)
     status = body.arena.bytes if driver.can_fail else None
-    size = -(-max(body.arena.bytes + driver.can_fail, 1) // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
+    size = round_up(max(body.arena.bytes + driver.can_fail, 1), ARENA_ALIGNMENT)
     peak = [(_label(item, body.graph), count) for item, count in body.arena.live_at_peak()]
     if max_ram is not None and size > max_ram:
         rows = "".join(f"\n{count:>12,}  {label}" for label, count in peak)

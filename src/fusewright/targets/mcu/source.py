@@ -11,6 +11,7 @@ from fusewright.codegen.c.expressions import type_name
 from fusewright.codegen.c.functions import FunctionPrinter, memory_type
 from fusewright.codegen.c.intrinsics import Intrinsic
 from fusewright.codegen.language import VOID, Function
+from fusewright.ir.dimensions import round_up
 
 Spelling = Callable[[Intrinsic, str], str]
 """Given the model's name, gives a processor's own definition of an intrinsic, which stands under `#if HAS_DSP`."""
@@ -38,7 +39,7 @@ class Source:
 
     @property
     def constant_bytes(self) -> int:
-        return sum(-(-len(content) // 4) * 4 for content in self.tables)
+        return sum(round_up(len(content), 4) for content in self.tables)
 
     @property
     def code_bytes(self) -> int:

@@ -44,7 +44,7 @@ class Session:
         arrays = self._in_order(feed)
         return dict(zip(self.outputs, self._step(arrays, feed.get(CACHE_FLAG)), strict=False))
 
-    def __call__(self, *arrays: Any) -> Any:
+    def __call__(self, *arrays: object) -> Any:
         """Run on inputs in order. The result is one array, or a tuple if the model has several outputs."""
         if len(arrays) != self._input_count:
             if len(arrays) > self._input_count:
@@ -53,7 +53,7 @@ class Session:
         results = self._step(arrays)
         return results[0] if self._output_count == 1 else results[: self._output_count]
 
-    def _in_order(self, feed: Mapping[str, Any]) -> tuple[Any, ...]:
+    def _in_order(self, feed: Mapping[str, object]) -> tuple[object, ...]:
         if type(feed) is dict and feed.keys() == self.inputs.keys():
             return tuple(map(feed.__getitem__, self.inputs))
         if not isinstance(feed, Mapping):
@@ -69,17 +69,19 @@ class Session:
                 raise InputError(f"the input {name!r} ({input_type}) is missing")
         return tuple(map(given.get, self.inputs))
 
-    def _step(self, arrays: tuple[Any, ...], flag: ArrayLike | None = None) -> tuple[Any, ...]:
+    def _step(self, arrays: tuple[object, ...], flag: ArrayLike | None = None) -> tuple[Array, ...]:
         with self._lock:
             held = self._held
             if self._only_feeds_back and type(held) is tuple:
-                results: tuple[Any, ...] = self._model(*arrays + held)
+                results: tuple[Array, ...] = self._model(*arrays + held)
                 self._held = results[self._output_count :]
             else:
                 results, self._held = self._advance(arrays, held, flag)
         return results
 
-    def _advance(self, arrays: tuple[Any, ...], held: Held, flag: ArrayLike | None) -> tuple[tuple[Any, ...], Held]:
+    def _advance(
+        self, arrays: tuple[object, ...], held: Held, flag: ArrayLike | None
+    ) -> tuple[tuple[Array, ...], Held]:
         plan, count = self._plan, len(self._plan.states)
         if plan.flag is not None and flag is not None and not np.any(flag):
             held = {}  # The first branch of a merged decoder ignores the past.
@@ -100,7 +102,7 @@ class Session:
             self._shared = any(updates[cache.members[0]] is held[cache.members[0]] for cache in plan.caches)
         return results, (*updates[:count], *markers)
 
-    def _first_values(self, given: Mapping[str, Array], arrays: Sequence[Any]) -> list[Array]:
+    def _first_values(self, given: Mapping[str, Array], arrays: Sequence[object]) -> list[Array]:
         """Each state as given, or else at its initial value, with open sizes taken from the other arrays."""
         sizes: dict[Symbol, int] = {}
         known: list[tuple[Type, Any]] = [*zip(self.inputs.values(), arrays, strict=False)]
@@ -121,7 +123,7 @@ class Session:
 
         return [given[state.name] if state.name in given else initial(state) for state in self._plan.states]
 
-    def _first_arguments(self, given: Mapping[str, Array], arrays: Sequence[Any]) -> tuple[Array, ...]:
+    def _first_arguments(self, given: Mapping[str, Array], arrays: Sequence[object]) -> tuple[Array, ...]:
         values, markers = self._first_values(given, arrays), []
         for cache in self._plan.caches:
             lengths = {values[member].shape[cache.axis]: self._plan.states[member].name for member in cache.members}

@@ -93,9 +93,9 @@ def _(context: Context, node: Node) -> Stream:
     return replace(stream, value=value, step=step, start=start, end=end)
 
 
-def _check_advances(context: Context, size: Dimension, whole: Dimension) -> None:
+def _check_advances(context: Context, size: Dimension, length: Dimension) -> None:
     """A result that does not grow with the signal is a fixed part of it."""
-    if size == 1 or (context.follows_length(whole) and context.growth(size) == 0):
+    if size == 1 or (context.follows_length(length) and context.growth(size) == 0):
         raise NotStreamable("picks fixed positions of the whole signal")
 
 

@@ -100,7 +100,7 @@ def convolve(context: KernelContext, *, tile: Tile, saving: Dimension, **others:
     # Many threads with the same patches transform them together, in a stage of its own.
     together = size_if(SHARED_TRANSFORM.wanted(below(MOST_REPEATED_TRANSFORMS, panel_parts.parts)), 1, 0)
     patches = Patches(context, runs.largest, size_if(same(together, 1), runs.parts, threads))
-    multiplies = not patches.guard or WINOGRAD.wanted(below(0, saving))
+    multiplies = WINOGRAD.wanted(below(0, saving)) if patches.guard else True
     for stage in loop(1 + together):
         for (part, _), (run, _) in share(machine, cycles, each(panel_parts.parts), each(runs.parts)):
             (first, count), (first_panel, panel_count) = runs.part(run), panel_parts.part(part)

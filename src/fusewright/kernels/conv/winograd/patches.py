@@ -31,7 +31,7 @@ from fusewright.codegen.language import (
     when,
 )
 from fusewright.ir import Dimension, DType, Node, Shape
-from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
+from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product, round_up
 from fusewright.kernels.context import KernelContext
 from fusewright.kernels.conv.input_bands import copy_window, row_major_strides
 from fusewright.kernels.conv.winograd.guard import Guard
@@ -96,7 +96,7 @@ class Patches:
         self.slots, line = let(most + lookahead(context.node)), CACHE_LINE // self.panels.dtype.itemsize
         # An odd number of cache lines between places keeps them out of each other's cache sets.
         self.data_stride = let(ceil_divide(self.slots * self.channels, 2 * line) * 2 * line + line)
-        self.result_stride = let(ceil_divide(most, self.tile.rows) * self.tile.rows * self.tile.width + line)
+        self.result_stride = let(round_up(most, self.tile.rows) * self.tile.width + line)
         self._data = scratch(self.panels.dtype, stores * (self.places + 1) * self.data_stride)
         self.products = context.thread_scratch(context.node.output.dtype, self.places * self.result_stride)
         self.patch = context.thread_scratch(self.x.dtype, self.places * self.channels)

@@ -18,6 +18,7 @@ from fusewright.codegen.language import (
     select,
     when,
 )
+from fusewright.ir.dimensions import round_up
 from fusewright.machine import Machine
 from fusewright.runtime.failures import has_failed
 from fusewright.runtime.held_tensors import release_held
@@ -44,7 +45,7 @@ class CEntry:
     ) -> None:
         self.name, self.machine, self.system = name, machine, system_of(machine)
         self.layout, self.session, self.file, self.default_threads = layout, session, file, threads or 0
-        self.pool_offset = -(-8 * (Handle.SESSION + session.words) // 4096) * 4096
+        self.pool_offset = round_up(8 * (Handle.SESSION + session.words), 4096)
 
     def helpers(self) -> list[Function]:
         return [

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-import secrets
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -15,6 +13,7 @@ from fusewright.codegen.language import Function
 from fusewright.codegen.llvm.functions import Module
 from fusewright.codegen.llvm.objects import compile_text
 from fusewright.errors import Error
+from fusewright.files import replacing
 from fusewright.ir import Graph, TensorType
 from fusewright.lower import lower
 from fusewright.machine import Machine, baseline
@@ -58,23 +57,6 @@ def _is_ours(path: Path) -> bool:
         return file.read(64).startswith(MAGIC if path.suffix == ".weights" else f"/* {BANNER}".encode())
 
 
-@contextmanager
-def _replacing(paths: list[Path]) -> Iterator[list[Path]]:
-    """Gives temporary names, which become the paths once all are written. A running program keeps its old weights."""
-    partial = [path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial") for path in paths]
-    try:
-        paths[0].parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        for written, path in zip(partial, paths, strict=True):
-            os.replace(written, path)
-    except OSError as problem:
-        raise Error(f"the export cannot be written in {paths[0].parent}: {problem.strerror}") from None
-    finally:
-        for written in partial:
-            with suppress(OSError):
-                written.unlink()
-
-
 def _trace(
     graph: Graph, machine: Machine, options: Options, module: Module
 ) -> tuple[Weights, Layout, Session, dict[str, Labels]]:
@@ -113,7 +95,8 @@ def export_graph(
     plain = baseline(machine)
     for function in (*core_functions(machine), *session.functions()):
         module.add(function, plain, exported=False)
-    with _replacing(paths) as (object_path, header_path, weights_path):
+    # No file is replaced until all are written. A running program keeps its old weights.
+    with replacing(paths[0]) as object_path, replacing(paths[1]) as header_path, replacing(paths[2]) as weights_path:
         with weights_path.open("xb") as file:
             written = write_weights(file, weights.drain(), weights.size, hashlib.sha256(str(module).encode()).digest())
         entry = CEntry(name, machine, layout, session, written, options.threads)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from fusewright.codegen.c.expressions import type_name
+from fusewright.codegen.c.expressions import string_literal, type_name
 from fusewright.errors import Error
 from fusewright.ir import TensorType
 from fusewright.kernels.scalar.casts import storage
@@ -69,12 +69,6 @@ def check_name(name: str) -> None:
         )
 
 
-def _string(text: str) -> str:
-    """Safe inside a comment too. Octal escapes have a fixed length, so they cannot swallow the next digit."""
-    data = text.encode(errors="backslashreplace")
-    return '"' + re.sub(rb"[^\w .,:;+=<>()\[\]/-]", lambda found: b"\\%03o" % found[0][0], data).decode() + '"'
-
-
 def _port_lines(prefix: str, ports: Mapping[str, TensorType], labels: Mapping[str, Labels]) -> Iterator[str]:
     suffixes, taken = ("", "_NAME", "_TYPE", "_RANK", "_LABEL_COUNT", "_LABELS"), {f"{prefix}_COUNT"}
     yield f"#define {prefix}_COUNT {len(ports)}"
@@ -83,14 +77,14 @@ def _port_lines(prefix: str, ports: Mapping[str, TensorType], labels: Mapping[st
         while any(macro + suffix in taken for suffix in suffixes):
             macro += f"_{index}"
         taken.update(macro + suffix for suffix in suffixes)
-        yield f"\n/* {_string(name)}: {_string(str(type))[1:-1]} */"
+        yield f"\n/* {string_literal(name)}: {string_literal(str(type))[1:-1]} */"
         yield f"#define {macro} {index}"
-        yield f"#define {macro}_NAME {_string(name)}"
+        yield f"#define {macro}_NAME {string_literal(name)}"
         yield f"#define {macro}_TYPE {type_name(storage(type.dtype))}"
         yield f"#define {macro}_RANK {len(type.shape)}"
         if classes := labels.get(name):
             yield f"#define {macro}_LABEL_COUNT {len(classes)}"
-            listed = ", ".join(_string(str(item)) for item in classes)
+            listed = ", ".join(string_literal(str(item)) for item in classes)
             yield f"static const char *const {macro}_LABELS[] = {{{listed}}};"
 
 

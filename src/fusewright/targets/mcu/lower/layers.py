@@ -9,7 +9,7 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, Dimension, DType, Node, Op, Value
-from fusewright.ir.dimensions import product
+from fusewright.ir.dimensions import product, round_up
 from fusewright.kernels.conv.input_bands import Placement
 from fusewright.lower.layouts import lies_channels_last
 from fusewright.lower.passes import Lowering
@@ -86,7 +86,7 @@ def _product(x: Value, weights: Array, placement: Placement, fill: float, has_ds
     excess = merged_excess(weights) if by_words and has_dsp else None
     tiles = PLAIN_TILES if excess is None else MERGED_TILES
     fitting = [count for count in tiles if count <= shape[2]]
-    pixels = min(fitting, key=lambda count: -(-shape[2] // count) * count * tiles[count][1])
+    pixels = min(fitting, key=lambda count: round_up(shape[2], count) * tiles[count][1])
     attributes = {"shape": shape, "placement": placement, "fill": fill}
     if x.dtype == np.float32:
         filters = min(FLOAT_FILTERS, len(weights))

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusewright.ir import Array, Value
+from fusewright.ir.dimensions import ceil_divide
 from fusewright.targets.mcu.lower.tasks import PADDING, Task, Use, bytes_of
 
 Call = tuple[Task, int]
@@ -73,7 +74,9 @@ class Scheduler:
         for use in task.sources:
             if use.value in self.makers:
                 maker, parts = self.makers[use.value]
-                needs.append((maker, -(-(max(use.rows(call)) + 1) * parts // use.parts) * (maker.calls // parts)))
+                needs.append(
+                    (maker, ceil_divide((max(use.rows(call)) + 1) * parts, use.parts) * (maker.calls // parts))
+                )
         return needs
 
     def _touches(self, use: Use, calls: int) -> tuple[Value, Array, Array]:
