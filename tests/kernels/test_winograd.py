@@ -67,7 +67,7 @@ def test_no_result_notices_what_its_window_does_not_hold(name, machine, symbolic
     shape, filters, where = LAYERS[name]
     weights = normal(*filters, seed=1)
     weights[::3, 0] = 0
-    with overriding(force=["winograd"]):
+    with overriding(force=["winograd"], avoid=["planar_conv"]):
         counts = judged(weights, where, [normal(*shape), *spoilt(normal(*shape))], machine, symbolic)
     assert counts["winograd"] and counts["winograd_direct_patch"]
 

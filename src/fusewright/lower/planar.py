@@ -16,6 +16,7 @@ from fusewright.machine import Machine
 from fusewright.machine.costs import LEAST_PLANAR_FILL, USUAL_CHANNELS, USUAL_SIDE, size_hint
 
 POOLS = (ops.max_pool, ops.sum_pool)
+WINDOWS = (ops.conv, *POOLS)
 
 
 def _is_depthwise(node: Node) -> bool:
@@ -24,10 +25,11 @@ def _is_depthwise(node: Node) -> bool:
     )
 
 
-def _wanting_nhwc(graph: Graph) -> dict[Node, int]:
-    """For each window, how many other nodes around it want NHWC: dense convolutions, and transposes.
+def _standing_alone(graph: Graph) -> set[Node]:
+    """The convolutions and pools around which nothing else wants NHWC.
 
-    Nodes are around each other if images flow between them, as they would then pass a change of layout on.
+    Nodes are around each other if images flow between them, as they would then pass a change of layout on. A dense
+    convolution wants NHWC unless it is the only window there, and a transpose may mean that the data is NHWC already.
     """
     leaders: dict[Value, Value] = {}
 
@@ -37,32 +39,26 @@ def _wanting_nhwc(graph: Graph) -> dict[Node, int]:
             value = above
         return value
 
-    def wants(node: Node) -> bool:
-        return (
-            node.op is ops.transpose
-            or "placement" in node.attributes
-            or (node.op in (ops.conv, ops.integer_conv) and not _is_depthwise(node))
-        )
-
     for node in graph.nodes:
         for operand in node.operands if node.output.rank > 2 else ():
             if operand.rank > 2 and operand.constant is None:
                 leaders[leader(operand)] = leader(node.output)
-    counts: dict[Value, int] = defaultdict(int)
-    for node in filter(wants, graph.nodes):
-        counts[leader(node.output)] += 1
-    return {node: counts[leader(node.output)] - wants(node) for node in graph.nodes if node.op in (ops.conv, *POOLS)}
+    regions: dict[Value, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node.op in (*WINDOWS, ops.integer_conv, ops.transpose) or "placement" in node.attributes:
+            regions[leader(node.output)].append(node)
+    return {node for nodes in regions.values() if len(nodes) == 1 or all(map(_is_depthwise, nodes)) for node in nodes}
 
 
 def planar_windows(graph: Graph, machine: Machine) -> Graph:
-    if machine.lanes == 1 or not any(node.op in (ops.conv, *POOLS) for node in graph.nodes):
+    if machine.lanes == 1 or not any(node.op in WINDOWS for node in graph.nodes):
         return graph
-    wanting = _wanting_nhwc(graph)
+    alone = _standing_alone(graph)
 
     def lower(node: Node, inputs: list[Value]) -> Value | None:
-        if node not in wanting or (node.op is ops.conv and node.output.dtype.kind != "f"):
+        if node.op not in WINDOWS or (node.op is ops.conv and node.output.dtype.kind != "f"):
             return None
-        return (_depthwise if _is_depthwise(node) else _dense)(machine, node, not wanting[node], *inputs)
+        return (_depthwise if _is_depthwise(node) else _dense)(machine, node, node in alone, *inputs)
 
     return rebuild(graph, lower)
 
