@@ -77,6 +77,11 @@ class Value(Operand):
         """The array, if a `constant` node gives this value."""
         return self.node.attributes["array"] if self.node and self.node.op.name == "constant" else None
 
+    @property
+    def is_single_constant(self) -> bool:
+        """Whether it is a constant of one element, with any number of axes."""
+        return self.constant is not None and self.size == 1
+
     def __repr__(self) -> str:
         return f"<{self.name or (self.node.op.name if self.node else 'input')}: {self.type}>"
 

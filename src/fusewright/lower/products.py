@@ -28,6 +28,7 @@ from fusewright.machine import Machine
 from fusewright.machine.costs import FEW_ROWS, RECURRENT_UNITS, size_hint
 from fusewright.machine.variants import variant
 from fusewright.ops.movement import pad_axis
+from fusewright.ops.quantised import less_zero_point
 from fusewright.ops.recurrent import GATES, cells
 
 SWAPPED = variant(
@@ -46,7 +47,7 @@ def centred(x: Value, zero: Value | None) -> Value:
     if x.constant is None and zero is not None and zero.constant is not None and x.dtype.itemsize == 1:
         # By way of int32, in which the rescaling before it may have left the bytes.
         return ops.cast(ops.cast(x, dtype=np.int32) - ops.cast(zero, dtype=np.int32), dtype=np.int16)
-    return ops.as_dtype(x, np.int16) if zero is None else ops.as_dtype(x, np.int16) - ops.as_dtype(zero, np.int16)
+    return less_zero_point(x, zero, np.int16)
 
 
 def fits_int16(node: Node) -> bool:

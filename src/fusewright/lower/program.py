@@ -10,7 +10,7 @@ from fusewright import ops
 from fusewright.evaluate import widen_half_floats
 from fusewright.ir import Dimension, Graph, Requirement, Symbol, Value, subgraphs
 from fusewright.ir.attributes import symbols_in
-from fusewright.ir.dimensions import ceil_divide, substitute
+from fusewright.ir.dimensions import round_up, substitute
 from fusewright.kernels.catalogue import KERNELS
 from fusewright.lower.grouping import Step, attach_feeders, group
 from fusewright.lower.memory import Slot, lifetimes, plan
@@ -35,11 +35,11 @@ class Block:
 
 
 def padded(size: Dimension) -> Dimension:
-    return ceil_divide(size, CACHE_LINE) * CACHE_LINE
+    return round_up(size, CACHE_LINE)
 
 
 def place_in_slot(size: Dimension, slot_size: Dimension) -> Dimension:
-    """Values are centred, so that two threads that each write half of one always write the same half of the slot."""
+    """Each value is centred in its slot, so two threads that split values in half keep writing the same cache lines."""
     return (slot_size - size) // (2 * CACHE_LINE) * CACHE_LINE
 
 

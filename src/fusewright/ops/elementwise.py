@@ -59,10 +59,11 @@ class Elementwise(Op):
             return super().__call__(*(assume_shape(operand, shape=shape) for operand in (first, *others)), **attributes)
         if not isinstance(broadcast, int):
             raise GraphError(f'{self.name}: broadcast must be "numpy", "none" or an axis, not {broadcast!r}')
-        return super().__call__(first, *(_aligned(other, first, broadcast) for other in others), **attributes)
+        return super().__call__(first, *(aligned_at(other, first, broadcast) for other in others), **attributes)
 
 
-def _aligned(operand: Value, first: Value, axis: int) -> Value:
+def aligned_at(operand: Value, first: Value, axis: int) -> Value:
+    """`operand` stretched to the shape of `first`, with its own first axis at `axis`."""
     trailing = first.rank - (axis + first.rank if axis < 0 else axis) - operand.rank
     if trailing < 0 or trailing + operand.rank > first.rank:
         raise GraphError(f"{operand.type} cannot be aligned at axis {axis} of {first.type}")

@@ -31,7 +31,7 @@ def quantize(x: Value, scale: Value, zero_point: Value, *, saturate: bool = True
 @elementwise_composite
 def dequantize(x: Value, scale: Value, zero_point: Value | None = None) -> Value:
     """`(x - zero_point) * scale`, in the dtype of `scale`."""
-    return as_dtype(_centred(x, zero_point, np.float32 if is_float(x.dtype) else np.int32), scale.dtype) * scale
+    return as_dtype(less_zero_point(x, zero_point, np.float32 if is_float(x.dtype) else np.int32), scale.dtype) * scale
 
 
 @composite
@@ -54,14 +54,14 @@ def spread_blocks(parameter: Value, x: Value, axis: int, block_size: int) -> Val
     return gather(parameter, iota(size=x.shape[axis]) / block_size, axis=axis)
 
 
-def _centred(x: Value, zero_point: Value | None, dtype: DTypeLike = np.int32) -> Value:
+def less_zero_point(x: Value, zero_point: Value | None, dtype: DTypeLike = np.int32) -> Value:
     return as_dtype(x, dtype) if zero_point is None else as_dtype(x, dtype) - as_dtype(zero_point, dtype)
 
 
 @composite
 def integer_matmul(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
     """`(a - a_zero) @ (b - b_zero)` in int32."""
-    return matmul(_centred(a, a_zero), _centred(b, b_zero))
+    return matmul(less_zero_point(a, a_zero), less_zero_point(b, b_zero))
 
 
 @composite
@@ -81,7 +81,7 @@ def integer_conv(
     if weights_zero is not None and weights_zero.rank:
         weights_zero = along_axis(weights_zero, 0, weights.rank)
     placement = {"strides": strides, "dilations": dilations, "low": low, "high": high, "groups": groups}
-    return conv(_centred(x, x_zero), _centred(weights, weights_zero), **placement)
+    return conv(less_zero_point(x, x_zero), less_zero_point(weights, weights_zero), **placement)
 
 
 integer_conv.normaliser = respell_window

@@ -240,4 +240,4 @@ def constant(pattern: Pattern) -> Pattern:
 
 def scalar(pattern: Pattern) -> Pattern:
     """`pattern`, if it finds a constant of one element."""
-    return pattern.where(lambda value: value.constant is not None and value.size == 1, "a constant of one element")
+    return pattern.where(lambda value: value.is_single_constant, "a constant of one element")

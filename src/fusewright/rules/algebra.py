@@ -35,7 +35,7 @@ FARTHEST_SEARCH = 32
 @rule(each_node(where=lambda op: op.elementwise))
 def plain_scalars(node: Node) -> Value | None:
     """Takes the axes from operands that are constants of one element, unless the result needs them."""
-    single = [value for value in node.operands if value.rank and value.constant is not None and value.size == 1]
+    single = [value for value in node.operands if value.rank and value.is_single_constant]
     if not single or all(value in single or value.rank < node.output.rank for value in node.operands):
         return None
     inputs = [ops.constant(value.constant.reshape(())) if value in single else value for value in node.inputs]

@@ -9,6 +9,7 @@ from fusewright.cli import options
 from fusewright.cli.outputs import writes_folder
 from fusewright.cli.terminal import print_json, print_rows, say
 from fusewright.errors import Error
+from fusewright.ir.dimensions import round_up
 
 UNITS = {"": 1, "k": 2**10, "m": 2**20}
 
@@ -67,7 +68,7 @@ def emit_c(
     ]
     print_rows(["", "name", "type", "offset", "scale", "zero point"], rows, ["offset", "scale", "zero point"])
     say(f"\nRAM:   {emitted.arena_bytes:,} bytes of arena, which holds the inputs, the outputs and all scratch memory")
-    code = -(-emitted.estimated_code_bytes // 1000) * 1000
+    code = round_up(emitted.estimated_code_bytes, 1000)
     say(f"Flash: {emitted.constant_bytes:,} bytes of constants, and about {code:,} of code")
     if emitted.state:
         say(f"The arena holds state: call {name}_reset once before the first {name}_run, and to start again.")

@@ -52,13 +52,15 @@ class Windows:
             context.node.attributes["combiner"],
         )
         self.x, self.weights = context.inputs
-        narrow = context.machine.vector_bytes // self.x.dtype.itemsize
+        register_lanes = context.machine.vector_bytes // self.x.dtype.itemsize
         self.lanes = (
-            narrow if narrow > context.machine.lanes > 1 and context.shape[-1] % narrow == 0 else context.machine.lanes
+            register_lanes
+            if register_lanes > context.machine.lanes > 1 and context.shape[-1] % register_lanes == 0
+            else context.machine.lanes
         )
         self.input_band = InputBand(context, self.placement, most, padded=False)
         pixels, widest = size_hint(context.shape[-2]), context.machine.registers // 2
-        self.block = min(range(1, widest + 1), key=lambda block: -(-pixels // block) * max(block + 2, 6))
+        self.block = min(range(1, widest + 1), key=lambda block: ceil_divide(pixels, block) * max(block + 2, 6))
         self.grid = (*context.shape[1:-2], ceil_divide(context.shape[-2], self.block))
 
     def origin(self, image: Dimension, first: Dimension, count: Dimension) -> Buffer:

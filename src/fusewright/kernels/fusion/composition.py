@@ -33,7 +33,7 @@ def everywhere(element: Expression) -> Reader:
 
 def is_literal(value: Value) -> bool:
     """Whether the value is a constant that stands in the code instead of in memory."""
-    return value.constant is not None and value.constant.size == 1
+    return value.is_single_constant
 
 
 class Fusion:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, Node, Value
-from fusewright.ir.dimensions import product
+from fusewright.ir.dimensions import ceil_divide, product
 from fusewright.kernels.gemm.block_scaled import BLOCK_SCALED, UNROLLED, BlockScaled, Method
 from fusewright.kernels.gemm.driver import gemm
 from fusewright.kernels.gemm.tiles import choose_tile, pack
@@ -33,7 +33,7 @@ def lower_block_matmul(
         return None
     if not BLOCK_SCALED.wanted(True):
         return None
-    (depth, columns), count = matrix.shape, -(-len(matrix) // size)
+    (depth, columns), count = matrix.shape, ceil_divide(len(matrix), size)
     words, sums = _words(matrix.view(np.int8), np.broadcast_to(zeros.view(np.int8), (count, columns)), size, bits)
     by_pairs = machine.has("ssse3") and not has_quads(machine) and (bits == 4 or _pairs_fit(words, activation_bits))
     method: Method = "pairs" if by_pairs else "signed quads" if signs_quads(machine) else "quads"

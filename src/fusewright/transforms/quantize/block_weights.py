@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from fusewright.ir import Array
+from fusewright.ir.dimensions import ceil_divide
 from fusewright.ops.quantisation import Blocks, Quantisation
 
 RANGE_SHARES = (1.03, 1.0, 0.95, 0.9)
@@ -21,7 +22,7 @@ def encode_blocks(matrix: Array, bits: int, block_size: int, gains: Array | None
 
     `gains` are the expected sizes of the inputs, one for each row, if something is known of them.
     """
-    (depth, columns), count = matrix.shape, -(-len(matrix) // block_size)
+    (depth, columns), count = matrix.shape, ceil_divide(len(matrix), block_size)
     dtype = np.int8 if bits == 8 else ml_dtypes.uint4
     codes, width = np.empty((depth, columns), np.uint8), max(AT_ONCE // depth, 64)
     scales, zero_points = np.empty((count, columns), np.float32), np.empty((count, columns), np.uint8)

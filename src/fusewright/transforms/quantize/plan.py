@@ -37,7 +37,7 @@ def _scales_or_shifts(node: Node) -> bool:
 def _is_function(node: Node) -> bool:
     """Whether a table can stand for it."""
     others = [value for value in node.operands if value is not activations(node)[0]]
-    return node.op.elementwise and all(value.constant is not None and value.size == 1 for value in others)
+    return node.op.elementwise and all(value.is_single_constant for value in others)
 
 
 def _has_integer_form(node: Node) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from fusewright import ops
 from fusewright.evaluate import interpret
 from fusewright.ir import Array, Dimension, Graph, Node, Value, specialise
+from fusewright.ir.dimensions import ceil_divide
 from fusewright.ops.movement import replaced
 from fusewright.ops.reductions import identity_element
 from fusewright.ops.resize import CENTRED, REACH
@@ -125,7 +126,7 @@ def _(context: Context, node: Node) -> Stream:
     read = {indices, *Graph(context.inputs, [indices]).users}
     if not indices.rank or not read.isdisjoint(context.inputs):
         raise NotStreamable(WHOLE_SIGNAL)
-    sizes = context.sizes_after(-(-PROBED_POSITIONS // min(context.steps.values(), default=1)))
+    sizes = context.sizes_after(ceil_divide(PROBED_POSITIONS, min(context.steps.values(), default=1)))
     (places,) = interpret(specialise(Graph([], [indices]), sizes), {}).values()
     return _frames(context, node, stream, places.astype(np.int64))
 

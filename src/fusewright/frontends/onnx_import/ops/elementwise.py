@@ -8,12 +8,12 @@ from functools import reduce
 import numpy as np
 
 from fusewright import ops
-from fusewright.errors import GraphError
 from fusewright.frontends.onnx_import.host import run_on_host
 from fusewright.frontends.onnx_import.node import Converted, OnnxNode
 from fusewright.frontends.onnx_import.ops.precision import in_floats
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import STRING, Value, is_float
+from fusewright.ops.elementwise import aligned_at
 
 UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": ops.absolute,
@@ -83,12 +83,7 @@ def _broadcast(node: OnnxNode, a: Value, b: Value) -> list[Value]:
         node.ignore("axis")
         return same_shapes(a, b)
     axis = node.integer("axis", a.rank - b.rank)
-    trailing = a.rank - b.rank - (axis + a.rank if axis < 0 else axis)
-    if b.size == 1:
-        return [a, ops.reshape(b, shape=())]
-    if not 0 <= trailing <= a.rank - b.rank:
-        raise GraphError(f"{b.type} cannot be aligned at axis {axis} of {a.type}")
-    return [a, ops.broadcast_to(ops.reshape(b, shape=b.shape + (1,) * trailing), shape=a.shape)]
+    return [a, ops.reshape(b, shape=()) if b.size == 1 else aligned_at(b, a, axis)]
 
 
 @converts(*UNARY)
