@@ -4,8 +4,10 @@ import numpy as np
 from fuzzing import estimates, samples
 from fuzzing.estimates import Estimate
 from fuzzing.layers import Case, Layer, pick
+from scipy.ndimage import map_coordinates
 
 from fusewright import ops
+from fusewright.ops.sampling import align_regions
 
 
 def _lines(random, least=1):
@@ -122,4 +124,81 @@ def suppression(random):
     return Case(layer, [("batch", "boxes", 4), ("batch", "classes", "boxes")], sizes, sample)
 
 
-FAMILIES = [extreme, top_k, positions, running_sum, suppression]
+def gather_elements(random):
+    length = pick(random, 1, 70, 300)
+    indices = random.integers(-length, length, (1, pick(random, 1, 40, 333)))
+
+    def build(x):
+        return ops.gather_elements(x, ops.broadcast_to(indices, shape=(x.shape[0], indices.size)), axis=1)
+
+    layer = Layer(f"gather_elements({indices.size})", build, lambda x: x.moved(lambda array: array[:, indices[0]]))
+    return Case(layer, [("rows", length)], {"rows": (0, pick(random, 1, 9, 500))})
+
+
+def _image_sizes(random):
+    sizes = {"batch": (1, pick(random, 1, 2)), "channels": (1, pick(random, 1, 3, 17, 40))}
+    return sizes | {name: (1, int(random.integers(1, 20))) for name in ("height", "width")}
+
+
+def _finite(random, shape):
+    return samples.activations(random, shape, finite=True)
+
+
+def _interpolated(image, rows, columns, order=1, mode="nearest"):
+    return np.array([map_coordinates(plane, [rows, columns], order=order, mode=mode) for plane in image])
+
+
+def sampling(random):
+    """The places are odd multiples of 1/16, so that their weights are exact and the nearest pixel is clear."""
+    order, padding = pick(random, 0, 1, 1), pick(random, "zeros", "border", "reflection")
+    places = (random.integers(-60, 200, (2, pick(random, 1, 17, 150))) / 8 + 1 / 16).astype(np.float32)
+    mode = {"zeros": "grid-constant", "border": "nearest", "reflection": "reflect"}[padding]
+
+    def build(x):
+        spread = [ops.broadcast_to(along, shape=(x.shape[0], along.size)) for along in places]
+        return ops.sample(x, spread, ("nearest", "linear")[order], padding)
+
+    def estimate(x):
+        return estimates.total(x, lambda array: np.array([_interpolated(item, *places, order, mode) for item in array]))
+
+    sizes = _image_sizes(random)
+    return Case(Layer(f"sample({order}, {padding}, {places.shape})", build, estimate), [tuple(sizes)], sizes, _finite)
+
+
+def regions(random):
+    """Each bin is as many pixels wide as it has samples, so that their places are exact."""
+    bins, fixed, count = (pick(random, 1, 2), pick(random, 1, 3)), pick(random, 0, 2), pick(random, 1, 6)
+    starts = (random.integers(-80, 80, (2, count)) / 8 + 1 / 16).astype(np.float32)
+    pitches = np.full((2, count), fixed) if fixed else random.choice([0, 1, 2, 5, 60], (2, count))
+    extents = (pitches * np.array(bins)[:, None]).astype(np.float32)
+
+    def pooled(x):
+        result = np.zeros((count, x.shape[1], *bins))
+        for region, *at in np.ndindex(count, *bins):
+            spans = zip(starts[:, region], pitches[:, region], at, x.shape[2:], strict=True)
+            axes = [(start + pitch * number + np.arange(pitch) + 0.5, size) for start, pitch, number, size in spans]
+            grid = np.meshgrid(*(along[(along >= -1) & (along <= size)] for along, size in axes))
+            total = _interpolated(x[0], *map(np.ravel, grid)).sum(1)
+            result[region, :, at[0], at[1]] = total / max(pitches[:, region].prod(), 1)
+        return result
+
+    def build(x):
+        return align_regions(x, np.zeros(count, np.int64), *starts, *extents, bins=bins, samples=fixed, mode="avg")
+
+    sizes, layer = _image_sizes(random), Layer(f"regions({bins}, {fixed})", build, lambda x: estimates.total(x, pooled))
+    return Case(layer, [tuple(sizes)], sizes, _finite)
+
+
+def fourier(random):
+    length = pick(random, 1, 2, 9, 16, 77, 130, 400, 1024, 8192, int(random.integers(1, 200)))
+
+    def estimate(real, imaginary):
+        spectrum = np.fft.fft(real.exact + 1j * imaginary.exact)
+        slack = 1e-13 * (real.size + imaginary.size).sum(1, keepdims=True)
+        return Estimate.of([spectrum.real, spectrum.imag], slack)
+
+    layer = Layer("fourier_transform", lambda *parts: ops.stack(ops.fourier_transform(*parts), 0), estimate)
+    return Case(layer, [("rows", length)] * 2, {"rows": (0, pick(random, 1, 3, 19))}, _finite)
+
+
+FAMILIES = [extreme, top_k, positions, running_sum, suppression, gather_elements, sampling, regions, fourier]

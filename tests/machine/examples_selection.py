@@ -5,6 +5,7 @@ from support import normal
 from variant_examples import example
 
 from fusewright import ops
+from fusewright.ops.sampling import align_regions
 
 
 def with_ties(*shape):
@@ -27,3 +28,28 @@ def crowded_boxes():
         normal(2, 90, 4),
         with_ties(2, 3, 90),
     )
+
+
+@example("prefetched_gather")
+def gathered_elements():
+    indices = np.random.default_rng(0).integers(-50, 50, (2, 3, 21))
+    return lambda x, indices: ops.gather_elements(x, indices, axis=2), normal(3, 4, 50), indices
+
+
+@example("sampling")
+@example("sampling", "nhwc_sampling")
+def grid():
+    return ops.grid_sample, normal(2, 19, 6, 7), normal(2, 5, 7, 2)
+
+
+@example("roi_align")
+def regions():
+    def pooled(x, *edges):
+        return align_regions(x, np.int64([0, 1, 1, 0, 1]), *edges, bins=(2, 3), samples=0, mode="avg")
+
+    return pooled, normal(2, 19, 9, 8), *(normal(4, 5) * 5 + 3)
+
+
+@example("fft")
+def spectrum():
+    return lambda *parts: ops.stack(ops.fourier_transform(*parts), 0), *normal(2, 11, 120)

@@ -1,25 +1,37 @@
-"""Kernels in place of the composites that select or sample by data. Without vectors, their definitions serve."""
+"""Kernels in place of the composites that select, sample or transform. Without vectors, their definitions serve."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Op, Value, is_float
 from fusewright.ir.dimensions import minimum
+from fusewright.kernels.fourier import radices_of, roots_of_unity, transformed_rows
+from fusewright.kernels.gather import gathered_from_rows
+from fusewright.kernels.sampling import aligned_bins, interpolated_points
 from fusewright.kernels.selection.compaction import compacted_positions
 from fusewright.kernels.selection.sorting import partial_argsort
 from fusewright.kernels.selection.suppression import NO_BOX, kept_boxes
 from fusewright.lower.passes import Lowering, by_op
 from fusewright.lower.simplify import expand_composites
-from fusewright.machine import Machine
+from fusewright.machine import Machine, costs
+from fusewright.machine.costs import size_hint
 from fusewright.machine.variants import variant
+from fusewright.ops.fourier import fourier_rows, in_two_steps
+from fusewright.ops.sampling import align_regions, sample_points
 from fusewright.ops.selection import filled_up, packed_suppression, unravel
 
 COMPACTION = variant("compaction", "Finds the positions of true elements eight at a time, by a table.")
 GREEDY_SUPPRESSION = variant("greedy_suppression", "Suppresses the boxes of each class in one kernel.")
+PREFETCHED_GATHER = variant("prefetched_gather", "Fetches the next row while it gathers elements from this one.")
+SAMPLING = variant("sampling", "Interpolates all channels at a vector of points in one kernel.")
+NHWC_SAMPLING = variant("nhwc_sampling", "Samples an image with its channels last, so that taps are whole vectors.")
+ROI_ALIGN = variant("roi_align", "Pools each bin of a region in one kernel, with its own number of samples.")
+FFT = variant("fft", "Transforms by butterflies, with a row in each lane, instead of by matrix products.")
 
 FLOATS = (np.float32, np.float64)
 
@@ -56,10 +68,55 @@ def _suppression(
     return [filled_up(ops.stack([*unravel(positions, kept.shape)[:2], numbers], 1), 0, scores.size), count]
 
 
+def _gather_elements(node: Node, x: Value, indices: Value) -> Value | None:
+    if node.attributes["axis"] != x.rank - 1 or x.rank < 2:
+        return None
+    length, picked = size_hint(x.shape[-1]), size_hint(indices.shape[-1])
+    is_dense = costs.SHORT_ROW <= length <= costs.LONGEST_PREFETCHED_ROW and 8 * picked >= length
+    is_large = math.prod(map(size_hint, x.shape)) >= costs.SMALLEST_PREFETCHED_GATHER
+    return gathered_from_rows(x, indices) if PREFETCHED_GATHER.chosen(is_dense and is_large) else None
+
+
+def _all_of_one_float(*values: Value) -> bool:
+    return values[0].dtype in FLOATS and all(value.dtype == values[0].dtype for value in values)
+
+
+def _sample_points(node: Node, x: Value, *places: Value) -> Value | None:
+    if not _all_of_one_float(x, *places) or 0 in x.shape or not SAMPLING.chosen():
+        return None
+    pixels = math.prod(size_hint(size, costs.USUAL_SIDE) for size in x.shape[2:])
+    has_channels = size_hint(x.shape[1], costs.USUAL_CHANNELS) >= costs.FEWEST_SAMPLED_CHANNELS
+    has_points = costs.PIXELS_FOR_A_SAMPLE * size_hint(places[0].shape[1], pixels) >= pixels
+    channels_last = NHWC_SAMPLING.chosen(has_channels and has_points)
+    x = ops.move_axis(x, 1, -1) if channels_last else x
+    return interpolated_points(x, *places, channels_last=channels_last, **node.attributes)
+
+
+def _align_regions(node: Node, x: Value, images: Value, *edges: Value) -> Value | None:
+    if not _all_of_one_float(x, *edges) or 0 in x.shape or not ROI_ALIGN.chosen():
+        return None
+    return ops.move_axis(aligned_bins(ops.move_axis(x, 1, -1), images, *edges, **node.attributes), -1, 1)
+
+
+def _fourier_rows(node: Node, real: Value, imaginary: Value) -> Sequence[Value] | None:
+    rows, length = real.shape
+    if not isinstance(length, int) or length < 2 or math.prod(radices := radices_of(length)) != length:
+        return None
+    if not FFT.chosen():
+        return None
+    if length > (costs.LONGEST_FFT if size_hint(rows) > 2 else costs.LONGEST_LONE_FFT):
+        return in_two_steps((real, imaginary), math.prod(radices[::2]))
+    parts = transformed_rows(real, imaginary, roots_of_unity(length))
+    return [ops.squeeze(ops.slice_axis(parts, 0, part, part + 1), 0) for part in (0, 1)]
+
+
 LOWERINGS: dict[Op, Lowering] = {
     ops.top_k: _top_k,
     ops.packed_positions: _positions,
     packed_suppression: _suppression,
+    sample_points: _sample_points,
+    align_regions: _align_regions,
+    fourier_rows: _fourier_rows,
 }
 
 
@@ -67,4 +124,12 @@ def lower_data_dependent(graph: Graph, machine: Machine, keep: Callable[[Node], 
     """Also spells out the composites around them, but for those to `keep`."""
     if machine.lanes == 1:
         return graph
-    return by_op(LOWERINGS)(expand_composites(graph, lambda node: node.op in LOWERINGS or keep(node)))
+
+    def lowered(node: Node, *inputs: Value | None) -> Sequence[Value] | Value:
+        return LOWERINGS[node.op](node, *inputs) or node.op.expand(node, inputs)
+
+    while True:  # A lowering or a definition may hold more of them.
+        graph = expand_composites(graph, lambda node: node.op in LOWERINGS or keep(node))
+        if not any(node.op in LOWERINGS for node in graph.nodes):
+            return by_op({ops.gather_elements: _gather_elements})(graph)
+        graph = by_op(dict.fromkeys(LOWERINGS, lowered))(graph)

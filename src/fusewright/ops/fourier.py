@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fusewright.ir import Array, Dimension, Value
+from fusewright.ir import Array, Dimension, Value, composite
 from fusewright.ir import dimensions as size_algebra
 from fusewright.ops.control import while_loop
 from fusewright.ops.elementwise import as_dtype, ceil, cos, log, minimum, modulo, shift_left, sin
@@ -63,20 +63,26 @@ def _turned(steps: Value, half_turn: Value) -> Complex:
 
 
 def _transform(x: Complex) -> Complex:
+    real, imaginary = fourier_rows(*x)
+    return real, imaginary
+
+
+@composite
+def fourier_rows(real: Value, imaginary: Value) -> Complex:
     """Transforms the rows of a matrix."""
-    length = x[0].shape[1]
+    x, length = (real, imaginary), real.shape[1]
     if not isinstance(length, int):
         return _by_convolution(x)
     if length <= LARGEST_RADIX:
-        real, imaginary = _roots(length, length, max(length, 1))
-        return x[0] @ real - x[1] @ imaginary, x[0] @ imaginary + x[1] @ real
+        cosines, sines = _roots(length, length, max(length, 1))
+        return real @ cosines - imaginary @ sines, real @ sines + imaginary @ cosines
     radices = [radix for radix in range(2, LARGEST_RADIX + 1) if length % radix == 0]
     if not radices:
         return _by_convolution(x)
-    return _in_two_steps(x, min(radices, key=lambda radix: radix + length // radix))
+    return in_two_steps(x, min(radices, key=lambda radix: radix + length // radix))
 
 
-def _in_two_steps(x: Complex, radix: int) -> Complex:
+def in_two_steps(x: Complex, radix: int) -> Complex:
     """Cooley and Tukey's split into transforms of length `radix`, then of the rest."""
     rows, length = x[0].shape
     assert isinstance(length, int)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -35,7 +34,7 @@ from fusewright.ops.resize import REACH, interpolation_weight
 from fusewright.ops.sources import as_size, as_value, iota
 
 PADDINGS = ("zeros", "border", "reflection")
-Tap = tuple[Value, Any, Value]
+Tap = tuple[Value, Value, Value]
 """Along one axis: an index that is in range, its weight, and whether it counts."""
 
 
@@ -60,11 +59,19 @@ def sample(x: Value, places: Sequence[Value], mode: str, padding: str = "zeros",
     """
     if mode not in REACH or padding not in PADDINGS:
         raise GraphError(f"there is no sampling by {mode!r} with the padding {padding!r}")
-    (batch, channels, *space), result = x.shape, places[0].shape[1:]
-    count = product(result)
+    (batch, channels, *_), result = x.shape, places[0].shape[1:]
+    points = (reshape(along, shape=(batch, product(result))) for along in places)
+    sampled = sample_points(x, *points, mode=mode, padding=padding, align_corners=align_corners)
+    return reshape(sampled, shape=(batch, channels, *result))
+
+
+@composite
+def sample_points(x: Value, *places: Value, mode: str, padding: str, align_corners: bool) -> Value:
+    """`sample` at places of [batch, points]."""
+    (batch, channels, *space), count = x.shape, places[0].shape[1]
     pixels = reshape(x, shape=(batch, channels, product(space)))
     axes = [
-        _taps(reshape(along, shape=(batch, 1, count)), length, mode, padding, align_corners)
+        axis_taps(reshape(along, shape=(batch, 1, count)), length, mode, padding, align_corners)
         for along, length in zip(places, space, strict=True)
     ]
     terms = []
@@ -77,15 +84,15 @@ def sample(x: Value, places: Sequence[Value], mode: str, padding: str = "zeros",
         if mode != "nearest":
             term = as_dtype(term, places[0].dtype) * reduce(multiply, weights)
         terms.append(term)
-    return as_dtype(reshape(reduce(add, terms), shape=(batch, channels, *result)), x.dtype)
+    return as_dtype(reduce(add, terms), x.dtype)
 
 
-def _taps(places: Value, length: Dimension, mode: str, padding: str, align_corners: bool) -> list[Tap]:
+def axis_taps(places: Value, length: Dimension, mode: str, padding: str, align_corners: bool) -> list[Tap]:
+    """The elements that interpolation reads along one axis."""
     if mode != "cubic":  # A cubic filter pads each tap, but does not move the place.
         places = _folded(places, length, padding, align_corners)
-    weights: Sequence[Value | None]
     if mode == "nearest":
-        spots, weights = [round(places)], [None]
+        spots, weights = [round(places)], [as_value(1, places.dtype)]
     else:
         spots = [floor(places) + offset for offset in range(1 - REACH[mode], 1 + REACH[mode])]
         weights = [interpolation_weight(spot - places, mode) for spot in spots]
@@ -131,21 +138,14 @@ def _largest(counts: Value) -> Dimension:
     return as_size(maximum(reduce_max(as_dtype(counts, np.int64)), 1))
 
 
-def align_regions(
-    x: Value,
-    images: Value,
-    starts: Sequence[Value],
-    extents: Sequence[Value],
-    bins: Sequence[int],
-    samples: int,
-    mode: str,
-) -> Value:
-    """ONNX's RoiAlign by "avg" or "max". `starts` and `extents` hold a vector for the rows and one for the columns.
+@composite
+def align_regions(x: Value, images: Value, *edges: Value, bins: tuple[int, int], samples: int, mode: str) -> Value:
+    """ONNX's RoiAlign by "avg" or "max". `edges` are the regions' tops, lefts, heights and widths.
 
     Each bin takes `samples` along each axis, or about one a pixel if that is 0.
     """
     axes, counts, used = [], [], []
-    for start, extent, number, length in zip(starts, extents, bins, x.shape[2:], strict=True):
+    for start, extent, number, length in zip(edges[:2], edges[2:], bins, x.shape[2:], strict=True):
         pitch = _each_region(extent) / number
         counts.append(as_value(samples, x.dtype) if samples else maximum(ceil(pitch), 0))
         steps = _steps(samples or _largest(counts[-1]), x.dtype)
@@ -154,7 +154,9 @@ def align_regions(
         )
         used.append(broadcast_to(steps < counts[-1], shape=places.shape))
         inside = used[-1] & (places >= -1) & (places <= length)
-        axes.append([(index, weight, inside) for index, weight, _ in _taps(places, length, "linear", "border", False)])
+        axes.append(
+            [(index, weight, inside) for index, weight, _ in axis_taps(places, length, "linear", "border", False)]
+        )
     terms = []
     for (row, row_weight, row_inside), (column, column_weight, column_inside) in itertools.product(*axes):
         term = _pixels(x, images, row, column) * unsqueeze(_crossed(multiply, row_weight, column_weight), -1)
@@ -175,7 +177,7 @@ def _maximum_of_bins(samples: Value, used_rows: Value, used_columns: Value) -> V
 def max_pool_regions(
     x: Value, images: Value, starts: Sequence[Value], extents: Sequence[Value], bins: Sequence[int]
 ) -> Value:
-    """ONNX's MaxRoiPool, for regions of whole pixels that are given as to `align_regions`."""
+    """ONNX's MaxRoiPool, for regions of whole pixels whose `starts` and `extents` list the rows first."""
     indices, used = [], []
     for start, extent, number, length in zip(starts, extents, bins, x.shape[2:], strict=True):
         pitch, steps = _each_region(extent) / number, unsqueeze(_steps(number, x.dtype), 1)

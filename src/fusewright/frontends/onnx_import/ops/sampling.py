@@ -70,7 +70,9 @@ def _(node: OnnxNode, x: Value, boxes: Value, images: Value) -> Value:
         node.integer("sampling_ratio", 0),
     )
     images = ops.assume_shape(images, shape=boxes.shape[:1])
-    return align_regions(x, images, starts, extents, bins, max(samples, 0), node.choice("mode", "avg", "max"))
+    return align_regions(
+        x, images, *starts, *extents, bins=bins, samples=max(samples, 0), mode=node.choice("mode", "avg", "max")
+    )
 
 
 @converts("MaxRoiPool")

@@ -20,6 +20,8 @@ def _parts(x: Value) -> Complex:
     """The real and imaginary parts of a tensor whose last axis holds the first, or both."""
     if x.rank < 2 or x.shape[-1] == 0 or (isinstance(x.shape[-1], int) and x.shape[-1] > 2):
         raise GraphError(f"the last axis of {x.type} must hold one or two parts")
+    if x.shape[-1] == 1:
+        return ops.as_dtype(ops.squeeze(x, -1), np.float64), ops.full(x.shape[:-1], 0, np.float64)
     x = cut_or_padded(ops.as_dtype(x, np.float64), 2)
     return ops.gather(x, np.int64(0), axis=-1), ops.gather(x, np.int64(1), axis=-1)
 

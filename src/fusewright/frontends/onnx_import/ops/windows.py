@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import TypedDict
 
 import numpy as np
@@ -13,8 +14,12 @@ from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import Dimension, Shape, Value
 from fusewright.ir.dimensions import ceil_divide, maximum, product
+from fusewright.ops.reductions import identity_element
 
 PADDINGS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
+
+MOST_UNROLLED_TAPS = 27
+"""Up to here, the index of a window's maximum is a chain of choices, which fuses into one loop."""
 
 
 class Placement(TypedDict):
@@ -141,20 +146,41 @@ def max_pool(node: OnnxNode, x: Value) -> list[Value]:
 def _indices_of(largest: Value, x: Value, column_major: bool, attributes: PoolPlacement) -> Value:
     """The offset in `x` of the first element of each window that equals `largest`."""
     space, counts, window = x.shape[2:], largest.shape[2:], attributes["window"]
-    rank = x.rank + 1  # The last axis counts the places in a window.
-    taps = ops.iota(size=product(window))
-    inside = ops.constant(True)
-    rows = offsets = ops.constant(0, np.int64)
-    for axis, size in enumerate(space):
-        step, gap, before = attributes["strides"][axis], attributes["dilations"][axis], attributes["low"][axis]
-        tap = ops.remainder(taps / product(window[axis + 1 :]), window[axis])
-        index = ops.along_axis(ops.iota(size=counts[axis]), 2 + axis, rank) * step - before + tap * gap
-        inside, index = inside & (index >= 0) & (index < size), ops.clip(index, 0, size - 1)
-        rows = index * product(space[axis + 1 :]) + rows
-        offsets = index * product(space[:axis]) + offsets if column_major else rows
-    under = ops.gather(ops.reshape(x, shape=(*x.shape[:2], product(space))), rows, axis=2)
-    found = inside & (ops.equal(under, ops.unsqueeze(largest, -1)) | ops.is_nan(under))
-    first = ops.argmax(found, axis=-1, keepdims=True)
-    chosen = ops.gather_elements(ops.broadcast_to(offsets, shape=under.shape), first, axis=-1)
+    strides, gaps, low = attributes["strides"], attributes["dilations"], attributes["low"]
+    axes, taps = range(len(space)), product(window)
+    starts = [
+        ops.along_axis(ops.iota(size=counts[axis]) * strides[axis] - low[axis], 2 + axis, x.rank) for axis in axes
+    ]
+
+    def places(tap: Value) -> list[Value]:
+        steps = (ops.remainder(tap / product(window[axis + 1 :]), window[axis]) for axis in axes)
+        return [
+            start + ops.as_dtype(step * gap, np.int64) for start, step, gap in zip(starts, steps, gaps, strict=True)
+        ]
+
+    def offset(at: list[Value], column_major: bool) -> Value:
+        scales = (product(space[:axis] if column_major else space[axis + 1 :]) for axis in axes)
+        return reduce(ops.add, (ops.clip(at[axis], 0, space[axis] - 1) * scale for axis, scale in enumerate(scales)))
+
+    def is_found(under: Value, at: list[Value]) -> Value:
+        padded = (axis for axis in axes if low[axis] != 0)  # Padding at the end follows a match, so it never wins.
+        return reduce(
+            ops.bitwise_and, (at[axis] >= 0 for axis in padded), ops.equal(under, largest) | ops.is_nan(under)
+        )
+
+    if isinstance(taps, int) and taps <= MOST_UNROLLED_TAPS:
+        # The lowest value fills the margins: it can equal `largest` only if all of the window does.
+        lowest = np.array(identity_element("maximum", x.dtype), x.dtype)
+        padded = ops.pad(x, lowest, low=(0, 0, *low), high=(0, 0, *attributes["high"]))
+        first = ops.constant(0, np.int32)
+        for tap, steps in reversed(list(enumerate(np.ndindex(window)))):
+            corner = [step * gap for step, gap in zip(steps, gaps, strict=True)]
+            under = ops.slice(padded, starts=(0, 0, *corner), sizes=largest.shape, steps=(1, 1, *strides))
+            first = ops.where(is_found(under, [*map(ops.add, starts, corner)]), np.int32(tap), first)
+    else:
+        at = places(ops.along_axis(ops.iota(size=taps), 0, x.rank + 1))
+        under = ops.gather(ops.reshape(x, shape=(*x.shape[:2], product(space))), offset(at, False), axis=2)
+        under = ops.move_axis(ops.reshape(under, shape=(*x.shape[:2], taps, *counts)), 2, 0)
+        first = ops.argmax(is_found(under, at), axis=0, keepdims=False)
     planes = ops.reshape(ops.iota(size=product(x.shape[:2])), shape=(*x.shape[:2], *[1] * len(space)))
-    return ops.squeeze(chosen, -1) + planes * product(space)
+    return offset(places(first), column_major) + planes * product(space)
