@@ -35,7 +35,6 @@ from fusewright.kernels.fusion.composition import evaluate
 from fusewright.kernels.fusion.indexing import checked_index
 from fusewright.kernels.scalar.table import SCALARS
 from fusewright.kernels.tasks import each_row
-from fusewright.kernels.transpose import transposed
 from fusewright.machine.costs import USUAL_CHANNELS, size_hint
 from fusewright.ops import maximum
 from fusewright.ops.resize import REACH
@@ -69,8 +68,9 @@ def _taps(places: Sequence[Expression], space: Shape, mode: str, padding: str, a
 def interpolated_points(
     x: Value, *places: Value, channels_last: bool, mode: str, padding: str, align_corners: bool
 ) -> TensorType:
-    """`ops.sampling.sample_points`. `x` may have its `channels_last`, but the result has them second."""
-    return TensorType(x.dtype, (x.shape[0], x.shape[-1 if channels_last else 1], places[0].shape[1]))
+    """`ops.sampling.sample_points`. `x` and the result may have their `channels_last`."""
+    batch, points = x.shape[0], places[0].shape[1]
+    return TensorType(x.dtype, (batch, points, x.shape[-1]) if channels_last else (batch, x.shape[1], points))
 
 
 @kernel(interpolated_points, in_memory=(0,), read_once=(1, 2, 3), flops=lambda node: 8 * node.output.size)
@@ -78,9 +78,11 @@ def interpolate_points(
     context: KernelContext, *, channels_last: bool, mode: str, padding: str, align_corners: bool
 ) -> None:
     """Finds the taps of a vector of points once, and then goes through the channels."""
-    (x, *places), machine, (batch, channels, points) = context.inputs, context.machine, context.shape
+    (x, *places), machine = context.inputs, context.machine
+    (batch, points), channels = places[0].shape, x.shape[-1 if channels_last else 1]
     space, lanes = x.shape[1:-1] if channels_last else x.shape[2:], machine.lanes_of(x.dtype)
     count, bits = max(2 * REACH[mode], 1) ** len(space), np.dtype(f"i{x.dtype.itemsize}")
+    channel_lanes = min(lanes, 1 << (size_hint(channels) - 1).bit_length())
     cost = size_hint(channels, USUAL_CHANNELS) * count * (4 if channels_last else 2 * lanes) + 100
 
     def interpolated(values: Sequence[Expression], weights: Sequence[Expression]) -> Expression:
@@ -106,21 +108,18 @@ def interpolate_points(
                 result = interpolated(values, [tap.weight for tap in taps])
                 context.write(flatten((image, channel, point), context.shape), result)
             continue
-        weights, masks, tile = local(x.dtype, count * lanes), local(bits, count * lanes), local(x.dtype, lanes * lanes)
+        weights, masks = local(x.dtype, count * lanes), local(bits, count * lanes)
         for number, (tap, mask) in enumerate(zip(taps, all_masks, strict=True)):
             weights.store(number * lanes, tap.weight, lanes)
             masks.store(number * lanes, mask, lanes)
-        for channel in vectors(channels, lanes):
-            for lane in loop(lanes):
-                slots = [number * lanes + lane for number in range(count)]
-                values = [masked(source[let(pixels[slot]) + channel], masks[slot]) for slot in slots]
-                tile.store(lane * lanes, interpolated(values, [weights[slot] for slot in slots]), lanes)
-            for lane, line in enumerate(transposed([tile.load(lane * lanes, lanes) for lane in range(lanes)])):
-                tile.store(lane * lanes, line)
-            first, width = (used.start, used.count) if (used := ramp_in(channel)) else (channel, 1)
-            for step in loop(width):
-                offset = flatten((image, let(first + step, channels), point), context.shape)
-                context.write(offset, tile.load_for(point, step * lanes))
+        first, width = (used.start, used.count) if (used := ramp_in(point)) else (point, 1)
+        for lane in loop(width):
+            slots = [number * lanes + lane for number in range(count)]
+            starts, own_weights = [let(pixels[slot]) for slot in slots], [weights[slot] for slot in slots]
+            own_masks, row = [masks[slot] for slot in slots], let(first + lane, points)
+            for channel in vectors(channels, channel_lanes):
+                values = [masked(source[start + channel], mask) for start, mask in zip(starts, own_masks, strict=True)]
+                context.write(flatten((image, row, channel), context.shape), interpolated(values, own_weights))
 
 
 @primitive

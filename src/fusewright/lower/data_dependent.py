@@ -87,9 +87,10 @@ def _sample_points(node: Node, x: Value, *places: Value) -> Value | None:
     pixels = math.prod(size_hint(size, costs.USUAL_SIDE) for size in x.shape[2:])
     has_channels = size_hint(x.shape[1], costs.USUAL_CHANNELS) >= costs.FEWEST_SAMPLED_CHANNELS
     has_points = costs.PIXELS_FOR_A_SAMPLE * size_hint(places[0].shape[1], pixels) >= pixels
-    channels_last = NHWC_SAMPLING.chosen(has_channels and has_points)
-    x = ops.move_axis(x, 1, -1) if channels_last else x
-    return interpolated_points(x, *places, channels_last=channels_last, **node.attributes)
+    if not NHWC_SAMPLING.chosen(has_channels and has_points):
+        return interpolated_points(x, *places, channels_last=False, **node.attributes)
+    sampled = interpolated_points(ops.move_axis(x, 1, -1), *places, channels_last=True, **node.attributes)
+    return ops.move_axis(sampled, -1, 1)
 
 
 def _align_regions(node: Node, x: Value, images: Value, *edges: Value) -> Value | None:

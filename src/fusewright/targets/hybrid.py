@@ -103,7 +103,9 @@ class HybridModel(Model):
     def __init__(self, graph: Graph, compile_part: Callable[[Graph], Model], on_host: HostTest) -> None:
         graph = widen_half_floats(graph)
         stages: list[Node | Part] = []
-        computing = (node for node in graph.nodes if node.op is not ops.constant_op)
+        computing = [node for node in graph.nodes if node.op is not ops.constant_op]
+        # Host nodes that need nothing, such as those that draw random keys, go first so that they split no part.
+        computing.sort(key=lambda node: bool(node.operands or node.symbols) or not on_host(node))
         for is_hosted, group in itertools.groupby(computing, on_host):
             nodes = list(group)
             stages += nodes if is_hosted else [Part.of(graph, nodes, compile_part)]

@@ -1,5 +1,7 @@
 import numpy as np
+import onnx
 import pytest
+from scipy import stats
 from single_node import single_node
 
 import fusewright as fw
@@ -26,3 +28,33 @@ def test_a_seed_fixes_a_stream_of_the_right_distribution(target, op_type, inputs
     np.testing.assert_allclose([first.mean(), first.std()], [mean, deviation], atol=deviation / 30)
     np.testing.assert_array_equal(twin(*feed.values()), first)
     assert (first != second).any()
+
+
+@pytest.mark.parametrize(("op_type", "distribution"), [("RandomNormalLike", "norm"), ("RandomUniformLike", "uniform")])
+def test_elements_follow_the_distribution_and_are_independent(op_type, distribution):
+    proto, feed = single_node(op_type, MANY, seed=2.0)
+    model = fw.compile(proto)
+    first, second = (model(*feed.values()).ravel() for _ in range(2))
+    assert stats.kstest(first, distribution).pvalue > 0.001
+    assert np.abs(np.corrcoef([first, np.roll(first, 1), np.roll(first, 200), second]) - np.eye(4)).max() < 0.03
+    np.testing.assert_allclose(fw.compile(proto, target="interpreter")(*feed.values()).ravel(), first, atol=1e-5)
+
+
+def test_copies_without_a_seed_differ():
+    proto, _ = single_node("RandomUniform", shape=[50])
+    assert (fw.compile(proto)() != fw.compile(proto)()).any()
+
+
+def test_a_saved_model_has_the_random_op_again(tmp_path):
+    proto, feed = single_node("RandomNormalLike", MANY, seed=1.5, scale=2.0)
+    fw.save(fw.optimize(fw.load(proto)), path := tmp_path / "saved.onnx")
+    assert [node.op_type for node in onnx.load(path).graph.node] == ["RandomNormalLike"]
+    np.testing.assert_array_equal(fw.compile(path)(*feed.values()), fw.compile(proto)(*feed.values()))
+
+
+def test_noise_does_not_split_a_model():
+    text = """g (float[9] x) => (float[9] y) {
+        a = Exp(x)  n = RandomNormalLike(a)  b = Mul(a, n)  m = RandomUniformLike(b)  y = Add(b, m)
+    }"""
+    model = fw.compile(onnx.parser.parse_model('<ir_version: 9, opset_import: ["" : 19]> ' + text))
+    assert len(model.parts) == 1

@@ -1,76 +1,84 @@
-"""Random tensors. They are drawn on the host, from a stream that each node keeps from one call to the next."""
+"""Random tensors. The host draws one key for each node and call, and generated code makes the numbers from it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import secrets
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import DTypeLike
+import onnx
 
+from fusewright import ops
 from fusewright.errors import GraphError
-from fusewright.frontends.onnx_import.host import run_on_host
+from fusewright.frontends.onnx_import.host import Source
 from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
-from fusewright.ir import Array, Shape, TensorType, Value
+from fusewright.ir import Array, DType, Shape, TensorType, Value, composite
+from fusewright.ops import randomness
 
 
 @dataclass(eq=False)
-class Draw:
-    """Calls the method `distribution`. Without a seed each call starts afresh, so that copies do not agree."""
+class Keys:
+    """A node's keys, one for each call. Without a seed each comes from the system, so that copies do not agree."""
 
-    distribution: str
-    parameters: tuple[float, ...]
-    shape: tuple[int, ...]
     stream: np.random.Generator | None
 
-    def __call__(self, x: Array | None = None) -> list[Array]:
-        like = np.broadcast_to(0, self.shape) if x is None else x
-        return [getattr(self, self.distribution)(self.stream or np.random.default_rng(), like, *self.parameters)]
-
-    def normal(self, stream: np.random.Generator, like: Array, mean: float, scale: float) -> Array:
-        return stream.standard_normal(like.shape) * scale + mean
-
-    def uniform(self, stream: np.random.Generator, like: Array, low: float, high: float) -> Array:
-        return stream.random(like.shape, np.float32) * (high - low) + low
-
-    def bernoulli(self, stream: np.random.Generator, chances: Array) -> Array:
-        return stream.random(chances.shape) < chances
-
-    def multinomial(self, stream: np.random.Generator, logits: Array, samples: int) -> Array:
-        weights = np.exp(logits.astype(np.float64) - logits.max(axis=1, keepdims=True))
-        rows = [np.searchsorted(totals, stream.random(samples) * totals[-1], "right") for totals in weights.cumsum(1)]
-        return np.reshape(rows, (len(logits), samples))
+    def __call__(self) -> list[Array]:
+        return [np.array(self.stream.bit_generator.random_raw() if self.stream else secrets.randbits(64), np.uint64)]
 
 
-def _drawn(node: OnnxNode, shape: Shape, dtype: DTypeLike, distribution: str, *parameters: float) -> Sequence[Value]:
+@composite
+def random_tensor(
+    key: Value,
+    x: Value | None = None,
+    *,
+    source: Source,
+    shape: Shape,
+    dtype: DType,
+    parameters: tuple[float, ...] = (),
+) -> Value:
+    """The result of the `source` node, whose input is `x`. It is one node so that a saved model has that op again."""
+    op_type, wide = source.proto.op_type, np.float64 if dtype == np.float64 else np.float32
+    if op_type.startswith("RandomNormal"):
+        mean, scale = parameters
+        return ops.as_dtype(randomness.normal(key, shape, wide) * scale + mean, dtype)
+    if op_type.startswith("RandomUniform"):
+        low, high = parameters
+        return ops.as_dtype(randomness.uniform(key, shape, wide) * (high - low) + low, dtype)
+    assert x is not None
+    if op_type == "Bernoulli":
+        return ops.as_dtype(randomness.uniform(key, shape, np.float64) < ops.as_dtype(x, np.float64), dtype)
+    return ops.as_dtype(randomness.multinomial(key, x, shape[1]), dtype)
+
+
+def _drawn(node: OnnxNode, x: Value | None, shape: Shape, dtype: DType, *parameters: float) -> Value:
     stream = np.random.default_rng(int(np.float32(node.number("seed")).view(np.uint32))) if node.has("seed") else None
-    draw = Draw(distribution, parameters, node.integers("shape", ()), stream)
-    return run_on_host(node, types=[TensorType(node.dtype("dtype", dtype), shape)], run=draw)
+    (key,) = ops.opaque(kind=node.op_type, types=[TensorType(np.uint64, ())], run=Keys(stream))
+    source = Source(onnx.NodeProto.FromString(node.proto.SerializeToString()), node.opset)
+    return random_tensor(key, x, source=source, shape=shape, dtype=node.dtype("dtype", dtype), parameters=parameters)
 
 
-def _like(node: OnnxNode, x: Value | None) -> tuple[Shape, DTypeLike]:
-    return (node.integers("shape"), np.float32) if x is None else (x.shape, x.dtype)
+def _like(node: OnnxNode, x: Value | None) -> tuple[Shape, DType]:
+    return (node.integers("shape"), np.dtype(np.float32)) if x is None else (x.shape, x.dtype)
 
 
 @converts("RandomNormal", "RandomNormalLike", runs="host")
-def _(node: OnnxNode, x: Value | None = None) -> Sequence[Value]:
-    return _drawn(node, *_like(node, x), "normal", node.number("mean", 0.0), node.number("scale", 1.0))
+def _(node: OnnxNode, x: Value | None = None) -> Value:
+    return _drawn(node, x, *_like(node, x), node.number("mean", 0.0), node.number("scale", 1.0))
 
 
 @converts("RandomUniform", "RandomUniformLike", runs="host")
-def _(node: OnnxNode, x: Value | None = None) -> Sequence[Value]:
-    return _drawn(node, *_like(node, x), "uniform", node.number("low", 0.0), node.number("high", 1.0))
+def _(node: OnnxNode, x: Value | None = None) -> Value:
+    return _drawn(node, x, *_like(node, x), node.number("low", 0.0), node.number("high", 1.0))
 
 
 @converts("Bernoulli", runs="host")
-def _(node: OnnxNode, chances: Value) -> Sequence[Value]:
-    return _drawn(node, chances.shape, chances.dtype, "bernoulli")
+def _(node: OnnxNode, chances: Value) -> Value:
+    return _drawn(node, chances, chances.shape, chances.dtype)
 
 
 @converts("Multinomial", runs="host")
-def _(node: OnnxNode, logits: Value) -> Sequence[Value]:
+def _(node: OnnxNode, logits: Value) -> Value:
     if logits.rank != 2:
         raise GraphError(f"it needs [batch, classes], but got {logits.type}")
-    samples = node.integer("sample_size", 1)
-    return _drawn(node, (logits.shape[0], samples), np.int32, "multinomial", samples)
+    return _drawn(node, logits, (logits.shape[0], node.integer("sample_size", 1)), np.dtype(np.int32))

@@ -96,17 +96,29 @@ def _(
     spans, rank = placement(node, x, window), len(space)
     counts = window_counts(x.shape[2:], window, **spans)
     groups, shifts = node.integer("group", 1), node.integer("offset_group", 1)
-    offsets = ops.reshape(offsets, shape=(batch * shifts, *window, rank, *counts))
+    images, taps, positions = batch * shifts, product(window), product(counts)
+
+    def by_position(values: Value) -> Value:
+        """The taps of a window become neighbours, so that with the channels last they form a row of the matrix."""
+        values = ops.move_axis(ops.reshape(values, shape=(images, taps, positions)), 1, 2)
+        return ops.reshape(values, shape=(images, positions * taps))
+
+    offsets = ops.reshape(offsets, shape=(images, *window, rank, *counts))
     places = []
     for axis in range(rank):
-        taps = ops.along_axis(ops.iota(size=window[axis]) * spans["dilations"][axis], axis, 2 * rank)
+        steps = ops.along_axis(ops.iota(size=window[axis]) * spans["dilations"][axis], axis, 2 * rank)
         starts = ops.along_axis(ops.iota(size=counts[axis]) * spans["strides"][axis], rank + axis, 2 * rank)
-        places.append(_component(offsets, axis, 1 + rank) + ops.as_dtype(taps + starts - spans["low"][axis], x.dtype))
-    columns = sample(ops.reshape(x, shape=(batch * shifts, channels // shifts, *space)), places, "linear")
+        unmoved = ops.as_dtype(steps + starts - spans["low"][axis], x.dtype)
+        places.append(by_position(_component(offsets, axis, 1 + rank) + unmoved))
+    rows = ops.move_axis(sample(ops.reshape(x, shape=(images, channels // shifts, *space)), places, "linear"), 1, 2)
     if mask is not None:
-        columns = columns * ops.reshape(mask, shape=(batch * shifts, 1, *window, *counts))
-    inner = depth * product(window)
-    columns = ops.reshape(columns, shape=(batch, groups, inner, product(counts)))
-    result = ops.reshape(weights, shape=(groups, filters // groups, inner)) @ columns
-    result = ops.reshape(result, shape=(batch, filters, *counts))
+        rows = rows * ops.unsqueeze(by_position(mask), 2)
+    rows = ops.move_axis(ops.reshape(rows, shape=(batch, shifts, positions * taps, channels // shifts)), 1, 2)
+    rows = ops.move_axis(ops.reshape(rows, shape=(batch, positions * taps, groups, depth)), 2, 1)
+    matrices = ops.transpose(
+        ops.reshape(weights, shape=(groups, filters // groups, depth, taps)), permutation=(0, 3, 2, 1)
+    )
+    matrices = ops.reshape(matrices, shape=(groups, taps * depth, filters // groups))
+    result = ops.reshape(rows, shape=(batch, groups, positions, taps * depth)) @ matrices
+    result = ops.reshape(ops.move_axis(result, 2, 3), shape=(batch, filters, *counts))
     return result if bias is None else result + ops.along_axis(bias, 1, x.rank)
