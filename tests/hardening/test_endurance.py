@@ -52,6 +52,12 @@ def test_eight_threads_get_right_answers_in_flat_memory():
 
 
 def test_dropped_models_leak_nothing():
+    """In a process of its own, since the heap that other tests leave behind moves by megabytes."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, __file__], env=environment, check=True)
+
+
+def drop_models():
     def cycle(count):
         for seed in range(count):
             assert_close(fw.compile(dense(weights := normal(96, 200, seed=seed)))(X), expected(weights))
@@ -125,3 +131,7 @@ def test_a_writer_that_is_killed_harms_no_later_run(tmp_path, monkeypatch):
     for _ in range(2):
         assert_close(fw.compile(path)(X), expected())
     assert len(list(tmp_path.glob("models/*.model"))) == 1
+
+
+if __name__ == "__main__":
+    drop_models()

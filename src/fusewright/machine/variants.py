@@ -5,9 +5,8 @@ Declare one with `variant`, beside the code that chooses it. Tests can then forc
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -55,13 +54,6 @@ VARIANTS: dict[str, Variant] = {}
 
 def variant(name: str, summary: str) -> Variant:
     return VARIANTS.setdefault(name, Variant(name, summary))
-
-
-def cheapest(costs: Mapping[Variant, float], plain: float = math.inf) -> Variant | None:
-    """Of the variants that apply, the one of least estimated cost. None if the `plain` form costs no more."""
-    forced = [item for item in costs if item.wanted(False)]
-    paying = [item for item in costs if item.wanted(costs[item] < plain)]
-    return min(forced or paying, key=costs.__getitem__, default=None)
 
 
 @contextmanager
