@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.errors import UnsupportedError
-from fusewright.evaluate import prepare_inputs, run_node, widen_half_floats
-from fusewright.evaluate.interpreter import owned
-from fusewright.evaluate.sizes import Sizes, bind_decided, check_requirements
-from fusewright.ir import Array, Graph, Node, Symbol, TensorType, Value, subgraphs, unknown
-from fusewright.ir.attributes import symbols_in
+from fusewright.evaluate import prepare_inputs, widen_half_floats
+from fusewright.evaluate.sizes import Sizes
+from fusewright.ir import Graph, Node, TensorType, Value, subgraphs
 from fusewright.ir.detaching import detached
+from fusewright.ops.control import HostFunction
+from fusewright.targets.hybrid_stages import HostStage, HostTest, Part, in_phases, joined
 from fusewright.targets.model import Model, Options, Signature
 
-HostTest = Callable[[Node], bool]
+MOST_PLANS = 256
+"""For so many sets of input shapes, a model remembers that they are valid and what its stages are."""
+Plan = tuple[Sizes, list[HostFunction | None]]
+"""The sizes that the inputs decide, and the function of each stage that needs no others."""
 
 
 def _is_numeric(value: Value) -> bool:
@@ -52,44 +55,6 @@ def refuse_host_nodes(graph: Graph, reason: str, on_host: HostTest = needs_host)
         raise UnsupportedError(f"{reason}, and these would run on the host: {'; '.join(labels)}")
 
 
-@dataclass
-class Part:
-    """Consecutive nodes, compiled as a graph of their own. Its inputs are flat, and its sizes arrive as scalars."""
-
-    inputs: list[Value]
-    symbols: list[Symbol]
-    outputs: list[Value]
-    model: Model
-
-    @classmethod
-    def of(cls, graph: Graph, nodes: Sequence[Node], compile_part: Callable[[Graph], Model]) -> Part:
-        made, members = [value for node in nodes for value in node.outputs], set(nodes)
-        operands = dict.fromkeys(value for node in nodes for value in node.operands)
-        inputs = [value for value in operands if value.node not in members and value.constant is None]
-        outputs = [
-            value for value in made if value in graph.roots or not members.issuperset(graph.users.get(value, ()))
-        ]
-        inner = {symbol: source for symbol, source in graph.sizes.items() if source and source.node in members}
-        stated = (item.dimension for node in nodes for item in node.symbols)
-        symbols = [item for item in symbols_in((*(value.type for value in inputs), *stated)) if item not in inner]
-        flat = [ops.input(str(position), [unknown()], value.dtype) for position, value in enumerate(inputs)]
-        scalars = {symbol: ops.input(f"size_{position}", (), np.int64) for position, symbol in enumerate(symbols)}
-        mapping = {value: ops.reshape(source, shape=value.shape) for value, source in zip(inputs, flat, strict=True)}
-        for node in nodes:
-            copy = node.with_inputs([mapping.get(value, value) for value in node.inputs])
-            mapping.update(zip(node.outputs, copy.outputs, strict=True))
-        sizes = {symbol: mapping[source] for symbol, source in inner.items()} | scalars
-        model = compile_part(Graph([*flat, *scalars.values()], [mapping[value] for value in outputs], sizes=sizes))
-        return cls(inputs, symbols, outputs, model)
-
-    def run(self, arrays: Mapping[Value | None, Array], sizes: Sizes) -> list[Array]:
-        given = [
-            *(arrays[value].ravel() for value in self.inputs),
-            *(np.array(sizes[symbol], np.int64) for symbol in self.symbols),
-        ]
-        return list(self.model.run(dict(zip(self.model.inputs, given, strict=True))).values())
-
-
 def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
         yield node
@@ -103,10 +68,7 @@ class HybridModel(Model):
     def __init__(self, graph: Graph, compile_part: Callable[[Graph], Model], on_host: HostTest) -> None:
         graph = widen_half_floats(graph)
         stages: list[Node | Part] = []
-        computing = [node for node in graph.nodes if node.op is not ops.constant_op]
-        # Host nodes that need nothing, such as those that draw random keys, go first so that they split no part.
-        computing.sort(key=lambda node: bool(node.operands or node.symbols) or not on_host(node))
-        for is_hosted, group in itertools.groupby(computing, on_host):
+        for is_hosted, group in itertools.groupby(in_phases(graph, on_host), on_host):
             nodes = list(group)
             stages += nodes if is_hosted else [Part.of(graph, nodes, compile_part)]
         hosted = [stage for stage in stages if isinstance(stage, Node)]
@@ -116,27 +78,27 @@ class HybridModel(Model):
             id(node.attributes) for node in _with_bodies([*hosted, *filter(None, (value.node for value in constants))])
         }
         emptied = {id(node.attributes) for node in graph.nodes} - needed
-        self.graph, self.stages, self.constants = detached((graph, stages, constants), emptied)
+        self.graph, stages, constants = detached((graph, stages, constants), emptied)
+        self.stages = [stage if isinstance(stage, Part) else HostStage(stage) for stage in stages]
         self.parts = [stage.model for stage in stages if isinstance(stage, Part)]
+        self._joined = joined(self.graph, self.stages, constants)
+        self._names, self._plans = [value.name for value in graph.inputs], dict[Hashable, Plan]()
         super().__init__(Signature.of(self.graph), self._run, tuple(map(_label, hosted)))
 
     def _run(self, feed: Mapping[str, object]) -> dict[str, Any]:
+        """Plain arrays like those of an earlier call need no second check."""
+        given = [*map(feed.get, self._names)] if type(feed) is dict and len(feed) == len(self._names) else [None]
+        key = tuple([(item.dtype, item.shape) if type(item) is np.ndarray else None for item in given])
+        if plan := self._plans.get(key):
+            return self._joined(given, *plan)
         graph, (arguments, sizes) = self.graph, prepare_inputs(self.graph, feed)
-        arrays: dict[Value | None, Any] = {None: None}
-
-        def record(values: Iterable[Value], results: Iterable[Array]) -> None:
-            for value, array in zip(values, results, strict=True):
-                arrays[value] = array
-                bind_decided(graph, value, array, sizes)
-
-        record((*graph.inputs, *self.constants), (*arguments, *self.constants.values()))
-        for stage in self.stages:
-            if isinstance(stage, Part):
-                record(stage.outputs, stage.run(arrays, sizes))
-            else:
-                check_requirements(graph, stage.requirements, sizes)
-                record(stage.outputs, run_node(stage, [arrays[value] for value in stage.inputs], sizes))
-        return {name: owned(arrays[value]) for name, value in graph.outputs.items()}
+        settled = {symbol for symbol in sizes if not graph.sizes.get(symbol)}
+        plan = sizes, [stage.prepared(graph, sizes) if settled >= {*stage.symbols} else None for stage in self.stages]
+        if None not in key and all(map(operator.is_, given, arguments)):
+            if len(self._plans) >= MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
+        return self._joined(arguments, *plan)
 
 
 def build_around_host_nodes(

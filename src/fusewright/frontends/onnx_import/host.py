@@ -44,6 +44,7 @@ class Reference:
     opsets: dict[str, int]
     functions: tuple[onnx.FunctionProto, ...]
 
+    @np.errstate(all="ignore")
     def __call__(self, *inputs: object) -> list[object]:
         proto = self.source.proto
         feed = dict(zip((*proto.input, *self.source.captured), inputs, strict=True))

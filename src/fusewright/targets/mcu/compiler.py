@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from fusewright.ir.origins import describe
 from fusewright.ir.state import state_pairs
 from fusewright.lower.qdq.conversion import integer_arithmetic
 from fusewright.targets.hybrid import refuse_host_nodes, refuse_unknown_ops
+from fusewright.targets.labels import without_labels
 from fusewright.targets.mcu import cortex_m4
 from fusewright.targets.mcu.control import Body
 from fusewright.targets.mcu.driver import Driver, OutOfReach
@@ -81,6 +83,7 @@ def _label(item: Value | Task, graph: Graph) -> str:
 def emit(
     graph: Graph, *, name: str = "model", cpu: str = "generic", max_ram: int | None = None, float_io: bool = False
 ) -> EmittedModel:
+    graph, labels = without_labels(graph)
     _check(graph, name, cpu)
     graph = integer_arithmetic(graph)
     scalings = graph.metadata.get("quantisation")
@@ -106,6 +109,7 @@ def emit(
             {value.name: value for value in body.graph.inputs if value.name in pairs},
         )
     )
+    outputs = [replace(port, labels=labels.get(port.name, ())) for port in outputs]
     return EmittedModel(
         name, size, source.constant_bytes, source.code_bytes, inputs, outputs, state, status, peak, text
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
+from onnx import AttributeProto
 
 from fusewright import ops
 from fusewright.errors import GraphError
@@ -33,12 +34,18 @@ def as_rows(x: Value, dtype: DTypeLike | None = None) -> Value:
     return x if dtype is None else ops.as_dtype(x, dtype)
 
 
+def listed(node: OnnxNode, name: str) -> AttributeProto:
+    """A list of any length, whose type the schema has checked. A forest's are too long to pass through Python."""
+    node.ignore(name)
+    return node.attributes[name]
+
+
 def floats(node: OnnxNode, name: str, default: Sequence[float] | None = None) -> Array:
-    return np.array(node.numbers(name, default), np.float32)
+    return np.array(listed(node, name).floats if node.has(name) else node.numbers(name, default), np.float32)
 
 
 def integers(node: OnnxNode, name: str, default: Sequence[int] | None = None) -> Array:
-    return np.array(node.integers(name, default), np.int64)
+    return np.array(listed(node, name).ints if node.has(name) else node.integers(name, default), np.int64)
 
 
 def strings(node: OnnxNode, name: str) -> Array:

@@ -32,9 +32,9 @@ class Categories:
     def _positions(self) -> dict[Hashable, int]:
         return {key if key == key else None: position for position, key in reversed([*enumerate(self.keys.tolist())])}
 
-    def find(self, x: Array) -> Array:
+    def find(self, x: Array) -> list[int]:
         items = (np.where(np.isnan(x), np.array(None), x) if x.dtype.kind == "f" else x).ravel().tolist()
-        return np.fromiter(map(self._positions.get, items, repeat(len(self.keys))), np.intp, x.size).reshape(x.shape)
+        return [*map(self._positions.get, items, repeat(len(self.keys)))]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,7 +43,7 @@ class Replace(Categories):
     """One for each key, and then the default."""
 
     def __call__(self, x: Array) -> list[Array]:
-        return [self.values[self.find(x), ...]]
+        return [self.values.take(self.find(x)).reshape(x.shape)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,10 +51,14 @@ class OneHot(Categories):
     allows_unknown: bool
 
     def __call__(self, x: Array) -> list[Array]:
-        positions = self.find(x)
-        if not self.allows_unknown and (unknown := positions == len(self.keys)).any():
-            raise InputError(f"{x[unknown][0]!r} is none of its categories")
-        return [(positions[..., None] == np.arange(len(self.keys))).astype(np.float32)]
+        count = len(self.keys)
+        result = np.zeros(x.size * count, np.float32)
+        for element, position in enumerate(self.find(x)):
+            if position < count:
+                result[element * count + position] = 1
+            elif not self.allows_unknown:
+                raise InputError(f"{x.flat[element]!r} is none of its categories")
+        return [result.reshape((*x.shape, count))]
 
 
 @classical

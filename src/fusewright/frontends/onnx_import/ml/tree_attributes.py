@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fusewright.errors import GraphError
-from fusewright.frontends.onnx_import.ml.composites import floats, integers, shaped
+from fusewright.frontends.onnx_import.ml.composites import floats, integers, listed, shaped
 from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.ir import Array, DType
 from fusewright.ops.classical.tree_tables import Branches, Mode
@@ -71,13 +71,19 @@ class _NodeNames:
         return found
 
 
+def _modes(node: OnnxNode) -> Array:
+    names = listed(node, "nodes_modes").strings if node.has("nodes_modes") else ()
+    try:
+        return np.fromiter(map({name.encode(): mode for name, mode in MODES.items()}.__getitem__, names), np.int8)
+    except KeyError as problem:
+        wrong = problem.args[0].decode(errors="replace")
+        raise GraphError(f"the attribute 'nodes_modes' holds {wrong!r}, but may hold only {list(MODES)}") from None
+
+
 def read_numbered_nodes(node: OnnxNode, prefix: str, targets: int, dtype: DType) -> Trees:
     """The layout of the classifier and the regressor. The attributes of the votes start with `prefix`."""
     node.ignore("nodes_hitrates", "nodes_hitrates_as_tensor")
-    try:
-        modes = np.array([*map(MODES.__getitem__, node.texts("nodes_modes"))], np.int8)
-    except KeyError as problem:
-        raise GraphError(f"the attribute 'nodes_modes' holds {problem}, but may hold only {list(MODES)}") from None
+    modes = _modes(node)
     if not (count := len(modes)):
         raise GraphError("it has no trees")
     trees, is_branch = _column(node, "nodes_treeids", count), modes != LEAF

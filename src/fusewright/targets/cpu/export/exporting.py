@@ -23,13 +23,13 @@ from fusewright.runtime.layout import Layout
 from fusewright.runtime.weights_file import MAGIC, write_weights
 from fusewright.targets.cpu.building import skipped_passes
 from fusewright.targets.cpu.driver import Driver
-from fusewright.targets.cpu.export.boundary import without_labels
 from fusewright.targets.cpu.export.c_entry import CEntry
-from fusewright.targets.cpu.export.header import BANNER, Labels, check_name, header_text
+from fusewright.targets.cpu.export.header import BANNER, check_name, header_text
 from fusewright.targets.cpu.export.session import Session
 from fusewright.targets.cpu.generation import name_by_content
 from fusewright.targets.cpu.weights import Weights
 from fusewright.targets.hybrid import refuse_host_nodes, refuse_unknown_ops
+from fusewright.targets.labels import Labels, without_labels
 from fusewright.targets.model import Options, Signature
 from fusewright.targets.state.plan import StatePlan
 from fusewright.targets.state.planning import plan_state
