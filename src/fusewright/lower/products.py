@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -142,8 +142,8 @@ def _is_zero(x: Value) -> bool:
 
 
 def lower_recurrent(
-    machine: Machine, node: Node, x: Value, input_weights: Value, hidden_weights: Value, *rest: Any
-) -> Any:
+    machine: Machine, node: Node, x: Value, input_weights: Value, hidden_weights: Value, *rest: Value | None
+) -> Sequence[Value] | None:
     bias, _, first_hidden, first_memory, peepholes = rest
     (time, _, features), (directions, batch, width) = x.shape, node.outputs[1].shape
     kind, states = node.attributes["cell"], node.outputs[1].shape

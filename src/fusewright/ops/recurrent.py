@@ -177,7 +177,13 @@ def _(
 
 @recurrent.defined_as
 def _(
-    x: Value, input_weights: Value, hidden_weights: Value, bias: Any, lengths: Any, *rest: Any, **attributes: Any
+    x: Value,
+    input_weights: Value,
+    hidden_weights: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    *rest: Value | None,
+    **attributes: Any,
 ) -> list[Value]:
     if lengths is not None:
         lengths = unsqueeze(assume_shape(checked_lengths(lengths, x), shape=x.shape[1:2]), 1)
@@ -225,7 +231,8 @@ def join(parts: Sequence[Value], axis: int) -> Value:
     return concatenate(*parts, axis=axis) if len(parts) > 1 else parts[0]
 
 
-def _split(x: Value, count: int) -> list[Value]:
+def equal_parts(x: Value, count: int) -> list[Value]:
+    """`x` cut along its last axis."""
     size = x.shape[-1] // count
     return [slice_axis(x, -1, index * size, (index + 1) * size) for index in range(count)]
 
@@ -237,24 +244,24 @@ def _run_direction(cell: Cell, x: Value, lengths: Value | None, *operands: Any) 
     x = flip(x, [0]) if cell.reverse else x
     projected, matrix = matmul(x, move_axis(input_weights, 0, 1)), move_axis(hidden_weights, 0, 1)
     if bias is not None:
-        input_bias, hidden_bias = _split(bias, 2)
+        input_bias, hidden_bias = equal_parts(bias, 2)
         projected = projected + (input_bias if cell.kind == "gru" else input_bias + hidden_bias)
 
     def products_of(hidden: Value, start: int, stop: int) -> list[Value]:
         columns = (-1, start * width, stop * width)
         product = matmul(hidden, slice_axis(matrix, *columns))
-        return _split(product if bias is None else product + slice_axis(hidden_bias, *columns), stop - start)
+        return equal_parts(product if bias is None else product + slice_axis(hidden_bias, *columns), stop - start)
 
     def step(iteration: Value, *states: Value) -> list[Value]:
         now = as_value(time - 1, np.int64) - iteration if cell.reverse else iteration
         row = gather(projected, iteration)
         if cell.kind == "gru":
-            inputs, products = _split(row, gates), products_of(states[0], 0, gates - cell.resets_first)
+            inputs, products = equal_parts(row, gates), products_of(states[0], 0, gates - cell.resets_first)
         else:  # With one sum for all the gates, both of its terms share one gradient.
-            inputs, products = _split(row + states[0] @ matrix, gates), [as_value(0, x.dtype)] * gates
+            inputs, products = equal_parts(row + states[0] @ matrix, gates), [as_value(0, x.dtype)] * gates
         if cell.resets_first:
             products += products_of(cell.reset_hidden(inputs, products, states[0]), 2, 3)
-        advanced = cell.advance(inputs, products, states, _split(peepholes, 3) if peepholes else ())
+        advanced = cell.advance(inputs, products, states, equal_parts(peepholes, 3) if peepholes else ())
         advanced = [assume_shape(state, shape=(batch, width)) for state in advanced]
         if lengths is None:
             return [as_value(True), *advanced, advanced[0]]

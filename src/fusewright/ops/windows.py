@@ -50,6 +50,15 @@ def window_counts(space: Shape, window: Shape, strides: Steps, dilations: Steps,
     )
 
 
+def same_padding(space: Shape, window: Shape, strides: Sequence[int], dilations: Sequence[int]) -> tuple[Shape, Shape]:
+    """The `low` and `high` that leave `size / stride` windows, rounded up. An odd element goes to `high`."""
+    totals = [
+        maximum((ceil_divide(size, step) - 1) * step + (taps - 1) * gap + 1 - size, 0)
+        for size, taps, step, gap in zip(space, window, strides, dilations, strict=True)
+    ]
+    return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+
+
 def _checked_counts(space: Shape, window: Shape, strides: Steps, dilations: Steps, low: Shape, high: Shape) -> Shape:
     for size, taps, gap, before, after in zip(space, window, dilations, low, high, strict=True):
         require(0, "be at most", minimum(before, after), "the padding")

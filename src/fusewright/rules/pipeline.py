@@ -20,7 +20,7 @@ def optimize(
     *,
     rules: Iterable[Rule] | Rule = (),
     skip: Iterable[str] | str = (),
-    verify: bool | Mapping[str, Any] = False,
+    verify: bool | Mapping[str, object] = False,
     explanation: Explanation | None = None,
 ) -> Graph:
     """The graph after the portable rules. The argument is not changed.

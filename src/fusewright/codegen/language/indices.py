@@ -5,8 +5,6 @@ An index that involves a `Ramp` stands for a whole vector of indices.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fusewright.codegen.language.code import INDEX, builder
@@ -191,7 +189,7 @@ def below(small: Dimension, large: Dimension) -> Condition:
     return first_lane(small) < first_lane(large)
 
 
-def same(first: Dimension, second: Dimension) -> Any:
+def same(first: Dimension, second: Dimension) -> Condition:
     if first == second or at_most(first + 1, second) or at_most(second + 1, first):
         return first == second
     return first_lane(first).equals(first_lane(second))

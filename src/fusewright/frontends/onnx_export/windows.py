@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -11,10 +11,10 @@ import numpy as np
 from fusewright import ops
 from fusewright.frontends.onnx_export.steps import Wire
 from fusewright.frontends.onnx_export.writer import Spelled, Writer, expect, spells
-from fusewright.ir import Array, Node, Shape, Value, is_float
-from fusewright.ir.dimensions import at_most, ceil_divide, maximum, product
+from fusewright.ir import Array, Dimension, Node, Shape, Value, is_float
+from fusewright.ir.dimensions import at_most, maximum, product
 from fusewright.ops.reductions import identity_element
-from fusewright.ops.windows import pool_placement, window_counts
+from fusewright.ops.windows import pool_placement, same_padding, window_counts
 
 
 def window_attributes(x: Value, window: Shape, placement: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,9 +26,7 @@ def window_attributes(x: Value, window: Shape, placement: Mapping[str, Any]) -> 
         "dilations": dilations if max(dilations) > 1 else None,
     }
     if not _fixed(low + high) and max(dilations) == 1:  # ONNX Runtime has no automatic padding with dilations.
-        spans = zip(x.shape[2:], window, strides, strict=True)
-        totals = [maximum((ceil_divide(size, step) - 1) * step + taps - size, 0) for size, taps, step in spans]
-        halves = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+        halves = same_padding(x.shape[2:], window, strides, dilations)
         if (low, high) in (halves, halves[::-1]):
             return {**attributes, "auto_pad": "SAME_UPPER" if (low, high) == halves else "SAME_LOWER"}
     return {**attributes, "pads": low + high}
@@ -38,7 +36,7 @@ def _fixed(sizes: Shape) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
-def _padded(x: Value, placement: Mapping[str, Any], fill: Array | None = None) -> Value:
+def _padded(x: Value, placement: Mapping[str, Sequence[Dimension]], fill: Array | None = None) -> Value:
     return ops.pad(x, fill, low=(0, 0, *placement["low"]), high=(0, 0, *placement["high"]))
 
 

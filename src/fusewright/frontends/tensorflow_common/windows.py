@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from fusewright import ops
 from fusewright.ir import Dimension, Shape, Value
-from fusewright.ir.dimensions import ceil_divide, maximum
+from fusewright.ops.windows import same_padding
 
 
 class Placement(TypedDict):
@@ -44,13 +44,8 @@ def placement(
 ) -> Placement:
     """SAME padding puts its odd element at the end."""
     dilations = dilations or [1] * len(space)
-    totals = [
-        maximum((ceil_divide(size, step) - 1) * step + (taps - 1) * gap + 1 - size, 0) if same else 0
-        for size, taps, step, gap in zip(space, window, strides, dilations, strict=True)
-    ]
-    low = [total // 2 for total in totals]
-    high = [total - before for total, before in zip(totals, low, strict=True)]
-    return {"strides": tuple(strides), "dilations": tuple(dilations), "low": tuple(low), "high": tuple(high)}
+    low, high = same_padding(space, window, strides, dilations) if same else ((0,) * len(space),) * 2
+    return {"strides": tuple(strides), "dilations": tuple(dilations), "low": low, "high": high}
 
 
 def group_count(image: Value, filters: Value) -> int:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -100,7 +100,13 @@ class Windows:
         return (0, taps) if low == high == 0 else overlap(start, taps, self.x.shape[1 + axis], gap)
 
     def _totals(
-        self, origin: Buffer, corner: Any, column: Dimension, taps: Any, channel: Dimension, guarded: bool
+        self,
+        origin: Buffer,
+        corner: Sequence[Dimension],
+        column: Dimension,
+        taps: Sequence[tuple[Dimension, Dimension]],
+        channel: Dimension,
+        guarded: bool,
     ) -> list[Expression]:
         placement, channels, width = self.placement, self.x.shape[-1], self.x.shape[-2]
         length, step, gap = placement.window[-1], placement.strides[-1], placement.dilations[-1]

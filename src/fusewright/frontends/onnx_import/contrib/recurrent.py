@@ -13,7 +13,7 @@ from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import Value
 from fusewright.ops.packed import dynamic_quantize
-from fusewright.ops.recurrent import REVERSED, USUAL_ACTIVATIONS, Cell
+from fusewright.ops.recurrent import REVERSED, USUAL_ACTIVATIONS, Cell, equal_parts
 
 
 def _product_with(weights: Value | None, scale: Value | None, zero_point: Value | None) -> Callable[[Value], Value]:
@@ -22,11 +22,6 @@ def _product_with(weights: Value | None, scale: Value | None, zero_point: Value 
         return ops.as_dtype(ops.integer_matmul(codes, weights, x_zero, zero_point), np.float32) * (x_scale * scale)
 
     return multiply
-
-
-def _equal_parts(x: Value, count: int) -> list[Value]:
-    width = x.shape[-1] // count
-    return [ops.slice_axis(x, -1, place * width, (place + 1) * width) for place in range(count)]
 
 
 def _run(
@@ -48,8 +43,8 @@ def _run(
     ordered = in_order(inputs)
 
     def step(number: Value, *old: Value) -> list[Value]:
-        gates, products = _equal_parts(ops.gather(ordered, number), 4), _equal_parts(hidden_product(old[0]), 4)
-        new = cell.advance(gates, products, old, _equal_parts(peepholes, 3) if peepholes else ())
+        gates, products = equal_parts(ops.gather(ordered, number), 4), equal_parts(hidden_product(old[0]), 4)
+        new = cell.advance(gates, products, old, equal_parts(peepholes, 3) if peepholes else ())
         kept = [ops.where(number < lengths, *pair) for pair in zip(new, old, strict=True)]
         return [ops.as_value(True), *kept, ops.where(number < lengths, new[0], 0)]
 
@@ -77,7 +72,7 @@ def _(node: OnnxNode, x: Value, *others: Value | None) -> Sequence[Value]:
         own = [item and ops.gather(item, np.int64(direction)) for item in (*others[:3], *others[4:])]
         input_weights, hidden_weights, bias, hidden, memory, peepholes, *steps = own
         inputs = _product_with(input_weights, *steps[:2])(x)
-        inputs = inputs if bias is None else inputs + ops.add(*_equal_parts(bias, 2))
+        inputs = inputs if bias is None else inputs + ops.add(*equal_parts(bias, 2))
         cell = Cell(
             "lstm", reverse, usual, node.number("clip") if node.has("clip") else None, False, node.flag("input_forget")
         )

@@ -13,8 +13,9 @@ from fusewright.errors import GraphError
 from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import Dimension, Shape, Value
-from fusewright.ir.dimensions import ceil_divide, maximum, product
+from fusewright.ir.dimensions import maximum, product
 from fusewright.ops.reductions import identity_element
+from fusewright.ops.windows import same_padding
 
 PADDINGS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
 
@@ -67,9 +68,8 @@ def placement(node: OnnxNode, x: Value, window: Sequence[Dimension]) -> Placemen
     """The placement of a convolution or a pool, with `auto_pad` worked out."""
     place = _stated_placement(node, x, window)
     if (mode := node.choice("auto_pad", *PADDINGS)).startswith("SAME"):
-        spans = zip(x.shape[2:], _reaches(window, place["dilations"]), place["strides"], strict=True)
-        totals = [maximum((ceil_divide(size, step) - 1) * step + reach - size, 0) for size, reach, step in spans]
-        place["low"], place["high"] = _halves(totals, mode == "SAME_UPPER")
+        halves = same_padding(x.shape[2:], tuple(window), place["strides"], place["dilations"])
+        place["low"], place["high"] = halves if mode == "SAME_UPPER" else halves[::-1]
     return place
 
 

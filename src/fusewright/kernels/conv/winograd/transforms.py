@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
@@ -74,7 +73,7 @@ def _combination(factors: Array, values: Sequence[Expression]) -> tuple[float, E
     return (terms[-1][0], _sum([(factor / terms[-1][0], value) for factor, value in terms])) if terms else None
 
 
-def _sum(terms: Sequence[tuple[Any, Expression]]) -> Expression:
+def _sum(terms: Sequence[tuple[float, Expression]]) -> Expression:
     (factor, total), *others = sorted(terms, key=lambda term: term[0] != 1)
     total = total if factor == 1 else total * factor
     for factor, value in others:

@@ -21,7 +21,7 @@ from fusewright.codegen.triton.tiles import (
     summing,
 )
 from fusewright.ir import Array, Dimension, DType, Shape, TensorType, Value, primitive
-from fusewright.ir.dimensions import ceil_divide, product
+from fusewright.ir.dimensions import ceil_divide, product, round_up
 from fusewright.kernels.context import Source, size_hint
 from fusewright.kernels.fusion.views import stretched
 from fusewright.targets.cuda.kernels.context import KernelContext, kernel
@@ -59,12 +59,12 @@ class Tile(NamedTuple):
 def step_count(tiling: Tiling, depth: Dimension) -> Dimension:
     """Of each split. The last steps may lie past the depth."""
     steps = ceil_divide(depth, tiling.step * tiling.splits)
-    return ceil_divide(steps, _unrolled(tiling, depth)) * _unrolled(tiling, depth)
+    return round_up(steps, _unrolled(tiling, depth))
 
 
 def _unrolled(tiling: Tiling, depth: Dimension) -> int:
-    steps = -(-likely(depth) // (tiling.step * tiling.splits))
-    return -(-steps // -(-steps // UNROLLED_STEPS)) if tiling.method == "matrix_vector" else 1
+    steps = ceil_divide(likely(depth), tiling.step * tiling.splits)
+    return ceil_divide(steps, ceil_divide(steps, UNROLLED_STEPS)) if tiling.method == "matrix_vector" else 1
 
 
 def _places(tiling: Tiling, number: Dimension, depth: Dimension, axis: int) -> Lanes:
@@ -124,7 +124,7 @@ def unpacked(tiling: Tiling, read: Callable[[Dimension], Expression]) -> Right:
 def pack(weights: Array, tiling: Tiling) -> Array:
     """From [..., depth, columns] to [..., tiles of columns, steps, parts, a step's elements], filled up with zeros."""
     *batch, depth, columns = weights.shape
-    steps, tiles = likely(step_count(tiling, depth)) * tiling.splits, -(-columns // tiling.columns)
+    steps, tiles = likely(step_count(tiling, depth)) * tiling.splits, ceil_divide(columns, tiling.columns)
     filling = [(0, 0)] * len(batch) + [(0, steps * tiling.step - depth), (0, tiles * tiling.columns - columns)]
     blocks = np.pad(weights, filling).reshape(*batch, steps, tiling.step, tiles, tiling.columns)
     blocks = np.moveaxis(blocks, -2, -4)

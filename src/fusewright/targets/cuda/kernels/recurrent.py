@@ -172,6 +172,7 @@ def _launch_each_step(layer: Layer) -> None:
         return choose(same(step, 0), first, lambda: room[place(step % 2 * count + state, row, unit)], room.dtype)
 
     def share(reset: Expression) -> Left:
+        assert isinstance(finishes, Expression)  # Only a step of two phases shares anything.
         with when(~finishes):
             room[place(2 * count, layer.row, layer.unit)] = reset
         return lambda row, places: room[place(guarded(2 * count, finishes, 2 * count + 1), row, places.at)]

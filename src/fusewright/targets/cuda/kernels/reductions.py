@@ -100,7 +100,7 @@ def split_count(gpu: Gpu, shape: Shape, axes: Sequence[int]) -> int:
     if not isinstance(elements, int) or not isinstance(length, int) or not elements:
         return 1
     height = tile_size(product(shape[max(axes, default=-1) + 1 :]), 32)
-    programs, steps = -(-elements // (length * height)), length * height // TILE
+    programs, steps = ceil_divide(elements, length * height), length * height // TILE
     return max(min(4 * gpu.multiprocessors // programs, steps // 2), 1) if steps >= SHORTEST_SPLIT else 1
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusewright.codegen.triton.tiles import tile_size
 from fusewright.ir import Dimension, DType
-from fusewright.ir.dimensions import substitute, symbols_of
+from fusewright.ir.dimensions import ceil_divide, substitute, symbols_of
 from fusewright.targets.cuda.kernels.context import Gpu
 
 Method = Literal["matrix_vector", "multiply_add", "bfloat16x6", "tf32", "float16", "bfloat16"]
@@ -97,8 +97,8 @@ def _candidates(gpu: Gpu, method: Method, rows: int, columns: int, depth: int, m
 
 def _cycles(gpu: Gpu, tiling: Tiling, count: int, rows: int, columns: int, depth: int) -> float:
     method, height, width, step, splits, *_ = tiling
-    programs = count * -(-rows // height) * -(-columns // width) * splits
-    waves, steps = -(-programs // gpu.multiprocessors), -(-depth // (step * splits))
+    programs = count * ceil_divide(rows, height) * ceil_divide(columns, width) * splits
+    waves, steps = ceil_divide(programs, gpu.multiprocessors), ceil_divide(depth, step * splits)
     # A thread with few results reads more operands from shared memory for each of them.
     efficiency = min(height * width / FULL_RATE_RESULTS, 1) ** 0.5
     arithmetic = height * width * step / (COSTS[method].products_per_cycle * efficiency)
@@ -117,7 +117,7 @@ def choose_tiling(
     count, rows, columns, depth = map(likely, (count, rows, columns, depth))
     if few_rows:
         tiling = matrix_vector_tiling(gpu, count, rows, columns, depth)
-        wanted = 2 * gpu.multiprocessors // (count * -(-columns // tiling.columns))
+        wanted = 2 * gpu.multiprocessors // (count * ceil_divide(columns, tiling.columns))
         return tiling._replace(splits=max(min(wanted, depth // 4096), 1) if fixed else 1)
     if dtype != np.float32:  # Only float32 has `tl.dot`. Other dtypes hold all the terms of a step at once.
         return Tiling("multiply_add", SMALLEST_SIDE, SMALLEST_SIDE, SMALLEST_SIDE)
@@ -128,7 +128,7 @@ def choose_tiling(
 def attention_tiling(gpu: Gpu, heads: Dimension, queries: Dimension, keys: Dimension, width: int) -> Tiling:
     """`rows` counts queries, and `step` keys."""
     height = tile_size(queries, min(FULL_RATE_RESULTS // width, 64), SMALLEST_SIDE)
-    while height > SMALLEST_SIDE and 2 * likely(heads) * -(-likely(queries) // height) <= gpu.multiprocessors:
+    while height > SMALLEST_SIDE and 2 * likely(heads) * ceil_divide(likely(queries), height) <= gpu.multiprocessors:
         height //= 2
     step = tile_size(keys, 32, SMALLEST_SIDE)
     return Tiling(tile_method(gpu, np.dtype(np.float32)), height, width, step, stages=2)
