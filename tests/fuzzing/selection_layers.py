@@ -167,7 +167,7 @@ def sampling(random):
 
 def regions(random):
     """Each bin is as many pixels wide as it has samples, so that their places are exact."""
-    bins, fixed, count = (pick(random, 1, 2), pick(random, 1, 3)), pick(random, 0, 2), pick(random, 1, 6)
+    bins, fixed, count = (pick(random, 1, 2), pick(random, 1, 3, 17)), pick(random, 0, 2), pick(random, 1, 6)
     starts = (random.integers(-80, 80, (2, count)) / 8 + 1 / 16).astype(np.float32)
     pitches = np.full((2, count), fixed) if fixed else random.choice([0, 1, 2, 5, 60], (2, count))
     extents = (pitches * np.array(bins)[:, None]).astype(np.float32)
@@ -195,10 +195,10 @@ def fourier(random):
     def estimate(real, imaginary):
         spectrum = np.fft.fft(real.exact + 1j * imaginary.exact)
         slack = 1e-13 * (real.size + imaginary.size).sum(1, keepdims=True)
-        return Estimate.of([spectrum.real, spectrum.imag], slack)
+        return Estimate.of(np.stack([spectrum.real, spectrum.imag], -1), slack[..., None])
 
-    layer = Layer("fourier_transform", lambda *parts: ops.stack(ops.fourier_transform(*parts), 0), estimate)
-    return Case(layer, [("rows", length)] * 2, {"rows": (0, pick(random, 1, 3, 19))}, _finite)
+    layer = Layer("fourier_transform", lambda *parts: ops.stack(ops.fourier_transform(*parts), -1), estimate)
+    return Case(layer, [("rows", "length")] * 2, {"rows": (0, pick(random, 1, 3, 19)), "length": (1, length)}, _finite)
 
 
 FAMILIES = [extreme, top_k, positions, running_sum, suppression, gather_elements, sampling, regions, fourier]

@@ -43,6 +43,7 @@ def grid():
 
 
 @example("roi_align")
+@example("roi_align", "roi_align_by_bins")
 def regions():
     def pooled(x, *edges):
         return align_regions(x, np.int64([0, 1, 1, 0, 1]), *edges, bins=(2, 3), samples=0, mode="avg")
@@ -53,3 +54,6 @@ def regions():
 @example("fft")
 def spectrum():
     return lambda *parts: ops.stack(ops.fourier_transform(*parts), 0), *normal(2, 11, 120)
+
+
+example("interleaved_pairs")(lambda: (lambda *parts: ops.stack(parts, -1), *normal(2, 3, 37)))

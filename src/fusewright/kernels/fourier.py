@@ -3,14 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 
 import numpy as np
 
-from fusewright.codegen.language import INDEX, Buffer, Expression, let, loop, loops, ramp_in, table, vectors
-from fusewright.ir import Array, Dimension, TensorType, Value, primitive
-from fusewright.ir.dimensions import ceil_divide, minimum
+from fusewright.codegen.language import (
+    INDEX,
+    Buffer,
+    Expression,
+    Variable,
+    below,
+    either,
+    forever,
+    let,
+    loop,
+    loops,
+    ramp_in,
+    scratch,
+    stop,
+    vectors,
+)
+from fusewright.ir import Dimension, TensorType, Value, primitive
+from fusewright.ir.dimensions import at_most, ceil_divide, minimum
 from fusewright.kernels.context import KernelContext, kernel
 from fusewright.kernels.tasks import each_row
 from fusewright.kernels.transpose import transposed
@@ -62,60 +77,81 @@ def _butterfly(x: Sequence[Complex]) -> list[Complex]:
     return results
 
 
-def roots_of_unity(length: int) -> Array:
-    """The operand of `transformed_rows`."""
-    return np.exp(-2j * np.pi * np.arange(length) / length).view(np.float64)
-
-
 @primitive
 def transformed_rows(real: Value, imaginary: Value, roots: Value) -> TensorType:
-    """The transforms of rows whose length is a product of `RADICES`: the real parts, and then the imaginary."""
+    """The transforms of rows: the real parts, and then the imaginary. `roots` are those of unity, as [length, 2].
+
+    The length is a product of `RADICES`, or a power of two if it is open.
+    """
     return TensorType(np.float64, (2, *real.shape))
 
 
-def _transform_in_place(memory: Buffer, roots: Buffer, length: int, lanes: int) -> None:
+def _stages(length: Dimension) -> Iterator[tuple[int, Dimension, Dimension]]:
+    """For each pass: its radix, the number of blocks, and the distance between the legs of a butterfly."""
+    if isinstance(length, int):
+        radices = radices_of(length)
+        for number, radix in enumerate(radices):
+            yield radix, math.prod(radices[:number]), math.prod(radices[number + 1 :])
+        return
+    blocks, span = Variable(1), Variable(length)
+    for radix in (8, 4, 2):
+        with forever():
+            stop(span.value < radix)
+            span.value /= radix
+            yield radix, let(blocks.value), let(span.value)
+            blocks.value *= radix
+
+
+def _transform_in_place(memory: Buffer, roots: Buffer, length: Dimension, lanes: int) -> None:
     """Decimation in frequency, which leaves the digits of each position reversed."""
-    span = length
-    for radix in radices_of(length):
-        blocks, span = length // span, span // radix
+    for radix, blocks, span in _stages(length):
         for block, position in loops((blocks, span)):
             places = [((block * radix + leg) * span + position) * 2 * lanes for leg in range(radix)]
             results = _butterfly([(memory.load(at, lanes), memory.load(at + lanes, lanes)) for at in places])
             for leg, (at, result) in enumerate(zip(places, results, strict=True)):
-                if leg and span > 1:
+                if leg and span != 1:
                     root = 2 * leg * position * blocks
                     result = _times(result, roots[root], roots[root + 1])
                 memory.store(at, result[0])
                 memory.store(at + lanes, result[1])
 
 
+def _reversed_digits(length: Dimension, spare: int) -> Buffer:
+    """Where `_transform_in_place` leaves each frequency. So many `spare` zeros follow."""
+    positions = scratch(INDEX, length + spare)
+    positions.store(length, 0, spare)
+    positions[0] = 0
+    for radix, blocks, span in _stages(length):
+        for leg, block in loops((radix - 1, blocks)):
+            positions[(leg + 1) * blocks + block] = positions[block] + (leg + 1) * span
+    return positions
+
+
 @kernel(transformed_rows, in_memory=(2,), read_once=(0, 1), flops=lambda node: 25 * node.output.size)
 def transform_rows(context: KernelContext) -> None:
     (*parts, roots), machine, (_, rows, length) = context.inputs, context.machine, context.shape
-    assert isinstance(length, int)
-    lanes, radices = machine.lanes_of(roots.dtype), radices_of(length)
-    while isinstance(rows, int) and lanes >= 2 * rows and lanes > 2:
-        lanes //= 2
-    padded = math.ceil(length / lanes) * lanes
-    memory = context.thread_scratch(np.float64, 2 * padded * lanes)
-    positions = np.arange(length, dtype=np.int32).reshape(radices).T.ravel()
-    reversed_digits, blocks = (
-        table(np.pad(positions, (0, padded - length)) * np.int32(2 * lanes)),
-        ceil_divide(rows, lanes),
-    )
-    for block in each_row(machine, blocks, blocks * length * (20 + 6 * len(radices))):
-        lines = [let(minimum(block * lanes + lane, rows - 1), rows) for lane in range(lanes)]
-        for column in vectors(length, lanes):
-            first: Dimension = used.start if (used := ramp_in(column)) else column
-            for number, part in enumerate(parts):
-                for step, element in enumerate(transposed([part[line, column] for line in lines])):
-                    memory.store((2 * (first + step) + number) * lanes, element)
-        _transform_in_place(memory, roots.memory, length, lanes)
-        for column in vectors(length, lanes):
-            first = used.start if (used := ramp_in(column)) else column
-            places = [let(reversed_digits[first + step].to(INDEX)) for step in range(lanes)]
-            for number in loop(2):
-                results = transposed([memory.load(place + number * lanes, lanes) for place in places])
-                results = results if used else [result.lane(0) for result in results]
-                offsets = ((number * rows + line) * length + column for line in lines)
-                context.write_all(list(zip(offsets, results, strict=True)))
+    widest = machine.lanes_of(roots.dtype)
+    positions = _reversed_digits(length, widest)
+
+    def transform(lanes: int) -> None:
+        memory, blocks = context.thread_scratch(np.float64, 2 * (length + lanes) * lanes), ceil_divide(rows, lanes)
+        for block in each_row(machine, blocks, 50 * blocks * length):
+            lines = [let(minimum(block * lanes + lane, rows - 1), rows) for lane in range(lanes)]
+            for column in vectors(length, lanes):
+                first = used.start if (used := ramp_in(column)) else column
+                for number, part in enumerate(parts):
+                    for step, element in enumerate(transposed([part[line, column] for line in lines])):
+                        memory.store((2 * (first + step) + number) * lanes, element)
+            _transform_in_place(memory, roots.memory, length, lanes)
+            for column in vectors(length, lanes):
+                first = used.start if (used := ramp_in(column)) else column
+                places = [let(positions[first + step]) for step in range(lanes)]
+                for side in loop(2):
+                    results = transposed([memory.load((2 * place + side) * lanes, lanes) for place in places])
+                    results = results if used else [result.lane(0) for result in results]
+                    offsets = ((side * rows + line) * length + column for line in lines)
+                    context.write_all(list(zip(offsets, results, strict=True)))
+
+    # Idle lanes take memory too, which matters only where the length has no bound.
+    has_few_rows = widest > 2 and (at_most(rows, 2) if isinstance(length, int) else below(rows, 3))
+    either(has_few_rows, lambda: transform(2), lambda: transform(widest))

@@ -10,9 +10,11 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Graph, Node, Op, Value, is_float
 from fusewright.ir.dimensions import minimum
-from fusewright.kernels.fourier import radices_of, roots_of_unity, transformed_rows
+from fusewright.kernels.fourier import radices_of, transformed_rows
 from fusewright.kernels.gather import gathered_from_rows
-from fusewright.kernels.sampling import aligned_bins, interpolated_points
+from fusewright.kernels.interleave import interleaved_pairs
+from fusewright.kernels.roi_align import aligned_bins
+from fusewright.kernels.sampling import interpolated_points
 from fusewright.kernels.selection.compaction import compacted_positions
 from fusewright.kernels.selection.sorting import partial_argsort
 from fusewright.kernels.selection.suppression import NO_BOX, kept_boxes
@@ -21,7 +23,7 @@ from fusewright.lower.simplify import expand_composites
 from fusewright.machine import Machine, costs
 from fusewright.machine.costs import size_hint
 from fusewright.machine.variants import variant
-from fusewright.ops.fourier import fourier_rows, in_two_steps
+from fusewright.ops.fourier import fourier_rows, in_two_steps, power_of_two_rows, roots_of_unity
 from fusewright.ops.sampling import align_regions, sample_points
 from fusewright.ops.selection import filled_up, packed_suppression, unravel
 
@@ -32,6 +34,7 @@ SAMPLING = variant("sampling", "Interpolates all channels at a vector of points 
 NHWC_SAMPLING = variant("nhwc_sampling", "Samples an image with its channels last, so that taps are whole vectors.")
 ROI_ALIGN = variant("roi_align", "Pools each bin of a region in one kernel, with its own number of samples.")
 FFT = variant("fft", "Transforms by butterflies, with a row in each lane, instead of by matrix products.")
+INTERLEAVED_PAIRS = variant("interleaved_pairs", "Stacks two tensors along a new last axis by shuffles.")
 
 FLOATS = (np.float32, np.float64)
 
@@ -99,16 +102,45 @@ def _align_regions(node: Node, x: Value, images: Value, *edges: Value) -> Value 
     return ops.move_axis(aligned_bins(ops.move_axis(x, 1, -1), images, *edges, **node.attributes), -1, 1)
 
 
+def _by_butterflies(real: Value, imaginary: Value) -> list[Value]:
+    length = real.shape[1]
+    if isinstance(length, int):
+        roots = ops.constant(np.exp(-2j * np.pi * np.arange(length) / length).view(np.float64).reshape(length, 2))
+    else:
+        roots = ops.stack(roots_of_unity(length), 1)
+    parts = transformed_rows(real, imaginary, roots)
+    return [ops.squeeze(ops.slice_axis(parts, 0, part, part + 1), 0) for part in (0, 1)]
+
+
 def _fourier_rows(node: Node, real: Value, imaginary: Value) -> Sequence[Value] | None:
     rows, length = real.shape
-    if not isinstance(length, int) or length < 2 or math.prod(radices := radices_of(length)) != length:
-        return None
-    if not FFT.chosen():
+    if not isinstance(length, int):
+        if not FFT.chosen():
+            return None
+        if node.op is power_of_two_rows:
+            return _by_butterflies(real, imaginary)
+        size = ops.as_value(length, np.int64)
+        return ops.if_else(
+            ops.equal(size & size - 1, 0),
+            lambda: _by_butterflies(real, imaginary),
+            lambda: node.op.expand(node, (real, imaginary)),
+        )
+    if length < 2 or math.prod(radices := radices_of(length)) != length or not FFT.chosen():
         return None
     if length > (costs.LONGEST_FFT if size_hint(rows) > 2 else costs.LONGEST_LONE_FFT):
         return in_two_steps((real, imaginary), math.prod(radices[::2]))
-    parts = transformed_rows(real, imaginary, roots_of_unity(length))
-    return [ops.squeeze(ops.slice_axis(parts, 0, part, part + 1), 0) for part in (0, 1)]
+    return _by_butterflies(real, imaginary)
+
+
+def _concatenate(node: Node, *parts: Value) -> Value | None:
+    result = node.output
+    if len(parts) != 2 or node.attributes["axis"] != result.rank - 1 or any(part.shape[-1] != 1 for part in parts):
+        return None
+    is_large = math.prod(map(size_hint, result.shape)) >= costs.FEWEST_INTERLEAVED
+    applies = (
+        result.dtype in FLOATS and parts[0].shape == parts[1].shape and all(part.constant is None for part in parts)
+    )
+    return interleaved_pairs(*parts) if applies and INTERLEAVED_PAIRS.chosen(is_large) else None
 
 
 LOWERINGS: dict[Op, Lowering] = {
@@ -118,6 +150,7 @@ LOWERINGS: dict[Op, Lowering] = {
     sample_points: _sample_points,
     align_regions: _align_regions,
     fourier_rows: _fourier_rows,
+    power_of_two_rows: _fourier_rows,
 }
 
 
@@ -132,5 +165,5 @@ def lower_data_dependent(graph: Graph, machine: Machine, keep: Callable[[Node], 
     while True:  # A lowering or a definition may hold more of them.
         graph = expand_composites(graph, lambda node: node.op in LOWERINGS or keep(node))
         if not any(node.op in LOWERINGS for node in graph.nodes):
-            return by_op({ops.gather_elements: _gather_elements})(graph)
+            return by_op({ops.gather_elements: _gather_elements, ops.concatenate: _concatenate})(graph)
         graph = by_op(dict.fromkeys(LOWERINGS, lowered))(graph)

@@ -94,6 +94,8 @@ SMALLEST_PREFETCHED_GATHER, LONGEST_PREFETCHED_ROW = 1 << 17, 4096
 """In elements: a smaller operand is probably cached already, and a longer row would not stay in the first cache."""
 FEWEST_SAMPLED_CHANNELS, PIXELS_FOR_A_SAMPLE = 3, 8
 """Moving an image's channels last pays with so many channels, and with a sample for every so many pixels."""
+FEWEST_INTERLEAVED = 4096
+"""So many elements pay for a kernel that stacks pairs, in place of fusing them one at a time."""
 LONGEST_FFT, LONGEST_LONE_FFT = 4096, 512
 """A longer transform is split in two steps: to fit the second cache, or because its few rows would leave lanes idle."""
 

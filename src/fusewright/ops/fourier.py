@@ -13,7 +13,7 @@ import numpy as np
 from fusewright.ir import Array, Dimension, Value, composite
 from fusewright.ir import dimensions as size_algebra
 from fusewright.ops.control import while_loop
-from fusewright.ops.elementwise import as_dtype, ceil, cos, log, minimum, modulo, shift_left, sin
+from fusewright.ops.elementwise import as_dtype, ceil, cos, log, maximum, minimum, modulo, shift_left, sin
 from fusewright.ops.indexing import gather
 from fusewright.ops.movement import move_axis, pad, replaced, reshape, slice_axis
 from fusewright.ops.sources import as_size, as_value, iota
@@ -102,29 +102,35 @@ def _by_convolution(x: Complex) -> Complex:
     length = x[0].shape[1]
     if isinstance(length, int):
         padded: Dimension = 1 << (2 * length - 2).bit_length()
-        transform = _transform
+        transform: Callable[..., Complex] = fourier_rows
     else:
-        least = as_value(size_algebra.maximum(2 * length - 1, 1), np.float64)
-        stages = as_dtype(ceil(log(least) / math.log(2)), np.int64)
-        padded = as_size(shift_left(1, stages))
-
-        def transform(x: Complex) -> Complex:
-            return _by_halving(x, stages)
+        padded, transform = as_size(shift_left(1, _doublings(2 * length - 1))), power_of_two_rows
 
     def chirp(steps: Value) -> Complex:
         return _turned(steps * steps, as_value(size_algebra.maximum(length, 1), np.int64))
 
     places, window = iota(size=padded), chirp(iota(size=length))
     real, imaginary = chirp(reshape(minimum(places, padded - places), shape=(1, padded)))
-    spectrum = transform(_each(_times(x, window), lambda part: cut_or_padded(part, padded)))
-    real, imaginary = _times(spectrum, transform((real, -imaginary)))
-    imaginary, real = transform((imaginary, real))
+    spectrum = transform(*_each(_times(x, window), lambda part: cut_or_padded(part, padded)))
+    real, imaginary = _times(spectrum, transform(real, -imaginary))
+    imaginary, real = transform(imaginary, real)
     return _times(_each((real, imaginary), lambda part: slice_axis(part, 1, 0, length) / padded), window)
 
 
-def _by_halving(x: Complex, stages: Value) -> Complex:
-    """Stockham's transform of length `2 ** stages`, as a loop, for a length that is known only at run time."""
-    length = x[0].shape[1]
+def _doublings(length: Dimension) -> Value:
+    """The least exponent of two that reaches `length`. The half keeps the logarithm's rounding out of it."""
+    least = as_value(size_algebra.maximum(length, 1), np.float64) - 0.5
+    return maximum(as_dtype(ceil(log(least) / math.log(2)), np.int64), 0)
+
+
+def roots_of_unity(length: Dimension) -> Complex:
+    return _turned(iota(size=length) * 2, as_value(size_algebra.maximum(length, 1), np.int64))
+
+
+@composite
+def power_of_two_rows(real: Value, imaginary: Value) -> Complex:
+    """Stockham's transform as a loop, for a length that is known only at run time, and is a power of two."""
+    x, length = (real, imaginary), real.shape[1]
 
     def step(stage: Value, real: Value, imaginary: Value) -> tuple[Value, ...]:
         done, places = shift_left(1, stage), iota(size=length)
@@ -134,5 +140,5 @@ def _by_halving(x: Complex, stages: Value) -> Complex:
         second = _times(second, _turned(places, done))
         return as_value(True), first[0] + second[0], first[1] + second[1]
 
-    real, imaginary = while_loop(step, x, stages)
+    real, imaginary = while_loop(step, x, _doublings(length))
     return real, imaginary

@@ -63,6 +63,13 @@ class _Scan:
         totals = context.thread_scratch(self.dtype, parts.largest + machine.lanes)
         for (row, _), (start, width) in share(machine, cycles, each(rows), parts):
             mark(BY_COLUMNS)
+            if at_most(columns, machine.lanes):  # The totals then stay in a register.
+                for column in vectors(columns, machine.lanes):
+                    running = Variable(self.identity, self.dtype, machine.lanes if ramp_in(column) else 1)
+                    for position in loop(length):
+                        element = x[reshaped(at := (row, position, column), self.shape, x.shape)]
+                        context.write(flatten(at, self.shape), self.advance(running, element))
+                continue
             for step in loop(ceil_divide(width, machine.lanes)):
                 totals.store(step * machine.lanes, self.identity, machine.lanes)
             for position in loop(length):

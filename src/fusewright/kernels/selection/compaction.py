@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import reduce
 
@@ -40,18 +41,20 @@ def any_lane(flags: Expression) -> Expression:
 
 
 def collect_positions(
-    machine: Machine, places: Buffer, length: Dimension, holds: Callable[[Dimension], Expression]
+    machine: Machine, places: Buffer, length: Dimension, holds: Callable[[Dimension, Expression], Expression]
 ) -> Dimension:
     """Writes the positions below `length` at which the condition `holds`, in order, and gives their number.
 
-    It writes eight at a time without a branch, so it may spoil the rest of the first `length` places.
+    The condition gets a position, and how many were found before its group. This writes eight at a time without a
+    branch, so it may spoil the rest of the first `length` places.
     """
     lanes, count = max(machine.lanes, 8), Variable(0)
     set_bits, bit_counts = table(SET_BITS), table(BIT_COUNTS)
 
     def scan(start: Dimension, size: int) -> None:
-        flags = [lift(holds(ramp(start + step, lanes, limit=length)), lanes=lanes) for step in range(0, size, lanes)]
-        with when(any_lane(reduce(Expression.__or__, flags))):
+        found, positions = count.value, (ramp(start + step, lanes, limit=length) for step in range(0, size, lanes))
+        flags = [lift(holds(position, found), lanes=lanes) for position in positions]
+        with when(any_lane(reduce(operator.or_, flags))):
             for step in range(0, size, 8):
                 eight = shuffle(flags[step // lanes], range(step % lanes, step % lanes + 8))
                 byte = let(emit("bitcast", BYTE, 1, [eight]).to(INDEX), 256)
@@ -66,7 +69,7 @@ def collect_positions(
     for step in loop(length % lanes):
         position = let(length // lanes * lanes + step, length)
         places[let(count.value)] = lift(position)
-        count.value += holds(position).to(INDEX)
+        count.value += holds(position, count.value).to(INDEX)
     return let(count.value, length + 1)
 
 
@@ -80,7 +83,7 @@ def compacted_positions(mask: Value) -> tuple[TensorType, TensorType]:
 def compact(context: KernelContext) -> None:
     (mask,), (places, number) = context.inputs, context.outputs
     (length,) = mask.shape
-    count = collect_positions(context.machine, places, length, lambda position: mask[(position,)])
+    count = collect_positions(context.machine, places, length, lambda position, _: mask[(position,)])
     for position in vectors(length - count, context.machine.lanes):
         places[count + position] = 0
     number[0] = lift(count)

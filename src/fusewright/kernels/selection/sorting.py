@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -90,7 +91,7 @@ class Sorter:
         """A radix sort from the lowest digit, to and fro between the halves. It skips digits that all keys share."""
         keys, places, starts = self.keys, self.places, local(INDEX, DIGITS)
         least = self._fold(count, no_more_than, np.iinfo(self.dtype).max, keys.__getitem__)
-        varying = self._fold(count, Expression.__or__, 0, lambda position: keys[position] - least)
+        varying = self._fold(count, operator.or_, 0, lambda position: keys[position] - least)
         half.value = 0
         for turn in loop(8 * self.dtype.itemsize // DIGIT_BITS):
             shift = lift(turn * DIGIT_BITS, self.dtype)
@@ -117,12 +118,15 @@ class Sorter:
         """Of `length` keys, keeps a few that include the least `wanted`, with their places. Gives their number."""
         mark(PARTIAL_SELECTION)
         keys, places, bound = self.keys, self.places, self._bound(length, wanted)
-        kept = Variable(0)
-        for number in loop(collect_positions(self.machine, places, length, lambda position: keys[position] <= bound)):
-            place, target = places[number], let(kept.value)
-            keys[target], places[target] = (key := keys[let(place)]), place
-            kept.value += ((key < bound) | (kept.value < wanted)).to(INDEX)  # Late ties with the bound cannot win.
-        return let(kept.value, length + 1)
+        strict = select(bound > np.iinfo(self.dtype).min, bound - 1, bound)
+
+        def may_win(position: Dimension, found: Expression) -> Expression:
+            return keys[position] <= select(found < wanted, bound, strict)  # Late ties with the bound cannot.
+
+        count = collect_positions(self.machine, places, length, may_win)
+        for number in loop(count):
+            keys[number] = keys[let(places[number])]
+        return count
 
     def _bound(self, length: Dimension, wanted: Dimension) -> Expression:
         """A key that at least `wanted` do not exceed: about the `wanted`-th of the minima of interleaved groups."""

@@ -73,7 +73,7 @@ def suppress(context: KernelContext, *, centred: bool, limit: Dimension) -> None
     for line in each_row(machine, batch * classes, batch * classes * (length + 20 * limit)):
         image, label = unflatten(line, (batch, classes))
 
-        def is_eligible(position: Dimension) -> Expression:
+        def is_eligible(position: Dimension, _: Expression) -> Expression:
             return scores[image, label, position] > threshold[()] if threshold else lift(True, BOOL)
 
         candidates = collect_positions(machine, sorter.places, length, is_eligible)

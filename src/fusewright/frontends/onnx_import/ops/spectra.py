@@ -63,7 +63,7 @@ def _along(node: OnnxNode, x: Value, length_input: Value | None = None, *_: Valu
         parts = _spectrum(real, ops.where(bins * 2 > length, -imaginary, imaginary), True, False)[:1]
     else:
         parts = _spectrum(real, imaginary, inverse, onesided)
-    return ops.as_dtype(ops.stack([ops.move_axis(part, -1, axis) for part in parts], -1), x.dtype)
+    return ops.stack([ops.move_axis(ops.as_dtype(part, x.dtype), -1, axis) for part in parts], -1)
 
 
 @converts("STFT")
@@ -80,7 +80,8 @@ def _(
     if window is not None:
         weights = ops.as_dtype(ops.assume_shape(window, shape=(length,)), np.float64)
         real, imaginary = real * weights, imaginary * weights
-    return ops.as_dtype(ops.stack(_spectrum(real, imaginary, False, node.flag("onesided", True)), -1), x.dtype)
+    parts = _spectrum(real, imaginary, False, node.flag("onesided", True))
+    return ops.stack([ops.as_dtype(part, x.dtype) for part in parts], -1)
 
 
 @converts("HannWindow", "HammingWindow", "BlackmanWindow")

@@ -19,7 +19,7 @@ from fusewright.ops.windows import same_padding
 
 PADDINGS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
 
-MOST_UNROLLED_TAPS = 27
+MOST_UNROLLED_TAPS = 128
 """Up to here, the index of a window's maximum is a chain of choices, which fuses into one loop."""
 
 
