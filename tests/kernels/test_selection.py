@@ -7,6 +7,7 @@ from support import normal
 
 import fusewright as fw
 from fusewright import ops
+from fusewright.errors import InputError
 from fusewright.ops.sampling import align_regions
 
 
@@ -29,7 +30,7 @@ def test_a_huge_region_takes_no_longer_than_the_image_needs():
 def test_an_empty_image_cannot_be_sampled():
     x = ops.input("x", (1, 2, "height", 4))
     model = fw.compile(fw.Graph([x], ops.grid_sample(x, normal(1, 3, 3, 2))))
-    with pytest.raises(fw.InputError, match="out of range"):
+    with pytest.raises(InputError, match="out of range"):
         model(np.zeros((1, 2, 0, 4), np.float32))
 
 
