@@ -7,6 +7,7 @@ from support import assert_close, normal, run, run_onnxruntime
 
 import fusewright as fw
 from fusewright.errors import Error
+from fusewright.machine.variants import overriding
 
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"]
 STUMP = {
@@ -56,7 +57,8 @@ def test_random_regressors(seed):
         post_transform=str(random.choice(TRANSFORMS[:3])),
         **attributes,
     )
-    assert_like_onnxruntime(model, feed, str(random.choice([*MACHINES])))
+    with overriding(force=["tree_walk_list"] * int(random.integers(2))):
+        assert_like_onnxruntime(model, feed, str(random.choice([*MACHINES])))
 
 
 @pytest.mark.parametrize("seed", range(4))
