@@ -6,6 +6,7 @@ greatest, whichever sends it the right way. A step of a walk is then `next + (th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -72,7 +73,8 @@ def tree_table(branches: Branches, roots: Array, spare_leaf: int) -> TreeTable:
     roots = _entered(roots, entries)
     levels = _levels(children)
     deepest, shallowest = (_heights(children, levels, pick)[np.maximum(roots, -1)] for pick in (np.max, np.min))
-    group_size = min(WALKS, 1 << (len(roots) - 1).bit_length())
+    groups = math.ceil(len(roots) / WALKS)
+    group_size = 1 if len(roots) == 1 else 2 * math.ceil(len(roots) / (2 * groups))  # Roots lie in pairs.
     by_depth, filling = np.argsort(deepest, kind="stable"), -len(roots) % group_size
     deepest, shallowest = (
         np.pad(depths[by_depth], (0, filling)).reshape(-1, group_size).max(1) for depths in (deepest, shallowest)
