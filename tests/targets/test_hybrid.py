@@ -1,5 +1,7 @@
 """Models with host nodes, which remember what they worked out for the shapes of earlier calls."""
 
+import pickle
+
 import numpy as np
 import pytest
 from onnx_text import parse
@@ -62,5 +64,6 @@ def test_zip_map(count):
     labels = list(range(count, 0, -1))
     text = f"(float[n, {count}] x) => (y) {{ y = ai.onnx.ml.ZipMap<classlabels_int64s = {labels}>(x) }}"
     x = normal(4, count)
-    rows = fw.compile(parse(text, domains=["ai.onnx.ml"]))(x)
+    rows = (model := fw.compile(parse(text, domains=["ai.onnx.ml"])))(x)
+    assert pickle.loads(pickle.dumps(model))(x) == rows
     assert [[*row.items()] for row in rows] == [[*zip(labels, row, strict=True)] for row in x.tolist()]

@@ -78,12 +78,20 @@ class HybridModel(Model):
             id(node.attributes) for node in _with_bodies([*hosted, *filter(None, (value.node for value in constants))])
         }
         emptied = {id(node.attributes) for node in graph.nodes} - needed
-        self.graph, stages, constants = detached((graph, stages, constants), emptied)
+        self.graph, stages, self.constants = detached((graph, stages, constants), emptied)
         self.stages = [stage if isinstance(stage, Part) else HostStage(stage) for stage in stages]
         self.parts = [stage.model for stage in stages if isinstance(stage, Part)]
-        self._joined = joined(self.graph, self.stages, constants)
+        self._joined = joined(self.graph, self.stages, self.constants)
         self._names, self._plans = [value.name for value in graph.inputs], dict[Hashable, Plan]()
         super().__init__(Signature.of(self.graph), self._run, tuple(map(_label, hosted)))
+
+    def __getstate__(self) -> dict[str, object]:
+        """The functions that were made at run time do not pickle, and are made again."""
+        return vars(self) | {"_joined": None, "_plans": {}}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._joined = joined(self.graph, self.stages, self.constants)
 
     def _run(self, feed: Mapping[str, object]) -> dict[str, Any]:
         """Plain arrays like those of an earlier call need no second check."""
