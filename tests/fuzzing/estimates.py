@@ -129,4 +129,4 @@ def requantised(x, scale, zero, limits):
     """Quantised and dequantised. A value near a tie may take either step."""
     near = x.slack + 4 * ROUNDING * x.size
     low, high = (np.clip(np.rint((x.exact + side * near) / scale) + zero, *limits) - zero for side in (-1, 1))
-    return Estimate.of((low + high) / 2 * scale, ((high - low) / 2 + ROUNDING * np.abs(high)) * scale)
+    return Estimate.of((low + high) / 2 * scale, ((high - low) / 2 + ROUNDING * np.maximum(-low, high)) * scale)

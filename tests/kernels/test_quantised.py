@@ -289,3 +289,8 @@ def test_a_dense_layer_takes_an_image_as_it_lies(symbolic, columns, spread):
     *_, last = lower(graph_of(layers, x), MACHINES["avx2"]).steps
     assert ops.transpose not in {node.op for node in last.nodes}
     exactly(layers, x, symbolic=[0] * symbolic)
+
+
+def test_a_table_of_one_element_by_shuffles():
+    with overriding(force=["table_by_shuffles"]):
+        exactly(lambda x: look_up(integers(np.int8, 256), x), integers(np.int8, 1))

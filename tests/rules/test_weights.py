@@ -5,6 +5,7 @@ import pytest
 from rule_checks import remaining
 from support import normal
 
+import fusewright as fw
 from fusewright import ops
 
 IMAGE, ROWS = normal(2, 4, 4, 4), normal(4, 4)
@@ -92,3 +93,10 @@ def test_rows_are_not_flattened_for_a_dense_layer(shape):
         return ops.reshape(ops.reshape(x, shape=(-1, 4)) @ normal(4, 3) + normal(1, 3), shape=(*x.shape[:-1], 3))
 
     assert remaining(flattened, IMAGE, shapes=[shape]) == "matmul add"
+
+
+def test_a_scale_is_not_folded_into_weights_that_count():
+    """An erosion: a window of 49 ones, over 49, must be exactly 1."""
+    x, ones = ops.input("x", (1, 1, 9, 9)), np.ones((1, 1, 7, 7), np.float32)
+    model = fw.compile(fw.Graph([x], ops.floor(ops.conv(x, ones) / 49)))
+    assert (model(np.ones((1, 1, 9, 9), np.float32)) == 1).all()

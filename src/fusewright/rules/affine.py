@@ -73,6 +73,9 @@ def _scaled(weights: Constant, step: Affine, match: Match, axis: int, groups: in
     need(is_expendable(weights, match), SHARED_WEIGHTS)
     is_small = weights.constant.nbytes <= LARGEST_COPIED_BYTES
     need(is_small, "the weights are over 64 MiB, and a rescaled copy would cost more memory than it saves time")
+    counts = all((part == np.rint(part)).all() for part in (weights.constant[:1], weights.constant))
+    is_exact = (np.abs(np.frexp(step.scale)[0]) == 0.5) | (step.scale == np.rint(step.scale))
+    need(not counts or is_exact.all(), "the weights are whole numbers, whose sums would no longer be exact")
     grouped = weights.constant.reshape(groups, len(weights.constant) // groups, *weights.shape[1:])
     shape = [groups, *(size if position == axis else 1 for position, size in enumerate(grouped.shape[1:]))]
     try:

@@ -167,8 +167,8 @@ def vector(parts: Sequence[Expression]) -> Expression:
 
 def shuffle(x: Expression, lanes: Sequence[int], other: Expression | None = None) -> Expression:
     """The given lanes of `x` followed by `other`."""
-    if len(lanes) == 1 and other is None:
-        return x.lane(lanes[0])
+    if other is None and 1 in (len(lanes), x.lanes):
+        return lift(x.lane(lanes[0]), lanes=len(lanes))
     return emit("shuffle", x.dtype, len(lanes), [x, x if other is None else other], tuple(lanes))
 
 
