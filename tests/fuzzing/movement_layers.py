@@ -2,6 +2,7 @@
 
 import numpy as np
 from fuzzing import layers
+from fuzzing.estimates import Estimate
 from fuzzing.layers import Case, Layer, chain, pick
 
 from fusewright import ops
@@ -65,7 +66,15 @@ def _concatenate(random, rank):
     return Layer(
         f"concatenate({axis})",
         lambda x: ops.concatenate(x, ops.relu(x), axis=axis),
-        lambda x: type(x)(*(np.concatenate(pair, axis) for pair in zip(x, layers.RELU.estimate(x), strict=True))),
+        lambda x: Estimate(*(np.concatenate(pair, axis) for pair in zip(x, layers.RELU.estimate(x), strict=True))),
+    )
+
+
+def _round_to_half(random, rank):
+    return Layer(
+        "float16",
+        lambda x: ops.cast(ops.cast(x, dtype=np.float16), dtype=np.float32),
+        lambda x: Estimate.of(x.exact.astype(np.float16), x.slack),
     )
 
 
@@ -79,6 +88,7 @@ def movement(random):
         _upsample,
         _tile,
         _concatenate,
+        _round_to_half,
         lambda *_: layers.residual(layers.RELU),
     ]
     steps = [

@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from fuzzing import blockwise_layers, layers, movement_layers, quantised_layers, selection_layers
+from fuzzing import blockwise_layers, layers, movement_layers, quantised_layers, selection_layers, tree_layers
 from fuzzing.estimates import Estimate
 from fuzzing.layers import pick
 from machines import MACHINES
@@ -27,6 +27,7 @@ FAMILIES = (
     + quantised_layers.FAMILIES
     + blockwise_layers.FAMILIES
     + selection_layers.FAMILIES
+    + tree_layers.FAMILIES
 )
 
 

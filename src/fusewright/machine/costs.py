@@ -1,7 +1,7 @@
 """The cost model: the constants by which lowering and kernels choose algorithms, tiles and splits.
 
 Costs are in cycles of one core. No constant here changes whether a result is right. Each says where it comes from:
-the processor's design, or timing the benchmark's models on two Zen 3 cores ("tuned").
+the processor's design, or timing the benchmark's models and single layers on two Zen 3 or Zen 5 cores ("tuned").
 """
 
 from __future__ import annotations
@@ -98,6 +98,14 @@ FEWEST_INTERLEAVED = 4096
 """So many elements pay for a kernel that stacks pairs, in place of fusing them one at a time."""
 LONGEST_FFT, LONGEST_LONE_FFT = 4096, 512
 """A longer transform is split in two steps: to fit the second cache, or because its few rows would leave lanes idle."""
+
+# Decision trees. All are tuned on Zen 5.
+WALK_CYCLES = 16
+"""Of one row through one tree of the usual depth."""
+TREE_BLOCK_ROWS = 512
+"""With so many rows for each, fetching the trees from memory no longer shows."""
+WALK_LIST_BITS = 9
+"""The nodes that a list of 2**9 walks prefetches fit the first cache."""
 
 
 def size_hint(size: Dimension, usual: int = USUAL_LENGTH) -> int:

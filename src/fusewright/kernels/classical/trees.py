@@ -25,19 +25,12 @@ from fusewright.ir import Dimension, Node
 from fusewright.ir.dimensions import at_most, ceil_divide, maximum, minimum
 from fusewright.kernels.context import KernelContext, Source, kernel
 from fusewright.kernels.tasks import share, split, tasks_wanted
-from fusewright.machine.costs import size_hint
+from fusewright.machine.costs import TREE_BLOCK_ROWS, WALK_CYCLES, WALK_LIST_BITS, size_hint
 from fusewright.machine.variants import variant
 from fusewright.ops.classical.tree_tables import COLUMN, NEXT, THRESHOLD, WALKS, root_position
 from fusewright.ops.classical.trees import COMBINERS, walk_trees
 
 WALK_LIST = variant("tree_walk_list", "Takes one step of each of many walks in turn, and prefetches its next node.")
-
-WALK_CYCLES = 16
-"""Of one row through one tree of the usual depth. This and the next two were tuned on Zen 5."""
-BLOCK_ROWS = 512
-"""With so many rows for each, fetching the trees from memory no longer shows."""
-LIST_BITS = 9
-"""The nodes that a list of 2**9 walks prefetches fit the first cache."""
 
 
 def _walk_count(node: Node) -> Dimension:
@@ -52,11 +45,11 @@ def walk_forest(context: KernelContext, *, group_size: int, uneven: bool, target
     lanes, cycles = machine.lanes_of(dtype), _walk_count(context.node) * WALK_CYCLES
     together = 1 if at_most(rows, 1) else WALKS // group_size  # Rows make up for a lack of trees.
     fitting = machine.level2_bytes // 4 // ((columns + targets) * dtype.itemsize)
-    blocks = split(rows, together, tasks_wanted(machine, cycles), most=maximum(minimum(fitting, BLOCK_ROWS), 1))
+    blocks = split(rows, together, tasks_wanted(machine, cycles), most=maximum(minimum(fitting, TREE_BLOCK_ROWS), 1))
     totals = context.thread_scratch(dtype, ceil_divide(blocks.largest, together) * together * targets)
     forest = _Forest(keys, nodes, steps, weights, first_targets, totals, group_size, targets, combiner, lanes)
     leaves_cache = machine.lanes > 1 and size_hint(nodes.value.tensor.bytes) > machine.level2_bytes
-    lists = context.thread_scratch(INDEX, 3 << LIST_BITS) if WALK_LIST.wanted(uneven and leaves_cache) else None
+    lists = context.thread_scratch(INDEX, 3 << WALK_LIST_BITS) if WALK_LIST.wanted(uneven and leaves_cache) else None
     for ((first, count),) in share(machine, cycles, blocks):
         for offset in vectors(ceil_divide(count, together) * together * targets, lanes):
             totals[offset] = COMBINERS[combiner][1]
@@ -147,7 +140,7 @@ def _walk_in_lists(forest: _Forest, first: Dimension, count: Dimension, lists: B
     A walk's tag holds the offset of its row of keys, and in its low bits the walk's number.
     """
     mark(WALK_LIST)
-    capacity, size, (groups,) = 1 << LIST_BITS, forest.group_size, forest.steps.shape
+    capacity, size, (groups,) = 1 << WALK_LIST_BITS, forest.group_size, forest.steps.shape
     positions, tags, leaves = (lists + part * capacity for part in range(3))
     height = let(maximum(minimum(count, capacity // size), 1))
     span = let(capacity // size // height, low=1)
@@ -166,7 +159,7 @@ def _walk_in_lists(forest: _Forest, first: Dimension, count: Dimension, lists: B
             kept = Variable(0)
             for walk in loop(let(active.value)):
                 position, tag, place = positions[walk], tags[walk], let(kept.value)
-                following, column = forest.step(forest.keys.memory + let(tag >> LIST_BITS), position)
+                following, column = forest.step(forest.keys.memory + let(tag >> WALK_LIST_BITS), position)
                 forest.nodes.memory.prefetch(let(following))
                 leaves[let(tag & capacity - 1)] = forest.field(position, THRESHOLD).to(INDEX)
                 positions[place], tags[place] = following, tag
