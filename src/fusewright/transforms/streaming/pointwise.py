@@ -9,6 +9,7 @@ from fractions import Fraction
 from fusewright import ops
 from fusewright.ir import Dimension, Node, Value
 from fusewright.ir.dimensions import from_terms, product, terms_of
+from fusewright.ops.fourier import fourier_rows
 from fusewright.ops.reductions import COMBINERS
 from fusewright.transforms.streaming.context import MANY_CALLS, Context, divided_step, streams
 from fusewright.transforms.streaming.streams import SIGNAL_LENGTH, WHOLE_SIGNAL, NotStreamable, Stream
@@ -56,6 +57,14 @@ def _(context: Context, node: Node) -> Stream:
     if context.signal(node).axis == (1 if node.op is ops.batch_norm else node.inputs[0].rank - 1):
         raise NotStreamable(WHOLE_SIGNAL)
     return on_first_operand(context, node)
+
+
+@streams(fourier_rows)
+def _(context: Context, node: Node) -> list[Stream]:
+    if time_axis(context, node.inputs) == -1:
+        raise NotStreamable(WHOLE_SIGNAL)
+    frame, operands = context.aligned(node.inputs, [0, 0])
+    return [frame.holding(part, 0) for part in node.with_inputs(operands).outputs]
 
 
 @streams(ops.matmul, ops.integer_matmul)

@@ -88,13 +88,12 @@ def _(node: OnnxNode, x: Value) -> Converted:
     return _between_names_and_numbers(node, x, strings(node, "cats_strings"), integers(node, "cats_int64s"))
 
 
-def _listed(node: OnnxNode, role: str) -> Array:
-    if node.has(f"{role}_tensor"):
-        return node.array(f"{role}_tensor").ravel()
-    for kind, read in LISTS.items():
-        if node.has(f"{role}_{kind}"):
-            return read(node, f"{role}_{kind}")
-    raise GraphError(f"it has no {role}")
+def _listed(node: OnnxNode, *names: str) -> Array:
+    """The first of these attributes that the node has. Each name ends in its type."""
+    for name in filter(node.has, names):
+        kind = name.rpartition("_")[2]
+        return node.array(name).ravel() if kind == "tensor" else LISTS[kind](node, name)
+    raise GraphError(f"it has no {names[0].partition('_')[0]}")
 
 
 @converts("LabelEncoder", domain=DOMAIN, runs="either")
@@ -102,7 +101,8 @@ def _(node: OnnxNode, x: Value) -> Converted:
     if node.opset < 2:
         names = strings(node, "classes_strings")
         return _between_names_and_numbers(node, x, names, np.arange(len(names)))
-    values = _listed(node, "values")
+    values = _listed(node, "values_tensor", "values_strings", "values_int64s", "values_floats")
+    keys = _listed(node, "keys_tensor", "keys_strings", "keys_int64s", "keys_floats")
     by_kind = {
         "O": node.text("default_string", "_Unused"),
         "i": node.integer("default_int64", -1),
@@ -110,7 +110,7 @@ def _(node: OnnxNode, x: Value) -> Converted:
     }
     if node.has("default_tensor"):
         by_kind[values.dtype.kind] = shaped(node.array("default_tensor"), "default_tensor", 1)[0]
-    return _replaced(node, x, _listed(node, "keys"), values, by_kind[values.dtype.kind])
+    return _replaced(node, x, keys, values, by_kind[values.dtype.kind])
 
 
 @classical

@@ -39,18 +39,6 @@ class KernelFunction:
     vectors: Array = field(repr=False)
     """[features, support vectors]"""
 
-    @classmethod
-    def of(cls, node: OnnxNode, count: int) -> KernelFunction | None:
-        kind, parameters = (
-            node.choice("kernel_type", "LINEAR", "POLY", "RBF", "SIGMOID"),
-            floats(node, "kernel_params", ()),
-        )
-        gamma, constant, degree = shaped(parameters, "kernel_params", 3).tolist() if parameters.size else (0, 0, 0)
-        vectors = floats(node, "support_vectors", ())
-        if not count:
-            return None
-        return cls(kind, gamma, constant, degree, shaped(vectors, "support_vectors", count, -1).T.copy())
-
     def __call__(self, x: Value) -> Value:
         """Its value for each row and each support vector."""
         x, vectors = as_rows(x, np.float32), ops.constant(self.vectors)
@@ -64,6 +52,15 @@ class KernelFunction:
         if self.degree in (2, 3):
             return affine * affine * affine if self.degree == 3 else affine * affine
         return ops.power(affine, self.degree)
+
+
+def _kernel_function(node: OnnxNode, count: int) -> KernelFunction | None:
+    kind = node.choice("kernel_type", "LINEAR", "POLY", "RBF", "SIGMOID")
+    parameters, vectors = floats(node, "kernel_params", ()), floats(node, "support_vectors", ())
+    gamma, constant, degree = shaped(parameters, "kernel_params", 3).tolist() if parameters.size else (0, 0, 0)
+    if not count:
+        return None
+    return KernelFunction(kind, gamma, constant, degree, shaped(vectors, "support_vectors", count, -1).T.copy())
 
 
 @classical
@@ -80,7 +77,7 @@ def _(node: OnnxNode, x: Value) -> Converted:
     count = node.integer("n_supports", 0)
     return svm_regressor(
         x,
-        kernel=KernelFunction.of(node, count),
+        kernel=_kernel_function(node, count),
         coefficients=shaped(floats(node, "coefficients"), "coefficients", 1, count or -1),
         rho=shaped(floats(node, "rho"), "rho", 1),
         one_class=node.flag("one_class"),
@@ -164,7 +161,7 @@ def _(node: OnnxNode, x: Value) -> Converted:
     if (counts < 0).any():
         raise GraphError("the attribute 'vectors_per_class' has a negative count")
     total, pairs, transform = sum(counts.tolist()), classes * (classes - 1) // 2, post_transform_of(node)
-    kernel, coefficients, rho = KernelFunction.of(node, total), floats(node, "coefficients"), floats(node, "rho")
+    kernel, coefficients, rho = _kernel_function(node, total), floats(node, "coefficients"), floats(node, "rho")
     sigmoid = {name: floats(node, name, ()) for name in ("prob_a", "prob_b")}
     if kernel is None:
         linear = {"coefficients": shaped(coefficients, "coefficients", classes, -1), "rho": shaped(rho[:1], "rho", 1)}

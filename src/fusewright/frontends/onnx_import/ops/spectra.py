@@ -80,6 +80,8 @@ def _(
     if window is not None:
         weights = ops.as_dtype(ops.assume_shape(window, shape=(length,)), np.float64)
         real, imaginary = real * weights, imaginary * weights
+    if x.shape[-1] == 1:  # Said outright, so that `streaming` and the rules can see it.
+        imaginary = ops.full(real.shape, 0, np.float64)
     parts = _spectrum(real, imaginary, False, node.flag("onesided", True))
     return ops.stack([ops.as_dtype(part, x.dtype) for part in parts], -1)
 

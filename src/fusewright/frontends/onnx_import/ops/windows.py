@@ -15,7 +15,7 @@ from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import Dimension, Shape, Value
 from fusewright.ir.dimensions import maximum, product
 from fusewright.ops.reductions import identity_element
-from fusewright.ops.windows import same_padding
+from fusewright.ops.windows import pool_placement, same_padding
 
 PADDINGS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
 
@@ -171,7 +171,7 @@ def _indices_of(largest: Value, x: Value, column_major: bool, attributes: PoolPl
     if isinstance(taps, int) and taps <= MOST_UNROLLED_TAPS:
         # The lowest value fills the margins: it can equal `largest` only if all of the window does.
         lowest = np.array(identity_element("maximum", x.dtype), x.dtype)
-        padded = ops.pad(x, lowest, low=(0, 0, *low), high=(0, 0, *attributes["high"]))
+        padded = ops.pad(x, lowest, low=(0, 0, *low), high=(0, 0, *pool_placement(space, **attributes)["high"]))
         first = ops.constant(0, np.int32)
         for tap, steps in reversed(list(enumerate(np.ndindex(window)))):
             corner = [step * gap for step, gap in zip(steps, gaps, strict=True)]
