@@ -6,6 +6,7 @@ converter does ask for every attribute, and makes use of every input.
 
 import ast
 import inspect
+import re
 import textwrap
 from functools import cache
 
@@ -33,8 +34,8 @@ def syntax_of(function):
 
 
 def strings_reached_from(function):
-    """The strings in a converter, and in the functions that it hands its node to."""
-    strings, pending = set(), [inspect.unwrap(function)]
+    """The strings in a converter and in the functions that it hands its node to, and their f-strings as patterns."""
+    strings, patterns, pending = set(), set(), [inspect.unwrap(function)]
     for current in pending:
         names = {**current.__globals__, **inspect.getclosurevars(current).nonlocals}
         items = [item for statement in syntax_of(current).body for item in ast.walk(statement)]
@@ -44,10 +45,21 @@ def strings_reached_from(function):
             standard = own | ({"AveragePool", "LeakyRelu"} if "QLinear" in own else set())
             called += [converters()["", name].convert for name in standard if ("", name) in converters()]
         strings |= own
+        patterns |= {pattern_of(item) for item in items if isinstance(item, ast.JoinedStr) and len(item.values) > 1}
         for item in map(inspect.unwrap, filter(inspect.isfunction, called)):
             if "node" in inspect.signature(item).parameters and item not in pending:
                 pending.append(item)
-    return strings
+    return strings, patterns
+
+
+def pattern_of(f_string):
+    return "".join(re.escape(part.value) if isinstance(part, ast.Constant) else "(.+)" for part in f_string.values)
+
+
+def is_spelled(name, strings, patterns):
+    """Whether the name is one of the strings, or an f-string makes it from them."""
+    matches = filter(None, (re.fullmatch(pattern, name) for pattern in patterns))
+    return name in strings or any(all(is_spelled(part, strings, patterns) for part in m.groups()) for m in matches)
 
 
 def test_every_attribute_is_honoured_refused_or_declared_irrelevant():
@@ -56,10 +68,10 @@ def test_every_attribute_is_honoured_refused_or_declared_irrelevant():
     missing = {
         f"{schema.domain}.{schema.name}: {name}"
         for schema in SCHEMAS
-        for name in set(schema.attributes) - reached(converters()[schema.domain, schema.name].convert)
-        if name != "consumed_inputs"
+        for name in set(schema.attributes) - {"consumed_inputs"}
+        if not is_spelled(name, *reached(converters()[schema.domain, schema.name].convert))
     }
-    assert not missing
+    assert not missing, ", ".join(sorted(missing))
 
 
 def test_every_input_is_taken_and_used():
