@@ -125,6 +125,13 @@ def test_random_networks(seed):
     assert_streams(graph, normal(2, CHANNELS, 216), network.rate * network.pick(1, 2, 6), target=target)
 
 
+def test_a_stream_matches_a_signal_that_goes_on_past_the_gaps_of_a_transposed_convolution():
+    x, signal = ops.input("x", [1, CHANNELS, "time"]), normal(1, CHANNELS, 24)
+    spread = ops.conv_transpose(x, normal(CHANNELS, CHANNELS, 1), normal(CHANNELS), strides=3)
+    graph = fw.Graph([x], ops.conv(spread, normal(2, CHANNELS, 3), low=1, high=1))
+    assert_streams(graph, signal[:, :, :20], 2, whole=fw.compile(graph, target="interpreter")(signal))
+
+
 def tcn(causal=True):
     x = y = ops.input("x", [1, CHANNELS, "time"])
     for gap in 1, 2, 4:
