@@ -145,7 +145,7 @@ def _within(at: Shape, corner: Shape, shape: Shape, outer: Shape) -> Shape:
             continue
         if not lanes or lane_stride(position, lanes) == 0:
             result[axis] = let(position - start, size)
-        elif sum(lanes in symbols_of(item) for item in at) == 1:
+        elif lane_stride(position, lanes) == 1 and sum(lanes in symbols_of(item) for item in at) == 1:
             aligned = lanes.aligned and is_multiple(position - lanes.dimension - start, lanes.lanes)
             result[axis] = ramp(let(position - start, size), lanes.lanes, lanes.count, size, aligned)
         else:
