@@ -1,8 +1,11 @@
+import errno
+import itertools
 import json
 import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -167,6 +170,30 @@ def test_large_weights_are_mapped_and_outlive_their_entry(tmp_path, entries, mon
     cache.evict("models", 0)
     assert not model.executable.weights.flags.writeable
     assert_close(model(X), X @ normal(40, 40))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps an entry over the weights")
+@pytest.mark.parametrize("pieces_that_fit", [0, 1, 100])
+def test_the_writer_maps_large_weights_and_survives_a_full_disk(pieces_that_fit, tmp_path, entries, monkeypatch):
+    monkeypatch.setattr(cache_entry, "SMALLEST_MAPPED_BYTES", 1000)
+    monkeypatch.setattr(cache_entry, "SMALLEST_REMAPPED_BYTES", 1000)
+    monkeypatch.setattr(cache_entry, "PIECE_BYTES", 1 << 16)
+    pieces, duplicate = itertools.count(), os.dup
+
+    def failing_when_full(descriptor):
+        if next(pieces) >= pieces_that_fit:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return duplicate(descriptor)
+
+    x, weights = ops.input("x", [3, 40]), normal(40, 1000)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "dup", failing_when_full)
+        model = fw.compile(fw.Graph([x], x @ weights))
+    assert len(entries()) == (pieces_that_fit == 100)
+    assert (str(tmp_path) in Path("/proc/self/maps").read_text()) == (pieces_that_fit > 0)
+    cache.evict("models", 0)
+    assert_close(model(X), X @ weights)
+    assert_close(pickle.loads(pickle.dumps(model))(X), X @ weights)
 
 
 def command(*arguments):

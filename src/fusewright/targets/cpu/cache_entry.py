@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import mmap
 import os
 import pickle
 import struct
+import sys
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +27,10 @@ from fusewright.targets.model import Model
 HEADER = struct.Struct("<QQ")
 SMALLEST_MAPPED_BYTES = 32 << 20
 """Smaller weights are copied, since sharing them between processes would save little."""
+SMALLEST_REMAPPED_BYTES = 256 << 20
+"""From this size on, the process that writes an entry maps it too."""
+PIECE_BYTES = 8 * HUGE_PAGE
+MAP_FIXED = 0x10
 
 Description = tuple[int, Executable, int, list[int]]
 """A compiled part: its number, its executable without the weights, their size, and their checksums."""
@@ -105,4 +111,31 @@ def write_model(file: BinaryIO, model: Model, digests: dict[str, bytes], most_by
     file.writelines((HEADER.pack(zlib.crc32(content), len(content)), content))
     for block in pickler.blocks.values():
         file.seek(_start_of_block(file, len(block)))
-        file.write(block.data)
+        if len(block) >= SMALLEST_REMAPPED_BYTES and sys.platform == "linux":
+            _write_and_remap(file, block)
+        else:
+            file.write(block.data)
+
+
+def _write_and_remap(file: BinaryIO, block: Array) -> None:
+    """Writes a block from `allocate`, and maps each piece of the file over the memory that it came from.
+
+    The system's file cache then reuses that memory for the next piece, so the weights never exist twice. Besides the
+    memory this saves time, since a virtual machine can take seconds to provide a gigabyte that it has not used lately.
+    """
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+    libc.mmap.restype = ctypes.c_void_p
+    libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    block.flags.writeable = False
+    for start in range(0, len(block), PIECE_BYTES):
+        piece, offset = block[start : start + PIECE_BYTES], file.tell()
+        file.write(piece.data)
+        file.flush()
+        # These two raise while the piece is still intact. A network file system reports a failed write on closing.
+        os.close(os.dup(file.fileno()))
+        mmap.mmap(file.fileno(), len(piece), access=mmap.ACCESS_READ, offset=offset).close()
+        place = piece.ctypes.data, len(piece)
+        if libc.mmap(*place, mmap.PROT_READ, mmap.MAP_SHARED | MAP_FIXED, file.fileno(), offset) != place[0]:
+            raise MemoryError(os.strerror(ctypes.get_errno()))
+        libc.madvise(*place, mmap.MADV_HUGEPAGE)

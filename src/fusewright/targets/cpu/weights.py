@@ -43,7 +43,12 @@ class Weights:
             yield offset, np.asarray(array)
 
     def move_into(self, block: Array) -> None:
-        """Threads share each large copy, since most reorder their elements and all touch new pages."""
+        """Threads share each large copy, since most reorder their elements and all touch new pages.
+
+        The largest arrays go first. A source that two of them share, such as a tied embedding, is then freed early,
+        and the smaller ones reuse its memory.
+        """
+        self._placed = dict(sorted(self._placed.items(), key=lambda item: -item[1][1].nbytes))
         workers = min(available_cores(), MOST_COPYING_THREADS)
         with ThreadPoolExecutor(workers) as executor:
             for offset, array in self.drain():
