@@ -33,6 +33,8 @@ def symbols_in(attribute: object) -> tuple[Symbol, ...]:
 
 def substitute_in(attribute: Any, sizes: Mapping[Symbol, Dimension]) -> Any:
     """The attribute with symbols replaced. Subgraphs are left to the caller."""
+    if not sizes:
+        return attribute
     if isinstance(attribute, tuple):
         return tuple(substitute_in(item, sizes) for item in attribute)
     if isinstance(attribute, TensorType):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
+from functools import cache
 
 from fusewright.codegen.checked import current_checker
 from fusewright.codegen.language import INDEX, POINTER, Buffer, Expression, Function, below, builder, define, when
 from fusewright.errors import UnsupportedError
-from fusewright.ir import Symbol, Value
-from fusewright.ir.attributes import attribute_key, symbols_in
+from fusewright.ir import Dimension, Symbol, Value
+from fusewright.ir.attributes import attribute_key, substitute_in, symbols_in
 from fusewright.kernels.context import KERNELS, KernelContext
 from fusewright.kernels.elementwise import store_all
 from fusewright.kernels.fusion.composition import Fusion
@@ -23,8 +24,18 @@ def symbols_of_step(step: Step) -> tuple[Symbol, ...]:
     return symbols_in((*types, *(symbol.dimension for node in step.nodes for symbol in node.symbols)))
 
 
+@cache
+def _placeholder(position: int, low: int, high: int) -> Dimension:
+    return Symbol(f"size_{position}", low, high).dimension
+
+
 def structure(step: Step) -> Hashable:
-    """Equal for steps that can share one function."""
+    """Equal for steps that can share one function, each passing it its own `symbols_of_step`.
+
+    Fixed sizes are part of it, since they become strides and remainders in the code.
+    """
+    symbols = enumerate(symbols_of_step(step))
+    renamed = {symbol: _placeholder(position, symbol.low, symbol.high) for position, symbol in symbols}
     numbers: dict[Value | None, Hashable] = {
         None: None,
         **{value: position for position, value in enumerate(step.inputs)},
@@ -33,8 +44,10 @@ def structure(step: Step) -> Hashable:
     for node in step.nodes:
         operands = tuple(numbers[value] if value in numbers else attribute_key(value.constant) for value in node.inputs)
         numbers.update({value: (len(parts), value.index) for value in node.outputs})
-        parts.append((node.op, attribute_key(node.attributes), operands))
-    return tuple(value.type for value in step.inputs), tuple(parts), step.kind
+        attributes = {name: substitute_in(item, renamed) for name, item in node.attributes.items()}
+        types = substitute_in(tuple(value.type for value in node.outputs), renamed)
+        parts.append((node.op, attribute_key(attributes), operands, types))
+    return substitute_in(tuple(value.type for value in step.inputs), renamed), tuple(parts), step.kind
 
 
 def generate_step(step: Step, machine: Machine, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:

@@ -7,7 +7,8 @@ from support import assert_close, normal, run
 import fusewright as fw
 from fusewright import ops
 from fusewright.lower import lower
-from fusewright.lower.generation import structure
+from fusewright.lower.generation import function_of, structure
+from fusewright.targets.cpu import driver
 
 
 def convolved(x, weights):
@@ -91,6 +92,19 @@ def test_only_equal_kernels_share_their_code():
         key(lambda x: x + x, (3, 3)),
     ]
     assert len(set(keys)) == len(keys) and key(join, (2, 3), (4,)) == keys[0]
+
+
+def test_steps_that_differ_only_in_their_open_sizes_share_a_kernel(monkeypatch):
+    traced = []
+    monkeypatch.setattr(driver, "function_of", lambda *arguments: traced.append(1) or function_of(*arguments))
+    shapes = {"a": ["m", "n"], "b": ["p", "q"], "swapped": ["q", "p"], "square": ["r", "r"]}
+    inputs = [ops.input(name, shape) for name, shape in shapes.items()]
+    graph = fw.Graph(inputs, {f"{x.name}_out": ops.softmax(x, axis=1) for x in inputs})
+    feed = {"a": normal(3, 5), "b": normal(7, 33), "swapped": normal(33, 7), "square": normal(4, 4)}
+    results = fw.compile(graph, cache=False).run(feed)
+    assert len(traced) == 3
+    for name, x in feed.items():
+        assert_close(results[f"{name}_out"], np.exp(x) / np.exp(x).sum(1, keepdims=True))
 
 
 def test_the_arena_is_reused():

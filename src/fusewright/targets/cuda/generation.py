@@ -85,7 +85,7 @@ def generate(step: Step, gpu: Gpu) -> KernelSource:
 def generate_all(program: Program, gpu: Gpu) -> dict[Step, KernelSource]:
     """The kernel of each step that has anything to compute. Equal steps share theirs."""
     keys = {
-        step: (structure(step), *map(_is_weight, step.inputs))
+        step: (structure(step), symbols_of_step(step), *map(_is_weight, step.inputs))
         for step in program.steps
         if any(value.size != 0 for value in step.outputs)
     }
