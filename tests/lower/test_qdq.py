@@ -1,6 +1,7 @@
 """Quantised layers in integers, against ONNX Runtime running the same graph in floats."""
 
 import numpy as np
+import onnx.reference
 import pytest
 from support import assert_close, normal, run, run_onnxruntime
 
@@ -142,3 +143,30 @@ def test_sums_that_could_overflow_stay_in_floats():
     graph = fw.Graph([x], ops.dequantize(x, one, zero) @ ops.dequantize(np.full((70_000, 1), 127, np.int8), one))
     got = interpret(integer_arithmetic(graph), {"x": np.full((1, 70_000), 127, np.int8)})["output"]
     assert_close(got, np.float32([[70_000 * 255 * 127]]), 1e-3)
+
+
+@pytest.mark.parametrize("op_type", ["QLinearConv", "QLinearMatMul"])
+def test_the_qlinear_ops_share_the_integer_requantize(op_type, target):
+    convolves, x = op_type == "QLinearConv", steps(*SHAPE)
+    constants = {
+        "x_scale": np.float32(0.031),
+        "x_zero": np.int8(-7),
+        "weights": steps(8, 6, 3, 3, seed=1) if convolves else steps(8, 8, seed=1),
+        "weights_scale": np.linspace(0.001, 0.004, 8, dtype=np.float32),
+        "weights_zero": np.zeros(8, np.int8),
+        "scale": np.float32(0.05),
+        "zero": np.int8(3),
+    } | ({"bias": steps(8).astype(np.int32) * 50} if convolves else {})
+    source = onnx.helper.make_graph(
+        [onnx.helper.make_node(op_type, ["x", *constants], ["y"])],
+        op_type,
+        [onnx.helper.make_tensor_value_info("x", onnx.TensorProto.INT8, SHAPE)],
+        [onnx.helper.make_tensor_value_info("y", onnx.TensorProto.INT8, None)],
+        [onnx.numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()],
+    )
+    model = onnx.helper.make_model(source, opset_imports=[onnx.helper.make_opsetid("", 13)])
+    graph = integer_arithmetic(fw.optimize(fw.load(model)))
+    assert ops.requantize in {node.op for node in graph.nodes}
+    assert all(node.output.dtype.kind in "iu" for node in graph.nodes)
+    (expected,) = onnx.reference.ReferenceEvaluator(model).run(None, {"x": x})
+    np.testing.assert_array_equal(run(graph, {"x": x}, target)[0], expected)

@@ -37,15 +37,14 @@ def _granularity(x: Value, scale: Value, zero_point: Value | None) -> tuple[list
 
 @spells(ops.quantize)
 def requantised_product(writer: Writer, node: Node) -> Spelled:
-    """An integer product, times a constant, quantised in steps of 1, is what the QLinear ops compute."""
+    """An integer product, dequantised and then quantised in steps of 1, is what the QLinear ops compute."""
     x, step, zero_point = node.inputs
-    scaling = writer.absorbable(x, ops.multiply)
+    scaling = writer.absorbable(x, ops.dequantize)
     if scaling is None or not is_scalar(step, 1) or zero_point.size != 1 or x.dtype != np.float32:
         return None
-    real, factor = sorted(scaling.inputs, key=lambda value: value.constant is not None)
-    if factor.constant is None or (cast := writer.absorbable(real, ops.cast)) is None or real.shape != x.shape:
+    (total, factor, offset), bias = scaling.inputs, None
+    if factor.constant is None or offset is not None or total.shape != x.shape:
         return None
-    total, bias = cast.inputs[0], None
     if addition := writer.absorbable(total, ops.add):
         total, bias = sorted(addition.inputs, key=lambda value: value.op is not ops.integer_conv)
     product = writer.absorbable(total, ops.integer_conv) or writer.absorbable(total, ops.integer_matmul)

@@ -17,6 +17,7 @@ from fusewright.evaluate import run_node
 from fusewright.ir import Array, Graph, Node, Value, map_subgraphs, rebuild, subgraphs
 from fusewright.lower.qdq.rules import CONVOLUTIONS, RULES
 from fusewright.lower.qdq.scaled_integers import NeedsFloats, Scaled, need, requantized
+from fusewright.lower.ranges import Range, find_ranges
 from fusewright.ops.fixed_point import every_byte, look_up
 from fusewright.ops.quantisation import Quantisation
 
@@ -29,7 +30,19 @@ def integer_arithmetic(graph: Graph) -> Graph:
     if not any(node.op is ops.dequantize or subgraphs(node) for node in graph.nodes):
         return graph
     tracker = _Tracker()
-    return rebuild(graph, lambda node, inputs: tracker.visit(map_subgraphs(node, inputs, integer_arithmetic)))
+    reads_sums = any(node.op is ops.dequantize and _are_sums(node.inputs[0]) for node in graph.nodes)
+    ranges = find_ranges(graph) if reads_sums else {}
+
+    def convert(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        if node.op is ops.dequantize and node.inputs[0] in ranges:
+            tracker.ranges[inputs[0]] = ranges[node.inputs[0]]
+        return tracker.visit(map_subgraphs(node, inputs, integer_arithmetic))
+
+    return rebuild(graph, convert)
+
+
+def _are_sums(codes: Value) -> bool:
+    return codes.dtype == np.int32 and codes.constant is None
 
 
 class _Tracker:
@@ -38,6 +51,8 @@ class _Tracker:
         self.scaled: dict[Value, Scaled] = {}
         self.tables: dict[Value, tuple[Value, Array]] = {}
         """For a function of one 8-bit tensor: that tensor, and the result for each of its values."""
+        self.ranges: dict[Value, Range] = {}
+        """For the int32 sums that the graph itself computes, as ONNX's QLinear ops do."""
 
     def visit(self, node: Node) -> Sequence[Value]:
         if node.op is ops.constant_op or (node.op in VIEWS and node.inputs[0] in self.arrays and not node.symbols):
@@ -69,7 +84,7 @@ class _Tracker:
         codes, quantisation = node.inputs[0], self._quantisation(node)
         need(codes.dtype == quantisation.dtype and codes.dtype in (*CODE_DTYPES, np.int32))
         codes = ops.constant(self.arrays[codes]) if codes in self.arrays else codes
-        x = self.scaled[node.output] = Scaled.read(codes, quantisation)
+        x = self.scaled[node.output] = Scaled.read(codes, quantisation, self.ranges.get(codes))
         if x.per_tensor and x.is_bytes and codes.constant is None:
             self.tables[node.output] = codes, quantisation.decode(every_byte(codes.dtype))
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Array, DType, Value
+from fusewright.lower.ranges import Range
 from fusewright.ops.fixed_point import Rounding, split_factor
 from fusewright.ops.quantisation import Quantisation, compact
 
@@ -45,8 +46,8 @@ class Scaled(Quantisation):
     high: float = math.inf
 
     @staticmethod
-    def read(codes: Value, quantisation: Quantisation) -> Scaled:
-        (least, greatest), zero = quantisation.limits, quantisation.zero_point.astype(np.int64)
+    def read(codes: Value, quantisation: Quantisation, known: Range | None = None) -> Scaled:
+        (least, greatest), zero = known or quantisation.limits, quantisation.zero_point.astype(np.int64)
         bound = int(np.maximum(greatest - zero, zero - least).max())
         return Scaled(quantisation.scale.astype(np.float64), quantisation.zero_point, codes, bound)
 

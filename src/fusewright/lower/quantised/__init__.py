@@ -11,7 +11,7 @@ from fusewright import ops
 from fusewright.ir import Graph, Node, Op, Value, rebuild
 from fusewright.lower.passes import Lowering
 from fusewright.lower.quantised import blockwise, elements, products, windows
-from fusewright.lower.quantised.ranges import find_ranges
+from fusewright.lower.ranges import find_ranges
 from fusewright.machine import Machine
 
 LOWERINGS: dict[Op, Lowering] = {

@@ -15,7 +15,7 @@ from fusewright.kernels.scalar.lookup_tables import tabulated
 from fusewright.kernels.scalar.rounding import ROUNDER_REACH, float_rescaled, fuses
 from fusewright.lower.qdq.scaled_integers import EXACT_IN_FLOAT32
 from fusewright.lower.quantised.operands import BYTES
-from fusewright.lower.quantised.ranges import Range, range_of
+from fusewright.lower.ranges import Range, range_of
 from fusewright.machine import Machine
 from fusewright.machine.variants import variant
 

@@ -88,9 +88,12 @@ def integer_conv(
 
 
 def requantized(total: Value, total_scale: Value, scale: Value, zero_point: Value) -> Value:
-    """An int32 `total` in steps of `scale`. The scales are combined first, so that the total is rounded once."""
+    """An int32 `total` in steps of `scale`. The scales are combined first, so that the total is rounded once.
+
+    Like any other pair of `dequantize` and `quantize`, this is lowered to `requantize` if the scales are constant.
+    """
     factor = total_scale / ops.as_dtype(per_axis(scale, 0, 1), np.float32)
-    return ops.quantize(ops.as_dtype(total, np.float32) * factor, np.float32(1), per_axis(zero_point, 0, 1))
+    return ops.quantize(ops.dequantize(total, factor), np.float32(1), per_axis(zero_point, 0, 1))
 
 
 def product_scale(a_scale: Value, b_scale: Value) -> Value:
@@ -113,7 +116,7 @@ def _(
     if is_float(a.dtype) or is_float(b.dtype):
         left = ops.dequantize(a, ops.as_dtype(per_axis(a_scale, 0, 2), np.float32), per_axis(a_zero, 0, 2))
         right = ops.dequantize(b, ops.as_dtype(b_scale, np.float32), b_zero)
-        return requantized(left @ right, ops.constant(1.0), scale, zero_point)
+        return ops.quantize(left @ right, ops.as_dtype(per_axis(scale, 0, 1), np.float32), per_axis(zero_point, 0, 1))
     return requantized(integer_matmul(node, a, b, a_zero, b_zero), product_scale(a_scale, b_scale), scale, zero_point)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Graph, Node, Value, rebuild
 from fusewright.ir.state import state_pairs
-from fusewright.lower.quantised.ranges import Range, find_ranges
+from fusewright.lower.ranges import Range, find_ranges
 from fusewright.ops.fixed_point import rescale
 from fusewright.ops.quantisation import Quantisation
 

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from fusewright import ops
 from fusewright.ir import Array, Graph, Node, Value, rebuild
-from fusewright.lower.quantised.ranges import Range, find_ranges, is_fixed_rescaling, range_of, requantized
+from fusewright.lower.ranges import Range, find_ranges, is_fixed_rescaling, range_of, requantized
 from fusewright.ops.fixed_point import TIE_BITS, requantize
 from fusewright.ops.quantisation import compact
 from fusewright.targets.mcu.kernels.scalars import drop_zeros, high_product, saturate, shift_down
