@@ -54,6 +54,24 @@ def test_axes_of_one_name_may_differ(target, tmp_path):
             assert_close(compiled(queries, keys), queries @ keys.T)
 
 
+def test_an_input_that_a_call_does_not_read_needs_no_second_compile(tmp_path, monkeypatch):
+    text = """(float[batch, 4] x, float[batch, length, 4] cache, bool[1] use_cache, float[batch] unused) => (y) {
+        y = If(use_cache) <
+            then_branch = cached () => (total) { total = Add(x, cache) },
+            else_branch = first () => (wide) { doubled = Add(x, x) wide = Unsqueeze(doubled, axes) }
+        >
+    }"""
+    onnx.save(parse(text, axes=np.array([1])), path := tmp_path / "model.onnx")
+    monkeypatch.setattr(recompiling, "LARGEST_KEPT_BYTES", 0)
+    model, x = fw.compile(path), normal(2, 4)
+    path.unlink()
+    for placeholder in (normal(0, 0, 4), normal(1, 3, 4)):
+        assert_close(model(x, placeholder, np.array([False]), normal(5)), 2 * x[:, None])
+    assert_close(model(x, normal(2, 2, 4), np.array([True]), normal(5)), x + normal(2, 2, 4))
+    with pytest.raises(fw.Error, match="another compile"):
+        model(x, normal(1, 2, 4), np.array([True]), normal(2))
+
+
 def test_sizes_that_the_ops_need_equal_are_still_checked():
     model = fw.compile(parse("(float[n] a, float[n] b) => (y) { y = Add(a, b) }"), target="interpreter")
     assert_close(model(normal(3), normal(1)), normal(3) + normal(1))

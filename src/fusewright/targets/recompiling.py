@@ -16,7 +16,7 @@ import numpy as np
 from fusewright.errors import Error, InputError
 from fusewright.frontends.ranks import UnknownRankError
 from fusewright.frontends.selection import RANK_CHANGES, Shapes
-from fusewright.ir import Array, Dimension, Polynomial, TensorType
+from fusewright.ir import STRING, Array, Dimension, Polynomial, TensorType
 from fusewright.targets.model import Model, Signature
 from fusewright.targets.stateful import StatefulModel
 
@@ -142,6 +142,8 @@ class ModelWithSharedNames(Model):
         except InputError:
             if not self._sizes_differ(feed):
                 raise
+        if not self._sizes_differ(resized := self._with_unread_inputs_resized(feed)):
+            return self.compiled.run(resized)
         from fusewright.frontends.onnx_import.model import read_model
 
         with self._lock:
@@ -149,6 +151,23 @@ class ModelWithSharedNames(Model):
                 graph = read_model(self._recipe.checked_source(), shapes=self._recipe.shapes, name_sizes=False)
                 self._unrelated = self._recipe.compiler(graph, shapes=None)
         return self._unrelated.run(feed)
+
+    def _with_unread_inputs_resized(self, feed: Feed) -> Feed:
+        """Callers fill an input that the call will not read, such as a decoder's first cache, with any placeholder."""
+        unread = {
+            name
+            for name, conditions in self.metadata["onnx"]["conditional_inputs"].items()
+            if all(condition in feed and np.any(feed[condition]) != taken for condition, taken in conditions)
+        }
+        resized, sizes = dict(feed), dict[Dimension, int]()
+        for name in sorted(self.inputs, key=unread.__contains__):
+            type = self.inputs[name]
+            if name in feed and isinstance(type, TensorType) and np.ndim(feed[name]) == len(type.shape):
+                pairs = zip(type.shape, np.shape(feed[name]), strict=True)
+                shape = [size if isinstance(axis, int) else sizes.setdefault(axis, size) for axis, size in pairs]
+                if name in unread and type.dtype != STRING:
+                    resized[name] = np.zeros(shape, type.dtype)
+        return resized
 
     def _sizes_differ(self, feed: Feed) -> bool:
         for (name, axis), (other, other_axis) in self._namesakes:

@@ -12,7 +12,7 @@ from fusewright.frontends.onnx_blocks import with_activations_rounded
 from fusewright.frontends.onnx_import.conversion import convert_nodes
 from fusewright.frontends.onnx_import.files import parse
 from fusewright.frontends.onnx_import.scope import Scope
-from fusewright.frontends.onnx_import.structure import check_limits, domain_of, needed_nodes
+from fusewright.frontends.onnx_import.structure import check_limits, conditional_inputs, domain_of, needed_nodes
 from fusewright.frontends.onnx_import.support import check_supported
 from fusewright.frontends.onnx_import.tensors import dtype_of, rankless, type_of
 from fusewright.frontends.onnx_state import listed_state
@@ -61,6 +61,7 @@ def read_model(
     convert_nodes(scope, nodes, wanted)
     results = {name: scope.values[name] for name in wanted}
     metadata["external_files"] = tuple(tensors.external_files)
+    metadata["conditional_inputs"] = conditional_inputs(nodes, dict.fromkeys(value.name for value in inputs), wanted)
     built = Graph(
         inputs,
         results,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 
 from onnx import FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
@@ -40,17 +40,38 @@ def bodies(proto: NodeProto) -> Iterator[GraphProto]:
 
 def captured_names(proto: NodeProto) -> list[str]:
     """The names that a node's subgraphs take from around it."""
-    names: list[str] = []
-    for body in bodies(proto):
-        own = {item.name for item in (*body.input, *body.initializer)}
-        own.update((item.values.name for item in body.sparse_initializer), *(node.output for node in body.node))
-        used = (*(name for node in body.node for name in names_read(node)), *(item.name for item in body.output))
-        names.extend(name for name in used if name not in own)
-    return list(dict.fromkeys(names))
+    return list(dict.fromkeys(name for body in bodies(proto) for name in _captured_by(body)))
+
+
+def _captured_by(body: GraphProto) -> list[str]:
+    own = {item.name for item in (*body.input, *body.initializer)}
+    own.update((item.values.name for item in body.sparse_initializer), *(node.output for node in body.node))
+    used = (*(name for node in body.node for name in names_read(node)), *(item.name for item in body.output))
+    return [name for name in used if name not in own]
 
 
 def names_read(proto: NodeProto) -> list[str]:
     return [*filter(None, proto.input), *captured_names(proto)]
+
+
+def conditional_inputs(
+    nodes: Iterable[NodeProto], inputs: Collection[str], outputs: Iterable[str]
+) -> dict[str, list[tuple[str, bool]]]:
+    """The inputs that are read, if at all, only inside an `If` whose condition is another input.
+
+    Each has the conditions, and the values of those, under which it is read.
+    """
+    conditions: dict[str, list[tuple[str, bool]]] = {name: [] for name in inputs}
+    always = set(outputs)
+    for node in nodes:
+        if function_key(node)[:2] != ("", "If") or node.input[0] not in inputs:
+            always.update(names_read(node))
+            continue
+        always.update(node.input)
+        for branch in node.attribute:
+            for name in conditions.keys() & _captured_by(branch.g):
+                conditions[name].append((node.input[0], branch.name == "then_branch"))
+    return {name: found for name, found in conditions.items() if name not in always}
 
 
 def needed_nodes(nodes: Sequence[NodeProto], wanted: Iterable[str], given: Container[str]) -> list[NodeProto]:
