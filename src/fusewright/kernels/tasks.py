@@ -96,14 +96,14 @@ def share(machine: Machine, cycles: Dimension, *splits: Split, moved: Dimension 
     """A parallel loop over every combination of parts.
 
     Sharing must also pay for the bytes `moved` between the cores' caches. Past a part of the cache they would
-    have left it anyway.
+    have left it anyway. By default few are taken to move, as the steps around a long one are shared by rows too.
     """
     counts, most = tuple(item.parts for item in splits), machine.level2_bytes // 4
-    moved = most if moved is None else minimum(moved, most)
+    near_moved, moved = (most, most // 8) if moved is None else (minimum(moved, most),) * 2
     worth = Worth.NEVER
     if machine.threaded and not at_most(cycles, costs.NEAR_CYCLES):
         far = below(size_if(same(moved, 0), costs.STAYING_CYCLES, costs.FAR_CYCLES + moved // 2), cycles)
-        near = below(costs.NEAR_CYCLES + moved // 64, cycles)
+        near = below(costs.NEAR_CYCLES + near_moved // 64, cycles)
         worth = select(far, Worth.ALWAYS, select(near, Worth.BETWEEN_NEAR_CORES, Worth.NEVER))
     for task in parallel(product(counts), worth):
         numbers = [let(number, count) for number, count in zip(unflatten(task, counts), counts, strict=True)]
