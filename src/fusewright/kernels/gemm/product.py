@@ -81,6 +81,8 @@ class Product:
     """Between the rows that `into` stores, if not the tile's width."""
     remainder: int | None = None
     """A promise that the last tile has this many rows, unless it is full."""
+    line_starts: Buffer | None = None
+    """For a panel that is not packed: where each of its lines begins."""
 
     @property
     def tiles(self) -> Dimension:
@@ -216,14 +218,13 @@ class _Sums:
         tile, words = self.tile, range(self.words)
         scalars: dict[int, list[Expression]] = {}
         vectors: dict[int, list[Expression]] = {}
+        lines, table = [right * self.words + word for word in words], self.parent.line_starts
+        starts = [let(table[line]) if table else line * tile.width for line in lines]
         for row, vector in (
             self.cells if len(self.rows) >= tile.vectors else sorted(self.cells, key=lambda cell: cell[1])
         ):
             if vector not in vectors:
-                lines = (right * self.words + word for word in words)
-                vectors[vector] = [
-                    self.panel.load(line * tile.width + vector * tile.lanes, tile.lanes) for line in lines
-                ]
+                vectors[vector] = [self.panel.load(start + vector * tile.lanes, tile.lanes) for start in starts]
             if row not in scalars:
                 scalars[row] = [lift(self.rows[row].load(left * self.words + word), lanes=tile.lanes) for word in words]
             total, a, b = totals[row, vector], scalars[row], vectors[vector]
