@@ -12,6 +12,7 @@ from fusewright.kernels.reduce.softmax_and_norms import ROW_OPS
 from fusewright.lower import products, windows
 from fusewright.lower.activations import lower_tanh
 from fusewright.lower.attention import lower_attention
+from fusewright.lower.captured_constants import inline_captured_constants
 from fusewright.lower.data_dependent import lower_data_dependent
 from fusewright.lower.layouts import broadcast_in_two_steps, gather_as_view, sink_transposes
 from fusewright.lower.loop_state import capture_unchanged_state
@@ -76,6 +77,7 @@ def selection_passes(machine: Machine, skip: frozenset[str], defer_packing: bool
         Pass("activations", by_op({ops.tanh: lower_tanh})),
         Pass("restate", by_op(RESTATEMENTS)),
         pack_weights,
+        Pass("captured_constants", by_op(dict.fromkeys((ops.loop, ops.branch), inline_captured_constants))),
         Pass("separate_pools", by_op(dict.fromkeys((ops.max_pool, ops.sum_pool), windows.separated_pool))),
         Pass("planar_windows", partial(planar_windows, machine=machine)),
         # Before the products, since a dense layer can absorb the change of layout after a convolution.
