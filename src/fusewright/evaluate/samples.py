@@ -26,6 +26,7 @@ from fusewright.ir import (
     subgraphs,
 )
 from fusewright.ir.dimensions import Call, as_atom, as_symbol, substitute
+from fusewright.ir.rebuild import all_requirements
 
 USUAL_LENGTH, USUAL_IMAGE_SIDE = 16, 64
 OTHER_SIZES = (32, 64, 128, 224, 256, 512, *range(1, 1025), 2048, 4096, 16000)
@@ -58,7 +59,7 @@ def sample_inputs(graph: Graph, seed: int = 0) -> dict[str, Array]:
 def sample_sizes(graph: Graph) -> Sizes:
     """A small size for each symbol of the inputs, meeting the graph's requirements where a short search can."""
     sizes = _usual_sizes(graph)
-    requirements = [item for item in _all_requirements(graph) if item.symbols <= sizes.keys()]
+    requirements = [item for item in all_requirements(graph) if item.symbols <= sizes.keys()]
     for item in requirements:  # An unknown that broadcasts against a batch is a batch too.
         both = as_atom(item.right)
         if isinstance(both, Call) and both.function == "broadcast" and substitute(item.left, sizes) == 1:
@@ -94,11 +95,6 @@ def _usual_sizes(graph: Graph) -> Sizes:
                 is_image = len(shape) == 4 and value.dtype.kind in "fu"
                 sizes.setdefault(symbol, 1 if is_batch else USUAL_IMAGE_SIDE if is_image else USUAL_LENGTH)
     return {**dict.fromkeys(graph.input_symbols, USUAL_LENGTH), **sizes}
-
-
-def _all_requirements(graph: Graph) -> list[Requirement]:
-    inner = [item for node in graph.nodes for body in subgraphs(node).values() for item in _all_requirements(body)]
-    return list(dict.fromkeys([*graph.requirements, *inner]))
 
 
 def _changes(sizes: Sizes, requirement: Requirement) -> Iterator[Sizes]:

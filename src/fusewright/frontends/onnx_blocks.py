@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from fusewright import ops
 from fusewright.errors import GraphError
-from fusewright.ir import Graph, Node, Value, map_subgraphs, rebuild, subgraphs
+from fusewright.ir import Graph, Node, Value, map_subgraphs, rebuild, with_bodies
 
 KEY = "fusewright.activation_bits"
 
 
 def with_activation_bits_listed(entries: Mapping[str, str], graph: Graph) -> dict[str, str]:
     """The entries to save. If the graph's products by blockwise weights disagree, all load back with no rounding."""
-    kept, found = {key: text for key, text in entries.items() if key != KEY}, set(_activation_bits(graph))
+    products = (node for node in with_bodies(graph.nodes) if node.op is ops.block_matmul or _blockwise_weights(node))
+    found = {node.attributes.get("activation_bits") for node in products}
+    kept = {key: text for key, text in entries.items() if key != KEY}
     return {**kept, KEY: str(*found)} if len(found) == 1 and None not in found else kept
 
 
@@ -38,11 +40,3 @@ def _blockwise_weights(node: Node) -> Node | None:
     if weights is None or weights.op is not ops.dequantize_blocks:
         return None
     return weights if weights.output.rank == 2 and weights.attributes["axis"] == 0 else None
-
-
-def _activation_bits(graph: Graph) -> Iterator[int | None]:
-    for node in graph.nodes:
-        if node.op is ops.block_matmul or _blockwise_weights(node):
-            yield node.attributes.get("activation_bits")
-        for body in subgraphs(node).values():
-            yield from _activation_bits(body)

@@ -79,6 +79,20 @@ class Graph:
         """The values that are needed even if no node reads them: outputs, and the sources of sizes."""
         return {*self.outputs.values(), *filter(None, self.sizes.values())}
 
+    def only_user(self, value: Value) -> Node | None:
+        """The one node that needs `value`, if it reads it once and nothing else needs it."""
+        users = self.users.get(value, ())
+        return users[0] if len(users) == 1 and value not in self.roots else None
+
+    def depends_on_data(self, value: Value) -> bool:
+        """Whether the value's shape is known only once part of the graph has run."""
+        return any(self.sizes.get(symbol) for symbol in symbols_in(value.type))
+
+    def results_of(self, nodes: Sequence[Node]) -> list[Value]:
+        """The values that these nodes make and the rest of the graph needs."""
+        inside, made = set(nodes), (value for node in nodes for value in node.outputs)
+        return [value for value in made if value in self.roots or not inside.issuperset(self.users.get(value, ()))]
+
     @cached_property
     def free_symbols(self) -> frozenset[Symbol]:
         """As a subgraph: the symbols that it takes from the enclosing graph."""

@@ -126,15 +126,21 @@ class Node:
         inputs = tuple(inputs)
         if not changes and inputs == self.inputs:
             return self
-        if not changes and [value and value.type for value in inputs] == [
-            value and value.type for value in self.inputs
-        ]:
-            types = [output.type for output in self.outputs]
-            node = Node(self.op, inputs, self.attributes, types, self.requirements, self.origins)
-        else:
-            with originating_from(self.origins):
-                node = self.op.build(inputs, {**self.attributes, **changes})
+        types = [value and value.type for value in inputs]
+        if not changes and types == [value and value.type for value in self.inputs]:
+            return self.copy(inputs, self.origins, {})
+        with originating_from(self.origins):
+            node = self.op.build(inputs, {**self.attributes, **changes})
         for old, new in zip(self.outputs, node.outputs, strict=False):
+            new.name = old.name
+        return node
+
+    def copy(self, inputs: Iterable[Value | None], origins: tuple[str, ...], changes: Mapping[str, object]) -> Node:
+        """Like `with_inputs` without the type rule, for inputs and changes that leave the types as they are."""
+        attributes = {**self.attributes, **changes} if changes else self.attributes
+        types = [output.type for output in self.outputs]
+        node = Node(self.op, tuple(inputs), attributes, types, self.requirements, origins)
+        for old, new in zip(self.outputs, node.outputs, strict=True):
             new.name = old.name
         return node
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fusewright.errors import GraphError
@@ -12,6 +12,7 @@ from fusewright.ir.graph import Graph
 from fusewright.ir.node import Node, Value, serials, topological_order
 from fusewright.ir.op import UNCLAIMED
 from fusewright.ir.origins import originating_from
+from fusewright.ir.requirements import Requirement
 from fusewright.ir.types import TensorType, Type
 
 Transform = Callable[[Node, list[Any]], Sequence[Value] | Value | None]
@@ -37,6 +38,20 @@ def rebuild(graph: Graph, transform: Transform, given: Mapping[Value, Value] | N
 
 def subgraphs(node: Node) -> dict[str, Graph]:
     return {name: item for name, item in node.attributes.items() if isinstance(item, Graph)}
+
+
+def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Each node, followed by those of its subgraphs at any depth."""
+    for node in nodes:
+        yield node
+        for body in subgraphs(node).values():
+            yield from with_bodies(body.nodes)
+
+
+def all_requirements(graph: Graph) -> list[Requirement]:
+    """Those of the graph and of its subgraphs at any depth."""
+    graphs = (graph, *(body for node in with_bodies(graph.nodes) for body in subgraphs(node).values()))
+    return list(dict.fromkeys(item for inner in graphs for item in inner.requirements))
 
 
 def map_subgraphs(node: Node, inputs: Sequence[Value | None], function: Callable[[Graph], Graph]) -> Node:

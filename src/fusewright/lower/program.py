@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import cast
 
 from fusewright import ops
 from fusewright.evaluate import widen_half_floats
 from fusewright.ir import Dimension, Graph, Requirement, Symbol, Value, subgraphs
-from fusewright.ir.attributes import symbols_in
 from fusewright.ir.dimensions import round_up, substitute
 from fusewright.kernels.catalogue import KERNELS
 from fusewright.lower.grouping import Step, attach_feeders, group
@@ -52,6 +51,13 @@ class Program:
     requirements: tuple[Requirement, ...]
     slots: list[Slot]
 
+    def all_steps(self, depth: int = 0, body: str = "") -> Iterator[tuple[Step, int, str]]:
+        """Each step, followed by those of its bodies. Each comes with its depth and the name of its body."""
+        for step in self.steps:
+            yield step, depth, body
+            for name, inner in step.bodies.items():
+                yield from inner.all_steps(depth + 1, name)
+
     def arena(self, sizes: Mapping[Symbol, int]) -> list[Block]:
         blocks: list[Block] = []
         spans = lifetimes(self.steps)
@@ -65,11 +71,6 @@ class Program:
             ]
             offset += room
         return blocks
-
-
-def depends_on_data(graph: Graph, value: Value) -> bool:
-    """Whether the value's shape is known only once part of the graph has run."""
-    return any(graph.sizes.get(symbol) for symbol in symbols_in(value.type))
 
 
 def with_own_outputs(graph: Graph) -> Graph:
@@ -103,7 +104,7 @@ def _lower(source: Graph, machine: Machine, skip: frozenset[str], outermost: boo
 
     def in_arena(value: Value) -> bool:
         """The caller provides the model's outputs, and what has no size yet grows a region of its own."""
-        return not (outermost and value in results) and not depends_on_data(graph, value)
+        return not (outermost and value in results) and not graph.depends_on_data(value)
 
     stated = (*source.requirements, *(item for node in source.nodes for item in node.requirements))
     late = (item for node in graph.nodes for item in node.requirements if item not in graph.requirements)

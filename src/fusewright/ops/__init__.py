@@ -99,8 +99,10 @@ from fusewright.ops.movement import (
     slice_axis,
     squeeze,
     stack,
+    tile,
     transpose,
     unsqueeze,
+    with_shape,
 )
 from fusewright.ops.normalisation import attention, batch_norm, layer_norm, log_softmax, rms_norm, softmax
 from fusewright.ops.packed import dynamic_quantize, packed_matmul, unpack_bits

@@ -10,9 +10,11 @@ from fusewright.ir.dimensions import maximum, minimum, product
 from fusewright.ops.elementwise import Elementwise, as_dtype, common_dtype, equal, where
 from fusewright.ops.movement import (
     along_axis,
+    broadcast_to,
     flip,
     full,
     move_axis,
+    normal_axis,
     pad,
     pad_axis,
     replaced,
@@ -22,6 +24,7 @@ from fusewright.ops.movement import (
     slice_axis,
     transpose,
     unsqueeze,
+    with_shape,
 )
 from fusewright.ops.reductions import cumulative, product_of_others, reduce_sum
 from fusewright.ops.sources import as_size, iota
@@ -214,3 +217,12 @@ def true_positions(mask: Value) -> Value:
     """The indices at which a boolean vector is true. Their number depends on the data."""
     packed, count = packed_positions(mask)
     return slice_axis(packed, 0, 0, as_size(count))
+
+
+def reverse_sequences(x: Value, lengths: Value, time_axis: int, batch_axis: int) -> Value:
+    """Each sequence of the batch with its first `length` steps in reverse, and the others where they are."""
+    times = along_axis(iota(size=x.shape[normal_axis(time_axis, x.rank)]), time_axis, x.rank)
+    lengths = with_shape(as_dtype(lengths, np.int64), [x.shape[normal_axis(batch_axis, x.rank)]])
+    ends = along_axis(lengths, batch_axis, x.rank)
+    sources = where(times < ends, ends - 1 - times, times)
+    return gather_elements(x, broadcast_to(sources, shape=x.shape), axis=time_axis)

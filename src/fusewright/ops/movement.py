@@ -246,6 +246,21 @@ def reshaped(x: Value, shape: Sequence[Dimension]) -> Value:
     return x if x.shape == tuple(shape) else reshape(x, shape=shape)
 
 
+def with_shape(x: Value, shape: Sequence[Dimension]) -> Value:
+    """Like `assume_shape`, but it adds no node if the sizes are known to be equal."""
+    return x if x.shape == tuple(shape) else assume_shape(x, shape=shape)
+
+
+def tile(x: Value, repeats: Sequence[Dimension]) -> Value:
+    """`x` repeated so many times along each of its axes."""
+    pairs = list(zip(repeats, x.shape, strict=True))
+    shape = [count * size for count, size in pairs]
+    if all(1 in pair for pair in pairs):
+        return broadcast_to(x, shape=shape)
+    spaced = reshape(x, shape=[item for size in x.shape for item in (1, size)])
+    return reshape(broadcast_to(spaced, shape=[item for pair in pairs for item in pair]), shape=shape)
+
+
 def flattened(x: Value) -> Value:
     return reshaped(x, [x.size])
 

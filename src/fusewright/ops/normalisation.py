@@ -35,21 +35,21 @@ def _(node: Node, gradient: Value) -> list[Value]:
     return [gradient - exp(node.output) * reduce_sum(gradient, axes=node.attributes["axis"], keepdims=True)]
 
 
-def _inverse_root_mean_square(x: Value, axes: Axes, epsilon: float) -> Value:
+def inverse_root_mean_square(x: Value, axes: Axes, epsilon: float) -> Value:
     return 1 / sqrt(reduce_mean(x * x, axes=axes, keepdims=True) + epsilon)
 
 
 @composite
 def rms_norm(x: Value, scale: Value | None = None, *, axes: Axes = -1, epsilon: float = 1e-5) -> Value:
     """`x` over its root mean square along `axes`, times `scale`, which broadcasts."""
-    x = x * _inverse_root_mean_square(x, axes, epsilon)
+    x = x * inverse_root_mean_square(x, axes, epsilon)
     return x if scale is None else x * scale
 
 
 @rms_norm.differentiates
 def _(node: Node, gradient: Value) -> list[Value]:
     (x, scale), axes = node.inputs, node.attributes["axes"]
-    factor = _inverse_root_mean_square(x, **node.attributes)
+    factor = inverse_root_mean_square(x, **node.attributes)
     unit, to_unit = x * factor, sum_to_shape(gradient if scale is None else gradient * scale, x.shape)
     return [(to_unit - unit * reduce_mean(to_unit * unit, axes=axes, keepdims=True)) * factor, gradient * unit]
 

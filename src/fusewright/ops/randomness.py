@@ -27,8 +27,8 @@ def uniform(key: Value, shape: Shape, dtype: DTypeLike) -> Value:
     for shift, factor in MIXING:
         bits = (bits ^ shift_right(bits, shift)) * factor
     digits = np.finfo(dtype).nmant + 1
-    whole = shift_right(bits ^ shift_right(bits, 31), 64 - digits)
-    return as_dtype(as_dtype(whole, np.int32 if digits < 32 else np.int64), dtype) * 2.0**-digits
+    integer = shift_right(bits ^ shift_right(bits, 31), 64 - digits)
+    return as_dtype(as_dtype(integer, np.int32 if digits < 32 else np.int64), dtype) * 2.0**-digits
 
 
 def normal(key: Value, shape: Shape, dtype: DTypeLike) -> Value:

@@ -52,8 +52,8 @@ def broadcast_late(node: Node, match: Match) -> Value | None:
     result = node.op(*inputs, **node.attributes)
     if result.shape != node.output.shape:
         constants = all(value is None or value.constant is not None for value in inputs)
-        saves_work = constants or any(map(match.only_user, broadcasts))
-        need(saves_work, "other nodes read the broadcast operand too, so nothing would be saved")
+        is_cheaper = constants or any(map(match.only_user, broadcasts))
+        need(is_cheaper, "other nodes read the broadcast operand too, so nothing would be saved")
         need(fits_within(result, node.output), "open sizes hide which operand is broadcast; fix the inputs' shapes")
     return stretched(result, node.output.shape)
 

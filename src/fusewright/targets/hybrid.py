@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from fusewright import ops
 from fusewright.errors import UnsupportedError
 from fusewright.evaluate import prepare_inputs, widen_half_floats
 from fusewright.evaluate.sizes import Sizes
-from fusewright.ir import Graph, Node, TensorType, Value, subgraphs
+from fusewright.ir import Graph, Node, TensorType, Value, subgraphs, with_bodies
 from fusewright.ir.detaching import detached
 from fusewright.ops.control import HostFunction
 from fusewright.targets.hybrid_stages import HostStage, HostTest, Part, in_phases, joined
@@ -25,13 +25,13 @@ Plan = tuple[Sizes, list[HostFunction | None]]
 """The sizes that the inputs decide, and the function of each stage that needs no others."""
 
 
-def _is_numeric(value: Value) -> bool:
+def is_numeric(value: Value) -> bool:
     return isinstance(value.type, TensorType) and value.dtype.kind not in "OUSc"
 
 
 def needs_host(node: Node) -> bool:
     """Whether no target can generate code for the node."""
-    if node.op is ops.opaque or not all(map(_is_numeric, (*node.operands, *node.outputs))):
+    if node.op is ops.opaque or not all(map(is_numeric, (*node.operands, *node.outputs))):
         return True
     is_built_in = getattr(ops, node.op.name, None) is node.op or node.op is ops.constant_op
     generates = is_built_in or node.op.definition or node.op.has_kernel
@@ -43,23 +43,16 @@ def _label(node: Node) -> str:
 
 
 def refuse_unknown_ops(graph: Graph) -> None:
-    opaque = (node for node in _with_bodies(graph.nodes) if node.op is ops.opaque)
+    opaque = (node for node in with_bodies(graph.nodes) if node.op is ops.opaque)
     if missing := [_label(node) for node in opaque if node.attributes["run"] is None]:
         raise UnsupportedError(f"these ops are not supported: {'; '.join(missing)}")
 
 
 def refuse_host_nodes(graph: Graph, reason: str, on_host: HostTest = needs_host) -> None:
     labels = [_label(node) for node in graph.nodes if on_host(node)]
-    labels += [f"the value {value.name!r} of {value.type}" for value in graph.inputs if not _is_numeric(value)]
+    labels += [f"the value {value.name!r} of {value.type}" for value in graph.inputs if not is_numeric(value)]
     if labels:
         raise UnsupportedError(f"{reason}, and these would run on the host: {'; '.join(labels)}")
-
-
-def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for body in subgraphs(node).values():
-            yield from _with_bodies(body.nodes)
 
 
 class HybridModel(Model):
@@ -75,7 +68,7 @@ class HybridModel(Model):
         read = (*graph.roots, *(value for node in hosted for value in node.operands))
         constants = {value: value.constant for value in read if value.constant is not None}
         needed = {
-            id(node.attributes) for node in _with_bodies([*hosted, *filter(None, (value.node for value in constants))])
+            id(node.attributes) for node in with_bodies([*hosted, *filter(None, (value.node for value in constants))])
         }
         emptied = {id(node.attributes) for node in graph.nodes} - needed
         self.graph, stages, self.constants = detached((graph, stages, constants), emptied)
@@ -116,6 +109,6 @@ def build_around_host_nodes(
     refuse_unknown_ops(graph)
     if options.strict:
         refuse_host_nodes(graph, "strict=True allows only generated code", on_host)
-    if all(map(_is_numeric, graph.inputs)) and not any(map(on_host, graph.nodes)):
+    if all(map(is_numeric, graph.inputs)) and not any(map(on_host, graph.nodes)):
         return compile_part(graph)
     return HybridModel(graph, compile_part, on_host)

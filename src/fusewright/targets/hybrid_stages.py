@@ -48,12 +48,9 @@ class Part:
 
     @classmethod
     def of(cls, graph: Graph, nodes: Sequence[Node], compile_part: Callable[[Graph], Model]) -> Part:
-        made, members = [value for node in nodes for value in node.outputs], set(nodes)
+        members, outputs = set(nodes), graph.results_of(nodes)
         operands = dict.fromkeys(value for node in nodes for value in node.operands)
         inputs = [value for value in operands if value.node not in members and value.constant is None]
-        outputs = [
-            value for value in made if value in graph.roots or not members.issuperset(graph.users.get(value, ()))
-        ]
         inner = {symbol: source for symbol, source in graph.sizes.items() if source and source.node in members}
         stated = (item.dimension for node in nodes for item in node.symbols)
         symbols = [item for item in symbols_in((*(value.type for value in inputs), *stated)) if item not in inner]

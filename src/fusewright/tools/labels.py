@@ -15,9 +15,9 @@ def labelled(graph: Graph, prefix: str = "") -> Graph:
     def label(node: Node, inputs: Sequence[Value | None]) -> tuple[Value, ...] | None:
         if node.origins or not node.operands:
             return None
-        name, types = f"{prefix}{node.op.name}_{positions[node]}", [value.type for value in node.outputs]
+        name = f"{prefix}{node.op.name}_{positions[node]}"
         bodies = {key: labelled(body, f"{name}/{key}/") for key, body in subgraphs(node).items()}
-        copy = Node(node.op, tuple(inputs), {**node.attributes, **bodies}, types, node.requirements, (name,))
+        copy = node.copy(inputs, (name,), bodies)
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             new.name = old.name or output_names.get(old) or f"{name}:{old.index}"
         return copy.outputs

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypedDict
 
 from fusewright import api, ops
 from fusewright.files import PathLike
 from fusewright.frontends import read
 from fusewright.frontends.state_option import StateOption, apply_state_option
-from fusewright.ir import Graph, Node, TensorType, Value, rebuild
+from fusewright.ir import Graph, Node, Value, rebuild
 from fusewright.rewrite import Explanation, Rule
-from fusewright.targets.hybrid import needs_host
+from fusewright.targets.hybrid import is_numeric, needs_host
 
 if TYPE_CHECKING:
     from fusewright.lower import Program, Step
@@ -79,9 +79,6 @@ def _without_host_nodes(graph: Graph) -> Graph:
             inputs.append(Value(value.type, f"from {place} ({len(inputs)})"))
         return inputs[-len(node.outputs) :]
 
-    def is_numeric(value: Value) -> bool:
-        return isinstance(value.type, TensorType) and value.dtype.kind not in "OUSc"
-
     apart = rebuild(graph, cut, inputs=inputs)
     outputs = {name: value for name, value in (apart.outputs | handed_over).items() if is_numeric(value)}
     computed = {name: value for name, value in outputs.items() if value.node or value in graph.inputs}
@@ -119,11 +116,3 @@ def is_kernel(step: Step) -> bool:
     from fusewright.kernels.catalogue import KERNELS
 
     return step.anchor is None or step.anchor.op in KERNELS
-
-
-def all_steps(program: Program, depth: int = 0, body: str = "") -> Iterator[tuple[Step, int, str]]:
-    """The steps in order, those of a branch or a loop after its own. Each comes with its depth and its body's name."""
-    for step in program.steps:
-        yield step, depth, body
-        for name, inner in step.bodies.items():
-            yield from all_steps(inner, depth + 1, BODY_NAMES[name])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Unpack
 
 from fusewright import ops
-from fusewright.ir import Graph, Node, OpaqueType, Symbol, Value, subgraphs
+from fusewright.ir import Graph, Node, OpaqueType, Symbol, Value, subgraphs, with_bodies
 from fusewright.ir.state import state_pairs
 from fusewright.tools import stages, units
 from fusewright.tools.costs import bytes_moved, bytes_of, evaluated, operations
@@ -128,9 +128,8 @@ class _Costs:
                 yield from replace(self, graph=body, depth=self.depth + 1, body=stages.BODY_NAMES[name]).rows(by_layer)
 
     def _row(self, nodes: Sequence[Node]) -> Row:
-        made, inside, users = [value for node in nodes for value in node.outputs], set(nodes), self.graph.users
+        inside, results = set(nodes), self.graph.results_of(nodes)
         operands = dict.fromkeys(value for node in nodes for value in node.operands if value.node not in inside)
-        results = [value for value in made if value in self.graph.roots or not inside.issuperset(users.get(value, ()))]
         return Row(
             name=units.listed(nodes[0].origins) or nodes[0].op.name,
             depth=self.depth,
@@ -156,10 +155,6 @@ def where_it_runs(node: Node) -> str:
     return "unknown" if any(value.type == OpaqueType() for value in node.operands) else "host"
 
 
-def _nested(node: Node) -> list[Node]:
-    return [item for body in subgraphs(node).values() for inner in body.nodes for item in (inner, *_nested(inner))]
-
-
 def _elements(values: Iterable[Value], sizes: Mapping[Symbol, int]) -> int:
     return sum(evaluated(value.size, sizes) for value in values)
 
@@ -169,7 +164,7 @@ def _weights_by_reader(graph: Graph, computing: Sequence[Node], varying: set[Val
     seen = {value for node in computing for value in node.outputs}
     weights: dict[Node, list[Value]] = {node: [] for node in computing}
     for node in computing:
-        pending = [*node.operands, *(inner.output for inner in _nested(node) if inner.op is ops.constant_op)]
+        pending = [*node.operands, *(inner.output for inner in with_bodies([node]) if inner.op is ops.constant_op)]
         while pending:
             if (value := pending.pop()) in seen:
                 continue

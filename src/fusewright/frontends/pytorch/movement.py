@@ -87,9 +87,7 @@ def _(tensors: Sequence[Value], dim: int = 0) -> Value:
 
 @converts("repeat")
 def _(x: Value, repeats: Shape) -> Value:
-    pairs = list(zip(repeats, (1,) * (len(repeats) - x.rank) + x.shape, strict=True))
-    spread = ops.reshape(x, shape=[item for _, size in pairs for item in (1, size)])
-    return ops.reshape(ops.broadcast_to(spread, shape=sum(pairs, ())), shape=[times * size for times, size in pairs])
+    return ops.tile(ops.reshaped(x, (1,) * (len(repeats) - x.rank) + x.shape), repeats)
 
 
 @converts("constant_pad_nd")

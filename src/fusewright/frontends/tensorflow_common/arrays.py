@@ -160,10 +160,7 @@ def _mirror_pad(operator: SourceOperator, x: Value, paddings: Value) -> Value:
 
 @SHARED("Tile")
 def _tile(_: SourceOperator, x: Value, multiples: Value) -> Value:
-    pairs = list(zip(sizes(multiples), x.shape, strict=True))
-    spaced = ops.reshape(x, shape=[n for _, size in pairs for n in (1, size)])
-    repeated = ops.broadcast_to(spaced, shape=[n for pair in pairs for n in pair])
-    return ops.reshape(repeated, shape=[count * size for count, size in pairs])
+    return ops.tile(x, sizes(multiples))
 
 
 def _regrouped(x: Value, parts: Sequence[Dimension], order: Sequence[int], shape: Sequence[Dimension]) -> Value:

@@ -13,6 +13,7 @@ from fusewright.frontends.tensorflow_common.functions import single_axis
 from fusewright.frontends.tensorflow_common.operators import SHARED, SourceOperator
 from fusewright.ir import Dimension, Shape, Value, is_float
 from fusewright.ir.dimensions import ceil_divide, maximum, product
+from fusewright.ops.indexing import reverse_sequences
 from fusewright.ops.movement import normal_axis
 from fusewright.ops.reductions import identity_element
 from fusewright.ops.selection import unravel
@@ -135,11 +136,7 @@ def _sorted_segments(operator: SourceOperator, x: Value, segments: Value) -> Val
 
 @SHARED("ReverseSequence")
 def _reverse_sequence(operator: SourceOperator, x: Value, lengths: Value) -> Value:
-    axis = operator.option("seq_dim", 0)
-    times = ops.along_axis(ops.iota(size=x.shape[axis]), axis, x.rank)
-    ends = ops.along_axis(ops.as_dtype(lengths, np.int64), operator.option("batch_dim", 0), x.rank)
-    sources = ops.where(times < ends, ends - 1 - times, times)
-    return ops.gather_elements(x, ops.broadcast_to(sources, shape=x.shape), axis=axis)
+    return reverse_sequences(x, lengths, operator.option("seq_dim", 0), operator.option("batch_dim", 0))
 
 
 def _on_diagonal(rows: Dimension, columns: Dimension) -> Value:

@@ -43,7 +43,7 @@ def lower_block_matmul(
         replace(machine, registers=machine.registers - spare), np.dtype(np.uint8), columns, product(x.shape[:-1])
     )
     operands = (pack(ops.constant(item), tile.width) for item in (words, np.broadcast_to(factors, sums.shape), sums))
-    x = pad_last_axis(x if x.shape[-1] == depth else ops.assume_shape(x, shape=(*x.shape[:-1], depth)), count * size)
+    x = pad_last_axis(ops.with_shape(x, (*x.shape[:-1], depth)), count * size)
     return gemm(x, *operands, columns=columns, microkernel=BlockScaled(tile, bits, size, activation_bits, method))
 
 

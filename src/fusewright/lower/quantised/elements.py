@@ -85,12 +85,7 @@ def _float_factor(cast: Node, rescaling: Node, ranges: Mapping[Value, Range]) ->
 
 def pool_before_rescaling(graph: Graph, node: Node, x: Value) -> Value | None:
     """Rescaling keeps the order of a channel's sums, so only the greatest in each window need it."""
-    if (
-        not x.node
-        or x.op not in (rescaled, float_rescaled)
-        or len(graph.users[node.inputs[0]]) > 1
-        or node.inputs[0] in graph.roots
-    ):
+    if not x.node or x.op not in (rescaled, float_rescaled) or not graph.only_user(node.inputs[0]):
         return None
     (sums, *constants), placed = x.node.inputs, node.attributes
     source = sums

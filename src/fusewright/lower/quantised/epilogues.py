@@ -126,7 +126,7 @@ class _Shortener:
         if (found := self._shortened(node, inputs)) is None:
             return None
         # What has several users is stored, and is best stored as it is.
-        if len(self.graph.users.get(result, ())) == 1 and result not in self.graph.roots:
+        if self.graph.only_user(result):
             if isinstance(found, Rounded):
                 self.rounded[result] = found
             elif dtype == np.int32:

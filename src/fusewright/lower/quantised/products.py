@@ -38,7 +38,7 @@ def lower_integer_matmul(
         return None
     if (weights := operands.centred_weights(b, b_zero, 1)) is None:
         return None
-    a = ops.assume_shape(a, shape=(*a.shape[:-1], len(weights))) if a.shape[-1] != len(weights) else a
+    a = ops.with_shape(a, (*a.shape[:-1], len(weights)))
     if a.node and a.op is ops.reshape and lies_channels_last(image := a.node.inputs[0]):
         # Layouts are not settled yet, so the transpose that the weights can absorb is spelled out for them.
         turned = ops.reshape(ops.move_axis(ops.move_axis(image, 1, -1), -1, 1), shape=a.shape)

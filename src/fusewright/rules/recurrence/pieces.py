@@ -53,7 +53,7 @@ def _continues(layer: Node, before: Node, graph: Graph) -> bool:
             return False
     # The joined layer has no memories from the middle to give.
     return all(
-        _operand(layer, "first_memory") is memory and len(graph.users[memory]) == 1 and memory not in graph.roots
+        _operand(layer, "first_memory") is memory and graph.only_user(memory) is not None
         for memory in before.outputs[2:]
     )
 

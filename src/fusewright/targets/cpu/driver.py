@@ -26,7 +26,7 @@ from fusewright.ir import Array, Dimension, Graph, Value
 from fusewright.ir.origins import describe
 from fusewright.lower import Program, Step
 from fusewright.lower.generation import function_of, structure, symbols_of_step
-from fusewright.lower.program import depends_on_data, padded, place_in_slot
+from fusewright.lower.program import padded, place_in_slot
 from fusewright.machine import Machine
 from fusewright.runtime.failures import insist, leave_if_kernel_failed
 from fusewright.runtime.layout import Layout, Output, Tensor, Word
@@ -41,19 +41,11 @@ from fusewright.targets.progress import progress
 INDEXING = (ops.gather, ops.gather_elements, ops.checked_index, ops.scatter)
 
 
-def all_steps(program: Program) -> Iterator[Step]:
-    """Each step, followed by those of its bodies."""
-    for step in program.steps:
-        yield step
-        for body in step.bodies.values():
-            yield from all_steps(body)
-
-
 class Driver:
     """Traces a model's `functions`, and gathers the weights and the regions of memory that they need.
 
     Each kernel goes to `add_kernel` as soon as it is traced, which must give it a name of its own. `times` has a row
-    for each of `all_steps`, to which a run adds the step's nanoseconds and the number of times that it ran.
+    for each of `Program.all_steps`, to which a run adds the step's nanoseconds and the number of times that it ran.
     """
 
     def __init__(
@@ -64,7 +56,8 @@ class Driver:
         self.layout = Layout(len(graph.inputs), len(graph.outputs), len(graph.input_symbols))
         self._add_kernel = add_kernel
         self._kernels: dict[Hashable, Function] = {}
-        self._timers = {} if times is None else dict(zip(map(id, all_steps(program)), times, strict=True))
+        steps = (step for step, _, _ in program.all_steps())
+        self._timers = {} if times is None else dict(zip(steps, times, strict=True))
         self.functions = [check_function(program, self.layout), define("run_model", [POINTER] * 2, self._run_model)]
 
     def _run_model(self, workspace: Expression, inputs: Expression) -> None:
@@ -78,7 +71,7 @@ class Driver:
         }
         late = {}
         for position, value in enumerate(graph.outputs.values()):
-            if depends_on_data(graph, value):
+            if graph.depends_on_data(value):
                 late[position] = value
             else:
                 given[value] = output_record(workspace, position)[Output.DATA].to(POINTER)
@@ -118,7 +111,7 @@ class Driver:
         start = call("read_clock", result=INDEX) if self._timers else None
         yield
         if start is not None:
-            timer = words(lift(self._timers[id(step)].ctypes.data))
+            timer = words(lift(self._timers[step].ctypes.data))
             timer[0] += call("read_clock", result=INDEX) - start
             timer[1] += 1
 

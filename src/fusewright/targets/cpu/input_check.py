@@ -8,7 +8,6 @@ from fusewright.codegen.language import BOOL, INDEX, INT, POINTER, Expression, F
 from fusewright.ir import Dimension, TensorType
 from fusewright.ir.dimensions import LARGEST_SIZE, as_symbol
 from fusewright.lower import Program
-from fusewright.lower.program import depends_on_data
 from fusewright.runtime.failures import insist
 from fusewright.runtime.layout import SIZE_NOT_KNOWN, Layout, Output, Tensor
 from fusewright.runtime.words import words
@@ -32,7 +31,7 @@ def check_function(program: Program, layout: Layout) -> Function:
         for position, symbol in enumerate(graph.input_symbols):
             words(workspace)[layout.first_size + position] = symbol.dimension
         for position, value in enumerate(graph.outputs.values()):
-            if depends_on_data(graph, value):
+            if graph.depends_on_data(value):
                 output_record(workspace, position)[Output.BYTES] = SIZE_NOT_KNOWN
             else:
                 describe_output(workspace, position, value.tensor)

@@ -9,7 +9,6 @@ import numpy as np
 from fusewright.ir import Graph
 from fusewright.lower import Program, Step, lower
 from fusewright.machine import host
-from fusewright.targets.cpu.driver import all_steps
 from fusewright.targets.cpu.generation import generate
 from fusewright.targets.cpu.native import NativeModel
 from fusewright.targets.hybrid import refuse_host_nodes
@@ -30,7 +29,7 @@ def profile(
     refuse_host_nodes(graph, "a profile covers only generated code")
     machine = host()
     program = lower(graph, machine, skip)
-    times = np.zeros((len(list(all_steps(program))), 2), np.int64)
+    times = np.zeros((len(list(program.all_steps())), 2), np.int64)
     executable, weights = generate(Signature.of(graph), program, machine, times=times)
     weights.move_into(executable.weights)
     model, runs = NativeModel(executable, threads), []

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from fusewright import ops
-from fusewright.ir import Dimension, Graph, Requirement, Shape, Symbol, TensorType, Value, subgraphs
+from fusewright.ir import Dimension, Graph, Shape, Symbol, TensorType, Value, subgraphs
 from fusewright.ir.dimensions import Call, as_atom, as_symbol, at_most, substitute, symbols_of
+from fusewright.ir.rebuild import all_requirements
 from fusewright.targets.state.plan import State
 
 
@@ -35,16 +36,9 @@ def _lengthens(old: Dimension, new: Dimension) -> bool:
     return as_symbol(old) in symbols_of(new) and new != old and not stretches
 
 
-def _requirements(graph: Graph) -> Iterator[Requirement]:
-    yield from graph.requirements
-    for node in graph.nodes:
-        for body in subgraphs(node).values():
-            yield from _requirements(body)
-
-
 def _equal_sizes(graph: Graph, updates: dict[Value, Value], known: set[Symbol]) -> dict[Symbol, Dimension]:
     """For the states' symbols that no input has, an equal size in terms of those that inputs do have."""
-    pairs = [(item.left, item.right) for item in _requirements(graph) if item.relation != "be at most"]
+    pairs = [(item.left, item.right) for item in all_requirements(graph) if item.relation != "be at most"]
     for state, update in updates.items():
         pairs += [pair for given in alternatives(update) for pair in zip(state.shape, given.shape, strict=True)]
     edges = [(symbol, b) for pair in pairs for a, b in (pair, pair[::-1]) if (symbol := as_symbol(a)) and b != 0]

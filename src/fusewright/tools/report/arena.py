@@ -24,7 +24,7 @@ class Arena:
     """Kernels are numbered as in the other tabs. Each body has memory of its own, drawn above the main graph's."""
 
     def __init__(self, program: Program, sizes: Mapping[Symbol, int]) -> None:
-        self.sizes, self.steps = sizes, [step for step, _, _ in stages.all_steps(program)]
+        self.sizes, self.steps = sizes, [step for step, _, _ in program.all_steps()]
         self._numbers = {step: number for number, step in enumerate(self.steps)}
         self.blocks: list[Block] = []
         self.bodies: list[tuple[str, int, int]] = []
@@ -46,7 +46,7 @@ class Arena:
         self.bytes += max((block.offset + block.bytes for block in blocks), default=0)
         for step, first in zip(program.steps, starts, strict=False):
             for name, body in step.bodies.items():
-                last = first + sum(1 for _ in stages.all_steps(body))
+                last = first + sum(1 for _ in body.all_steps())
                 self.bodies.append((stages.BODY_NAMES[name], first + 1, last))
                 self._add(body, last + 1)
                 first = last

@@ -81,7 +81,7 @@ class Drawer:
             inside, first = set(group), group[0]
             read = list(dict.fromkeys(value for node in group for value in node.operands if value.node not in inside))
             made = [value for node in group for value in node.outputs]
-            results = [value for value in made if value in graph.roots or set(graph.users.get(value, ())) - inside]
+            results = graph.results_of(group)
             details = [("reads" if value in varying else "fixed", self.described(value)) for value in read]
             details += [("gives", self.described(value)) for value in results]
             file_node = in_file.get(first.origins[0]) if first.origins else None

@@ -39,7 +39,7 @@ def variant_table(kernels: Table) -> Table:
 
 def kernel_table(program: Program, sizes: Mapping[Symbol, int]) -> tuple[Table, dict[Step, dict[str, str]]]:
     """The table, and what it says of each step by the columns' names."""
-    steps = list(stages.all_steps(program))
+    steps = list(program.all_steps())
     variants = stages.variants(step for step, _, _ in steps)
     table, entries, facts = Table(COLUMNS, [], "Kernels, in the order in which they run", tree=1), [], {}
     for index, (step, depth, body) in enumerate(steps):
@@ -51,7 +51,7 @@ def kernel_table(program: Program, sizes: Mapping[Symbol, int]) -> tuple[Table, 
         else:
             cells += ["", "", None, None]
         line = Line(cells, origins, f"{index}: {name}", f"{cells[4:]} {type_in_numbers(step.outputs[0], sizes)}")
-        entries.append((line, depth, body))
+        entries.append((line, depth, stages.BODY_NAMES.get(body, "")))
         texts = dict(zip((column.name for column in COLUMNS), table.texts(line), strict=True))
         facts[step] = {"number": texts.pop("#")} | {
             key: texts[key] for key in texts if key not in ("kernel", "source nodes")

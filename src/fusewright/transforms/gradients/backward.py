@@ -56,7 +56,7 @@ def backpropagate(seeds: Seeds, sources: Collection[Value], rules: Rules, start:
 
     for value, seed in seeds:
         if seed is not None:
-            add(value, seed if seed.shape == value.shape else ops.assume_shape(seed, shape=value.shape))
+            add(value, ops.with_shape(seed, value.shape))
     nodes = nodes_since(start, parts)
     paths = Paths(nodes, sources)
     for node in reversed(nodes):

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from fusewright import ops
 from fusewright.errors import GraphError, UnsupportedError
 from fusewright.ir import Graph, Node, TensorType, Value, inline
-from fusewright.ir.attributes import symbols_in
 from fusewright.ir.node import serials
 from fusewright.ops.indexing import scatter_sum
 from fusewright.ops.linear import to_matrix
@@ -29,11 +28,7 @@ from fusewright.transforms.gradients.paths import Paths, is_real
 
 def _shaped_like(value: Value, other: Value) -> Value:
     """Sizes that cannot be proved equal are compared at run time."""
-    return value if value.shape == other.shape else ops.assume_shape(value, shape=other.shape)
-
-
-def _has_steady_shape(body: Graph, value: Value) -> bool:
-    return not any(body.sizes.get(size) for size in symbols_in(value.type))
+    return ops.with_shape(value, other.shape)
 
 
 def _with_addends(body: Graph, value: Value) -> Value:
@@ -53,7 +48,7 @@ def recording(node: Node) -> Sequence[Value]:
     if not all(isinstance(state.type, TensorType) for state in operands[:carried]):
         raise UnsupportedError(f"{node.label} has no gradient: its states are not all tensors")
     products = [_with_addends(body, inner.output) for inner in body.nodes if inner.op is ops.matmul]
-    products = [value for value in products if _has_steady_shape(body, value)]
+    products = [value for value in products if not body.depends_on_data(value)]
     body = body.replace(outputs=[*body.outputs.values(), *products])
 
     def step(iteration: Value, *states: Value) -> list[Value]:
@@ -155,7 +150,7 @@ def _postponed(body: Graph, captured: Sequence[Value], varying: list[Value]) -> 
 
     def can_wait(value: Value, reader: Node) -> bool:
         is_weight = reader.op is ops.matmul and value.rank == 2 and value is not reader.inputs[0]
-        return (is_weight or reader.op is ops.gather) and _has_steady_shape(body, reader.output)
+        return (is_weight or reader.op is ops.gather) and not body.depends_on_data(reader.output)
 
     parameters = body.inputs[len(body.inputs) - len(captured) :]
     needed_at_once = {

@@ -14,7 +14,7 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Array, Graph, Node, Value, rebuild
 from fusewright.transforms.quantize.calibration import Channels, Statistics
-from fusewright.transforms.quantize.products import Product, bias_adder, find_products, only_user
+from fusewright.transforms.quantize.products import Product, bias_adder, find_products
 
 STRENGTHS = (0.25, 0.5, 0.75)
 """The powers of the channels' ranges that are tried as factors. Below 1, a small channel keeps room to grow."""
@@ -110,9 +110,9 @@ def _is_unpadded(node: Node) -> bool:
 def _makers(graph: Graph, product: Product, products: dict[Node, Product]) -> list[Node]:
     """The product, and the node of its bias, whose channels become this one's input and are read by nothing else."""
     x = product.x
-    while x.node and x.op in COMMUTING and only_user(graph, x) and (x.op is ops.relu or product.channel_axis == 1):
+    while x.node and x.op in COMMUTING and graph.only_user(x) and (x.op is ops.relu or product.channel_axis == 1):
         x = x.node.inputs[0]
-    if x.node is None or not only_user(graph, x):
+    if x.node is None or not graph.only_user(x):
         return []
     for node in (x.node, *(operand.node for operand in x.node.operands)):
         if node in products and products[node].channel_axis == product.channel_axis:

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from fusewright.ir import Array, Graph, Node, TensorType, Value, is_float
-from fusewright.lower.program import depends_on_data
 
 LEAST_MARGIN = 1.25
 """Ranges and biases were fitted to the samples, so the error is larger on other inputs."""
@@ -18,7 +17,7 @@ STANDARD_ERRORS = 3
 
 def is_comparable(graph: Graph, value: Value) -> bool:
     is_real = isinstance(value.type, TensorType) and is_float(value.dtype)
-    return is_real and value.constant is None and not depends_on_data(graph, value)
+    return is_real and value.constant is None and not graph.depends_on_data(value)
 
 
 def judged_values(graph: Graph) -> list[Value]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from fusewright.errors import InputError
-from fusewright.ir import Graph, Node, Value, rebuild, subgraphs
+from fusewright.ir import Graph, Node, Value, rebuild, subgraphs, with_bodies
 
 EXCLUDED = "it is excluded"
 
@@ -25,12 +25,8 @@ def with_named_nodes(graph: Graph, source: Graph | None = None) -> Graph:
             return None
         names = node.origins or [node.output.name or f"{node.op.name}_{numbers[node]}"]
         origins = tuple(sorted(names, key=lambda name: (node.op, name) not in alike))
-        types = [value.type for value in node.outputs]
         bodies = {name: with_named_nodes(body) for name, body in subgraphs(node).items()}
-        copy = Node(node.op, tuple(inputs), {**node.attributes, **bodies}, types, node.requirements, origins)
-        for old, new in zip(node.outputs, copy.outputs, strict=True):
-            new.name = old.name
-        return copy.outputs
+        return node.copy(inputs, origins, bodies).outputs
 
     return rebuild(graph, named)
 
@@ -38,7 +34,7 @@ def with_named_nodes(graph: Graph, source: Graph | None = None) -> Graph:
 def excluded_names(graph: Graph, patterns: Iterable[str] | str) -> set[str]:
     """The nodes whose own name, or that of their weights, is one of the patterns or matches it as a file name would."""
     origins: dict[str, set[str]] = {}
-    for node in all_nodes(graph):
+    for node in with_bodies(graph.nodes):
         for name in node.origins if node.inputs else ():
             for spelling in (name, name.lstrip("/")):  # PyTorch's exporter starts every name with a slash.
                 origins.setdefault(spelling, set()).add(name)
@@ -58,10 +54,3 @@ def excluded_names(graph: Graph, patterns: Iterable[str] | str) -> set[str]:
 
 def is_excluded(node: Node, names: set[str]) -> bool:
     return not names.isdisjoint(node.origins)
-
-
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for body in subgraphs(node).values():
-            yield from all_nodes(body)

@@ -14,7 +14,6 @@ from fusewright.transforms.quantize.products import (
     bias_adder,
     find_products,
     is_activation,
-    only_user,
 )
 
 AFFINE = (ops.add, ops.subtract, ops.multiply)
@@ -144,7 +143,7 @@ class Plan:
         if self._continues_sums(node, among):
             return True
         before = activations(node)[0].node if node in among and _is_function(node) else None
-        if before is None or before not in among or only_user(self.graph, before.output) is not node:
+        if before is None or before not in among or self.graph.only_user(before.output) is not node:
             return False
         return _is_function(before) and not self._continues_sums(before, among)
 
@@ -153,7 +152,7 @@ class Plan:
             return False
         before = activations(node)[0]
         return (
-            before.node in among and before.op in (*PRODUCTS, *AFFINE, *SUMS) and only_user(self.graph, before) is node
+            before.node in among and before.op in (*PRODUCTS, *AFFINE, *SUMS) and self.graph.only_user(before) is node
         )
 
     def _ends_product(self, node: Node, among: set[Node]) -> bool:
@@ -169,7 +168,7 @@ class Plan:
         for node in reversed(self.graph.nodes):
             for value in filter(self.stored.__contains__, node.operands):
                 only_drops = node.op in (*LIMITS, ops.concatenate) or moves_elements(node)
-                follows = only_drops and node in self.integer and only_user(self.graph, value) is node
+                follows = only_drops and node in self.integer and self.graph.only_user(value) is node
                 sources[value] = sources.get(node.output, node.output) if follows else value
         for node in self.graph.nodes:
             if node in self.integer and node.output in self.stored:

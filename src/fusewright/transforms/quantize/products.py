@@ -21,11 +21,6 @@ def activations(node: Node) -> list[Value]:
     return [value for value in node.operands if is_activation(value)]
 
 
-def only_user(graph: Graph, value: Value) -> Node | None:
-    users = graph.users.get(value, [])
-    return users[0] if len(users) == 1 and value not in graph.roots else None
-
-
 @dataclass(frozen=True, eq=False)
 class Product:
     node: Node
@@ -83,7 +78,7 @@ def bias_adder(graph: Graph, node: Node) -> tuple[Node, int] | None:
     """The node that adds a finite constant for each of a product's channels, and which of its inputs that is."""
     if node.op in CONVOLUTIONS:
         return (node, 2) if node.inputs[2] else None
-    user, weights = only_user(graph, node.output), node.inputs[1]
+    user, weights = graph.only_user(node.output), node.inputs[1]
     if user is None or user.op is not ops.add or weights.constant is None or weights.rank != 2:
         return None
     bias = user.inputs[position := int(user.inputs[0] is node.output)]

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import ml_dtypes
 
-from fusewright.ir import Graph, Node
-from fusewright.transforms.quantize.exclusion import all_nodes
+from fusewright.ir import Graph, Node, with_bodies
 
 
 @dataclass(frozen=True)
@@ -56,5 +55,7 @@ class Report(list[Layer]):
 
 
 def constant_bytes(graph: Graph) -> int:
-    arrays = {id(array): array for node in all_nodes(graph) if (array := node.output.constant) is not None}.values()
+    arrays = {
+        id(array): array for node in with_bodies(graph.nodes) if (array := node.output.constant) is not None
+    }.values()
     return sum(array.nbytes // (2 if array.dtype in (ml_dtypes.int4, ml_dtypes.uint4) else 1) for array in arrays)

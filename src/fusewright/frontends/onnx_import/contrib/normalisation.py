@@ -15,10 +15,7 @@ from fusewright.frontends.onnx_import.ops.precision import in_full_precision
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import Value
 from fusewright.ops.movement import normal_axis
-
-
-def _inverse_deviation(x: Value, axes: int | Sequence[int], epsilon: float) -> Value:
-    return 1 / ops.sqrt(ops.reduce_mean(x * x, axes=axes, keepdims=True) + epsilon)
+from fusewright.ops.normalisation import inverse_root_mean_square
 
 
 @converts("SimplifiedLayerNormalization")
@@ -26,7 +23,7 @@ def _inverse_deviation(x: Value, axes: int | Sequence[int], epsilon: float) -> V
 def _(node: OnnxNode, x: Value, scale: Value) -> Sequence[Value]:
     axes, epsilon = range(normal_axis(node.integer("axis", -1), x.rank), x.rank), node.number("epsilon", 1e-5)
     result = ops.rms_norm(ops.as_dtype(x, scale.dtype), scale, axes=axes, epsilon=epsilon)
-    return result, _inverse_deviation(ops.as_dtype(x, node.dtype("stash_type", np.float32)), axes, epsilon)
+    return result, inverse_root_mean_square(ops.as_dtype(x, node.dtype("stash_type", np.float32)), axes, epsilon)
 
 
 @converts("SkipLayerNormalization", domain=DOMAIN)
@@ -39,7 +36,7 @@ def _(
     return (
         ops.layer_norm(total, scale, shift, epsilon=epsilon),
         mean,
-        _inverse_deviation(wide - mean, -1, epsilon),
+        inverse_root_mean_square(wide - mean, -1, epsilon),
         total,
     )
 
@@ -47,7 +44,7 @@ def _(
 @converts("SkipSimplifiedLayerNormalization", domain=DOMAIN)
 def _(node: OnnxNode, x: Value, skip: Value, scale: Value, bias: Value | None = None) -> Sequence[Value]:
     total, epsilon = plus(x, bias) + skip, node.number("epsilon", 1e-12)
-    inverse = _inverse_deviation(ops.as_dtype(total, np.float32), -1, epsilon)
+    inverse = inverse_root_mean_square(ops.as_dtype(total, np.float32), -1, epsilon)
     return ops.rms_norm(total, scale, epsilon=epsilon), ops.full(inverse.shape, 0, np.float32), inverse, total
 
 

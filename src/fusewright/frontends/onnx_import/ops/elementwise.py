@@ -72,7 +72,7 @@ def computable(x: Value) -> Value:
 def same_shapes(*operands: Value) -> list[Value]:
     """The operands of an op that does not broadcast."""
     shape = reduce(lambda known, operand: ops.assume_shape(operand, shape=known).shape, operands, operands[0].shape)
-    return [x if x.shape == shape else ops.assume_shape(x, shape=shape) for x in operands]
+    return [ops.with_shape(x, shape) for x in operands]
 
 
 def _broadcast(node: OnnxNode, a: Value, b: Value) -> list[Value]:

@@ -136,9 +136,4 @@ def tile(node: OnnxNode, x: Value, repeats: Value) -> Value:
     counts = node.sizes(repeats)
     if len(counts) != x.rank:
         raise GraphError(f"there are {len(counts)} repeats, but {x.type} has {x.rank} axes")
-    pairs = list(zip(counts, x.shape, strict=True))
-    if all(1 in pair for pair in pairs):
-        return ops.broadcast_to(x, shape=[count * size for count, size in pairs])
-    spaced = ops.reshape(x, shape=[item for size in x.shape for item in (1, size)])
-    repeated = ops.broadcast_to(spaced, shape=[item for pair in pairs for item in pair])
-    return ops.reshape(repeated, shape=[count * size for count, size in pairs])
+    return ops.tile(x, counts)

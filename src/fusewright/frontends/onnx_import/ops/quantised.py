@@ -38,10 +38,6 @@ def _spread(node: OnnxNode, x: Value, parameter: Parameter) -> Parameter:
     return per_axis(parameter, axis, x.rank)
 
 
-def _same_shape(result: Value, x: Value) -> Value:
-    return result if result.shape == x.shape else ops.assume_shape(result, shape=x.shape)
-
-
 @converts("QuantizeLinear")
 @converts("QuantizeLinear", domain="com.microsoft")
 def _(node: OnnxNode, x: Value, scale: Value, zero_point: Value | None = None) -> Value:
@@ -52,7 +48,9 @@ def _(node: OnnxNode, x: Value, scale: Value, zero_point: Value | None = None) -
     natural = scale.dtype if is_float(scale.dtype) and scale.dtype.itemsize > 1 else np.float32
     scale = ops.as_dtype(scale, node.dtype("precision", natural))
     saturate = node.flag("saturate", True)
-    return _same_shape(ops.quantize(x, _spread(node, x, scale), _spread(node, x, zero_point), saturate=saturate), x)
+    return ops.with_shape(
+        ops.quantize(x, _spread(node, x, scale), _spread(node, x, zero_point), saturate=saturate), x.shape
+    )
 
 
 @converts("DequantizeLinear")
@@ -61,7 +59,7 @@ def _(node: OnnxNode, x: Value, scale: Value, zero_point: Value | None = None) -
     scale = ops.as_dtype(scale, node.dtype("output_dtype", scale.dtype))
     if (block := node.integer("block_size", 0)) > 0 and scale.size != 1:
         return ops.dequantize_blocks(x, scale, zero_point, axis=node.integer("axis", 1), block_size=block)
-    return _same_shape(ops.dequantize(x, _spread(node, x, scale), _spread(node, x, zero_point)), x)
+    return ops.with_shape(ops.dequantize(x, _spread(node, x, scale), _spread(node, x, zero_point)), x.shape)
 
 
 @converts("DynamicQuantizeLinear")

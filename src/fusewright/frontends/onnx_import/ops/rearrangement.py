@@ -10,6 +10,7 @@ from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import Dimension, Value
 from fusewright.ir.dimensions import minimum, product
+from fusewright.ops.indexing import reverse_sequences
 from fusewright.ops.movement import normal_axis
 from fusewright.ops.windows import window_counts
 
@@ -54,11 +55,7 @@ def _(node: OnnxNode, x: Value, shape: Value) -> Value:
 
 @converts("ReverseSequence")
 def _(node: OnnxNode, x: Value, lengths: Value) -> Value:
-    time, batch = node.integer("time_axis", 0), node.integer("batch_axis", 1)
-    lengths = ops.along_axis(ops.assume_shape(lengths, shape=(x.shape[normal_axis(batch, x.rank)],)), batch, x.rank)
-    steps = ops.along_axis(ops.iota(size=x.shape[normal_axis(time, x.rank)]), time, x.rank)
-    sources = ops.where(steps < lengths, lengths - 1 - steps, steps)
-    return ops.gather_elements(x, ops.broadcast_to(sources, shape=x.shape), axis=time)
+    return reverse_sequences(x, lengths, node.integer("time_axis", 0), node.integer("batch_axis", 1))
 
 
 @converts("MaxUnpool")

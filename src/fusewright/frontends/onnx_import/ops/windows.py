@@ -75,7 +75,7 @@ def placement(node: OnnxNode, x: Value, window: Sequence[Dimension]) -> Placemen
 
 def checked_weights(node: OnnxNode, weights: Value) -> Value:
     shape = (*weights.shape[:2], *(node.integers("kernel_shape", ()) or weights.shape[2:]))
-    return weights if shape == weights.shape else ops.assume_shape(weights, shape=shape)
+    return ops.with_shape(weights, shape)
 
 
 @converts("Conv")

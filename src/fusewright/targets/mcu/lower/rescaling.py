@@ -24,8 +24,7 @@ def _destination(graph: Graph, value: Value) -> tuple[int, bool]:
     """The zero point that is added to a value next, and whether a clip then treats all its negative values as 0."""
 
     def only_user(value: Value) -> Node | None:
-        users = graph.users.get(value, ())
-        return users[0] if len(users) == 1 and value not in graph.roots and users[0].inputs[0] is value else None
+        return user if (user := graph.only_user(value)) and user.inputs[0] is value else None
 
     zero, user = 0, only_user(value)
     if user and user.op is ops.add and (addend := _scalar(user.inputs[1])) is not None:
