@@ -52,6 +52,11 @@ def _activation(op, function, slope=1.0, absolute=0.0):
 
 
 RELU = Layer("relu", ops.relu, lambda x: Estimate.of(np.maximum(x.exact, 0), x.slack))
+DOUBLED = Layer(
+    "doubled",
+    lambda x: ops.concatenate(x, ops.relu(x), axis=1),
+    lambda x: Estimate(*(np.concatenate(pair, 1) for pair in zip(x, RELU.estimate(x), strict=True))),
+)
 ACTIVATIONS = [
     RELU,
     _activation(ops.sigmoid, expit, 0.25, 8),
@@ -185,7 +190,8 @@ def convolution(random):
     # Only between other layers does a convolution meet channels-last memory that it may overwrite.
     if random.integers(2):
         inner, channels = channels, pick(random, 4, 8)
-        layers.insert(0, pointwise(random, channels, inner, rank))
+        doubles = inner % 2 == 0 and not random.integers(3)
+        layers[:0] = [pointwise(random, channels, inner // (1 + doubles), rank), *[DOUBLED] * doubles]
     layers += pick(
         random, [], [], [small_pool(random, rank)], [pointwise(random, filters, channel_count(random), rank)]
     )

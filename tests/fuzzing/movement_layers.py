@@ -79,7 +79,7 @@ def _round_to_half(random, rank):
 
 
 def movement(random):
-    usual = pick(random, (70, 130), (40, 50, 3), (3, 33, 64), (2, 24, 17, 20), (300,))
+    usual = pick(random, (70, 130), (40, 50, 3), (3, 33, 64), (2, 3, 70), (2, 24, 17, 20), (300,))
     kinds = [
         _transpose,
         _transpose,

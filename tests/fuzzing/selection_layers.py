@@ -128,11 +128,37 @@ def gather_elements(random):
     length = pick(random, 1, 70, 300)
     indices = random.integers(-length, length, (1, pick(random, 1, 40, 333)))
 
+    shared = random.integers(2)
+
     def build(x):
+        if shared:
+            return ops.gather(x, indices[0], axis=1)
         return ops.gather_elements(x, ops.broadcast_to(indices, shape=(x.shape[0], indices.size)), axis=1)
 
     layer = Layer(f"gather_elements({indices.size})", build, lambda x: x.moved(lambda array: array[:, indices[0]]))
     return Case(layer, [("rows", length)], {"rows": (0, pick(random, 1, 9, 500))})
+
+
+def antialiased_resize(random):
+    sizes = pick(random, 1, 7, 40), pick(random, 1, 9, 70)
+
+    def resized(array):
+        for axis, size in enumerate(sizes, 1):
+            length = array.shape[axis]
+            taps = np.arange(-length, 2 * length)
+            distances = np.abs(taps - ((np.arange(size)[:, None] + 0.5) * length / size - 0.5))
+            weights = np.maximum(1 - distances * min(size / length, 1), 0)
+            picked = np.moveaxis(array.take(taps.clip(0, length - 1), axis), axis, -1)
+            array = np.moveaxis(picked @ (weights / weights.sum(1, keepdims=True)).T, -1, axis)
+        return array
+
+    layer = Layer(
+        f"antialiased_resize{sizes}",
+        lambda x: ops.resize(x, axes=(1, 2), sizes=sizes, mode="linear", antialias=True),
+        lambda x: estimates.total(x, resized),
+    )
+    lengths = {name: (1, int(random.integers(1, 300))) for name in ("height", "width")}
+    return Case(layer, [(2, *lengths)], lengths, _finite)
 
 
 def _image_sizes(random):
@@ -201,4 +227,15 @@ def fourier(random):
     return Case(layer, [("rows", "length")] * 2, {"rows": (0, pick(random, 1, 3, 19)), "length": (1, length)}, _finite)
 
 
-FAMILIES = [extreme, top_k, positions, running_sum, suppression, gather_elements, sampling, regions, fourier]
+FAMILIES = [
+    extreme,
+    top_k,
+    positions,
+    running_sum,
+    suppression,
+    gather_elements,
+    antialiased_resize,
+    sampling,
+    regions,
+    fourier,
+]

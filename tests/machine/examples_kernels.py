@@ -128,3 +128,11 @@ example("float16_instructions")(lambda: (lambda x: ops.cast(x * 99, dtype=np.flo
 @example("16_bit_weights", "float16_instructions")
 def float16_weights():
     return lambda x: x @ normal(96, 45).astype(np.float16).astype(np.float32), normal(9, 96)
+
+
+example("wide_vectors")(lambda: (lambda x: ops.softmax(ops.gelu(x)) * ops.reduce_sum(x, axes=0), normal(5, 333)))
+
+
+@example("interleaved_axis")
+def colours_last():
+    return lambda x: ops.move_axis(ops.relu(x), 1, -1), normal(2, 3, 9, 37)

@@ -57,3 +57,8 @@ def spectrum():
 
 
 example("interleaved_pairs")(lambda: (lambda *parts: ops.stack(parts, -1), *normal(2, 3, 37)))
+
+
+@example("transposed_filter")
+def antialiased_resize():
+    return lambda x: ops.resize(x, axes=(1, 2), sizes=(19, 11), mode="cubic", antialias=True), normal(2, 40, 50)

@@ -4,7 +4,7 @@ from fusewright.kernels import recurrent, scatter
 from fusewright.kernels.attention import flash
 from fusewright.kernels.classical import lookup, support_vectors, trees
 from fusewright.kernels.context import KERNELS
-from fusewright.kernels.conv import depthwise, direct, im2col, planar
+from fusewright.kernels.conv import depthwise, direct, im2col, planar, planar_depthwise
 from fusewright.kernels.conv.winograd import kernel
 from fusewright.kernels.gemm import driver
 from fusewright.kernels.reduce import cumulative, reductions, softmax_and_norms
@@ -20,6 +20,7 @@ __all__ = [
     "kernel",
     "lookup",
     "planar",
+    "planar_depthwise",
     "recurrent",
     "reductions",
     "cumulative",

@@ -21,6 +21,7 @@ from fusewright.kernels.scalar.table import LONG_OPS
 from fusewright.machine import Machine
 from fusewright.machine.costs import INTERLEAVED_REGISTERS, LONG_EPILOGUE, size_hint
 from fusewright.machine.variants import variant
+from fusewright.ops import assume_shape, concatenate
 
 Elements = Sequence[tuple[Dimension, Expression]]
 """Elements of a result, by their row-major offsets. Of two at one offset, the later one counts."""
@@ -67,6 +68,15 @@ class Source:
         plain = not any(node.op in INDEXING_OPS or moves_last_axis(node) for node in nodes)
         fills = bool(self.shape) and size_hint(self.shape[-1], 0) >= lanes > machine.lanes > 1
         return lanes if plain and fills and self.feeder is None and self.value.dtype.kind in "iu" else machine.lanes
+
+    def parts(self) -> Iterator[tuple[Dimension, Source]]:
+        """Its pieces along the last axis, with their starts. A vector within one need not choose among them."""
+        node = self.value.node if self.value not in self.fusion.buffers else None
+        is_joined = node and node.op is concatenate and node.attributes["axis"] == len(self.shape) - 1
+        start: Dimension = 0
+        for part in node.inputs if node and is_joined else [self.value]:
+            yield start, Source(self.fusion, assume_shape(part, shape=(*self.shape[:-1], part.shape[-1])))
+            start += part.shape[-1]
 
     def is_dense(self, axes: int) -> bool:
         """Whether the last so many axes lie in memory in row-major order."""

@@ -4,19 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from fusewright import ops
-from fusewright.codegen.language import Buffer, Expression, below, flatten, let, loop, loops, ramp, unflatten, vectors
+from fusewright.codegen.language import (
+    Buffer,
+    Expression,
+    below,
+    flatten,
+    let,
+    loop,
+    loops,
+    mark,
+    ramp,
+    ramp_in,
+    unflatten,
+    vectors,
+)
 from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, product
 from fusewright.kernels.context import KernelContext, Source, kernel
 from fusewright.kernels.fusion.composition import Fusion
 from fusewright.kernels.fusion.strides import Strides, axes_of, merge_axes, operand_strides, strides_of
 from fusewright.kernels.fusion.views import keeps_order, reshaped
+from fusewright.kernels.scalar.table import LONG_OPS, POLYNOMIAL_OPS
 from fusewright.kernels.tasks import each_row, share, size_if, split, tasks_wanted, threads_of
-from fusewright.kernels.transpose import REGISTER_TRANSPOSE, transpose_range
+from fusewright.kernels.transpose import (
+    INTERLEAVED_AXIS,
+    REGISTER_TRANSPOSE,
+    interleaves,
+    store_interleaved,
+    transpose_range,
+)
 from fusewright.machine import Machine
-from fusewright.machine.costs import SHORT_ROW, TRANSPOSE_BLOCK, size_hint
+from fusewright.machine.costs import LONG_OP_COST, SHORT_ROW, TRANSPOSE_BLOCK, WIDE_REGISTERS, size_hint
+from fusewright.machine.variants import variant
 from fusewright.ops.movement import replaced
+
+WIDE_VECTORS = variant("wide_vectors", "Takes several registers as one vector, so that their instructions overlap.")
 
 
 @primitive
@@ -35,7 +60,7 @@ def store_all(machine: Machine, fusion: Fusion, root: Value, target: Buffer, nod
     """Computes every element of `root` from the fused `nodes`."""
     while root.node in nodes and root.node and keeps_order(root.node):
         root = root.node.inputs[0]
-    node, cost = root.node if root.node in nodes else None, len(nodes)
+    node, cost = root.node if root.node in nodes else None, len(nodes) + LONG_OP_COST * sum(map(_is_long, nodes))
     if node and node.op is ops.concatenate:
         axis, start = node.attributes["axis"], 0
         for part in node.inputs:
@@ -64,22 +89,47 @@ def store_all(machine: Machine, fusion: Fusion, root: Value, target: Buffer, nod
         _store(machine, fusion, root, lambda at: target + flatten(at, root.shape), cost)
 
 
+def _is_long(node: Node) -> bool:
+    return node.output.dtype == np.float32 and (node.op in POLYNOMIAL_OPS or node.op in LONG_OPS)
+
+
+def wide_lanes(machine: Machine, length: Dimension) -> int:
+    """The lanes for a loop whose steps would wait for their own results, if a row of this `length` fills them."""
+    wide, usual = WIDE_REGISTERS * machine.lanes, size_hint(length)
+    if machine.lanes == 1 or not WIDE_VECTORS.wanted(-usual % wide <= usual // 8):
+        return machine.lanes
+    mark(WIDE_VECTORS)
+    return wide
+
+
 def _store(machine: Machine, fusion: Fusion, value: Value, place: Callable[[Shape], Buffer], cost: int) -> None:
     """`place` says where an element goes. The vectors run along whichever axis most operands lie along."""
     axes, at = axes_of(value.shape)
-    shape, (_, *operands) = merge_axes(
+    shape, (written, *operands) = merge_axes(
         value.shape, [strides_of(place(at).offset, axes), *operand_strides(fusion, value)]
     )
     source, across = Source(fusion, value), _axis_to_read_along(shape, operands)
-    block = None
+    block, lanes = None, source.lanes(machine)
     if across is not None:
+        if written[across:] == (shape[-1], 1) and interleaves(machine.lanes, *shape[-2:]):
+            mark(INTERLEAVED_AXIS)
+            return _interleave(machine, source, shape, place, cost)
         side = min(size_hint(shape[across]), size_hint(shape[-1]))
         if machine.lanes > 1 and REGISTER_TRANSPOSE.wanted(2 * side >= machine.lanes):
             return _transpose(machine, source, shape, across, place, cost)
         block = TRANSPOSE_BLOCK**2 // max(min(side, TRANSPOSE_BLOCK), 1)
-    for index in elements(machine, shape, cost, block, source.lanes(machine)):
+    elif shape and all(strides[-1] in (0, 1) for strides in operands) and any(map(_is_long, fusion.nodes_of(value))):
+        lanes = wide_lanes(machine, shape[-1])
+    for index in elements(machine, shape, cost, block, lanes):
         at = reshaped(index, shape, value.shape)
         place(at)[0] = source[at]
+
+
+def _interleave(machine: Machine, source: Source, shape: Shape, place: Callable[[Shape], Buffer], cost: int) -> None:
+    count = size_hint(shape[-1])
+    for index in elements(machine, shape[:-1], count * (cost + 4)):
+        places = [reshaped((*index, last), shape, source.shape) for last in range(count)]
+        store_interleaved(place(places[0]), ramp_in(*index), [source[at] for at in places])
 
 
 def _axis_to_read_along(shape: Shape, operands: Sequence[Strides]) -> int | None:

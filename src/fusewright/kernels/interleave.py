@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from fusewright.codegen.language import flatten, join, lift, ramp_in, shuffle
+from fusewright.codegen.language import flatten, ramp_in
 from fusewright.ir import TensorType, Value, primitive
 from fusewright.kernels.context import KernelContext, kernel
 from fusewright.kernels.elementwise import elements
+from fusewright.kernels.transpose import store_interleaved
 
 
 @primitive
@@ -18,7 +19,4 @@ def interleaved_pairs(first: Value, second: Value) -> TensorType:
 def interleave(context: KernelContext) -> None:
     shape = context.inputs[0].shape
     for at in elements(context.machine, shape, 4):
-        lanes, count = (used.lanes, used.count) if (used := ramp_in(*at)) else (1, 1)
-        both = join([lift(part[at], lanes=lanes) for part in context.inputs])
-        pairs = shuffle(both, [lane + side for lane in range(lanes) for side in (0, lanes)])
-        context.outputs[0].store(2 * flatten(at, shape), pairs, 2 * lanes, 2 * count)
+        store_interleaved(context.outputs[0] + 2 * flatten(at, shape), ramp_in(*at), [x[at] for x in context.inputs])

@@ -1,12 +1,15 @@
-"""Transposing square blocks of vectors in registers."""
+"""Transposing in registers: square blocks of vectors, and a few vectors whose lanes are interleaved."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
 from fusewright.codegen.language import (
+    Buffer,
     Expression,
+    Ramp,
     below,
+    join,
     let,
     lift,
     local,
@@ -19,10 +22,12 @@ from fusewright.codegen.language import (
     when,
 )
 from fusewright.ir import Dimension, DType, Shape
-from fusewright.ir.dimensions import ceil_divide, minimum
+from fusewright.ir.dimensions import ceil_divide, maximum, minimum
+from fusewright.machine.costs import LONGEST_INTERLEAVED_AXIS, size_hint
 from fusewright.machine.variants import variant
 
 REGISTER_TRANSPOSE = variant("register_transpose", "Reads along one axis and writes along another, by square blocks.")
+INTERLEAVED_AXIS = variant("interleaved_axis", "Moves a short axis, such as an image's colours, last by shuffles.")
 
 
 def transposed(rows: Sequence[Expression]) -> list[Expression]:
@@ -38,6 +43,22 @@ def transposed(rows: Sequence[Expression]) -> list[Expression]:
                 shuffle(pair[0], [lane + shift for lane in low], pair[1]) for shift in (0, gap)
             )
     return list(rows)
+
+
+def interleaves(lanes: int, length: Dimension, short: Dimension) -> bool:
+    """Whether to write [length, short] with vectors that run along the first axis."""
+    applies = lanes > 1 and isinstance(short, int) and 1 < short <= LONGEST_INTERLEAVED_AXIS
+    return applies and INTERLEAVED_AXIS.wanted(size_hint(length) >= lanes > size_hint(short))
+
+
+def store_interleaved(target: Buffer, used: Ramp | None, parts: Sequence[Expression]) -> None:
+    """Stores the first lane of every part, then the second, and so on for the lanes that are `used`."""
+    count, (lanes, in_use) = len(parts), (used.lanes, used.count) if used else (1, 1)
+    joined = join([lift(part, lanes=lanes) for part in [*parts, *parts][: 1 << (count - 1).bit_length()]])
+    for start in range(0, count * lanes, lanes):
+        picked = [place % count * lanes + place // count for place in range(start, start + lanes)]
+        with when(below(start, count * in_use)):
+            target.store(start, shuffle(joined, picked), lanes, minimum(maximum(count * in_use - start, 0), lanes))
 
 
 def each_in_use(column: Dimension, lines: Sequence[Expression]) -> Iterator[tuple[Dimension, Expression]]:

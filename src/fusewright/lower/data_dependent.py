@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Graph, Node, Op, Value, is_float
+from fusewright.ir import Graph, Node, Op, Value, is_float, topological_order
 from fusewright.ir.dimensions import minimum
+from fusewright.kernels.elementwise import stored
 from fusewright.kernels.fourier import radices_of, transformed_rows
 from fusewright.kernels.gather import gathered_from_rows
 from fusewright.kernels.interleave import interleaved_pairs
@@ -24,6 +25,7 @@ from fusewright.machine import Machine, costs
 from fusewright.machine.costs import size_hint
 from fusewright.machine.variants import variant
 from fusewright.ops.fourier import fourier_rows, in_two_steps, power_of_two_rows, roots_of_unity
+from fusewright.ops.resize import weighted_taps
 from fusewright.ops.sampling import align_regions, sample_points
 from fusewright.ops.selection import filled_up, packed_suppression, unravel
 
@@ -34,6 +36,7 @@ SAMPLING = variant("sampling", "Interpolates all channels at a vector of points 
 NHWC_SAMPLING = variant("nhwc_sampling", "Samples an image with its channels last, so that taps are whole vectors.")
 ROI_ALIGN = variant("roi_align", "Pools each bin of a region in one kernel, with its own number of samples.")
 FFT = variant("fft", "Transforms by butterflies, with a row in each lane, instead of by matrix products.")
+TRANSPOSED_FILTER = variant("transposed_filter", "Resamples the last axis of an image between two transposes.")
 INTERLEAVED_PAIRS = variant("interleaved_pairs", "Stacks two tensors along a new last axis by shuffles.")
 
 FLOATS = (np.float32, np.float64)
@@ -71,13 +74,23 @@ def _suppression(
     return [filled_up(ops.stack([*unravel(positions, kept.shape)[:2], numbers], 1), 0, scores.size), count]
 
 
-def _gather_elements(node: Node, x: Value, indices: Value) -> Value | None:
-    if node.attributes["axis"] != x.rank - 1 or x.rank < 2:
+def _gather_in_rows(node: Node, x: Value, indices: Value) -> Value | None:
+    shape = node.output.shape
+    if node.attributes["axis"] != x.rank - 1 or x.rank < 2 or len(shape) != x.rank:
         return None
-    length, picked = size_hint(x.shape[-1]), size_hint(indices.shape[-1])
-    is_dense = costs.SHORT_ROW <= length <= costs.LONGEST_PREFETCHED_ROW and 8 * picked >= length
+    length, picked = size_hint(x.shape[-1]), size_hint(shape[-1])
+    is_dense = costs.SHORT_ROW <= length <= costs.LONGEST_PREFETCHED_ROW and 16 * picked >= length
     is_large = math.prod(map(size_hint, x.shape)) >= costs.SMALLEST_PREFETCHED_GATHER
-    return gathered_from_rows(x, indices) if PREFETCHED_GATHER.chosen(is_dense and is_large) else None
+    # Indices that come from sizes, as those of a resize do, go along the row, and are better fused.
+    is_random = node.op is ops.gather_elements or not _comes_from_sizes(indices)
+    if not PREFETCHED_GATHER.chosen(is_dense and is_large and is_random):
+        return None
+    return gathered_from_rows(x, ops.broadcast_to(indices, shape=shape))
+
+
+def _comes_from_sizes(x: Value) -> bool:
+    nodes = topological_order([x], lambda value: value.node is None, lambda symbol: None)
+    return x.node is not None and all(operand.node for node in nodes for operand in node.operands)
 
 
 def _all_of_one_float(*values: Value) -> bool:
@@ -100,6 +113,15 @@ def _align_regions(node: Node, x: Value, images: Value, *edges: Value) -> Value 
     if not _all_of_one_float(x, *edges) or 0 in x.shape or not ROI_ALIGN.chosen():
         return None
     return ops.move_axis(aligned_bins(ops.move_axis(x, 1, -1), images, *edges, **node.attributes), -1, 1)
+
+
+def _weighted_taps(node: Node, x: Value, taps: Value, weights: Value) -> Value | None:
+    """Along the last axis each lane would read its own taps. With that axis moved, a tap is a whole vector."""
+    if node.attributes["axis"] != x.rank - 1 or x.rank < 2:
+        return None
+    if not TRANSPOSED_FILTER.chosen(size_hint(x.shape[-2]) >= costs.SHORT_ROW // 4):
+        return None
+    return ops.move_axis(weighted_taps(stored(ops.move_axis(x, -1, -2)), taps, weights, axis=x.rank - 2), -1, -2)
 
 
 def _by_butterflies(real: Value, imaginary: Value) -> list[Value]:
@@ -151,7 +173,14 @@ LOWERINGS: dict[Op, Lowering] = {
     align_regions: _align_regions,
     fourier_rows: _fourier_rows,
     power_of_two_rows: _fourier_rows,
+    weighted_taps: _weighted_taps,
 }
+LAST_LOWERINGS: dict[Op, Lowering] = {
+    ops.gather: _gather_in_rows,
+    ops.gather_elements: _gather_in_rows,
+    ops.concatenate: _concatenate,
+}
+"""For primitives, which stay as they are where these do not apply."""
 
 
 def lower_data_dependent(graph: Graph, machine: Machine, keep: Callable[[Node], bool]) -> Graph:
@@ -165,5 +194,5 @@ def lower_data_dependent(graph: Graph, machine: Machine, keep: Callable[[Node], 
     while True:  # A lowering or a definition may hold more of them.
         graph = expand_composites(graph, lambda node: node.op in LOWERINGS or keep(node))
         if not any(node.op in LOWERINGS for node in graph.nodes):
-            return by_op({ops.gather_elements: _gather_elements, ops.concatenate: _concatenate})(graph)
+            return by_op(LAST_LOWERINGS)(graph)
         graph = by_op(dict.fromkeys(LOWERINGS, lowered))(graph)

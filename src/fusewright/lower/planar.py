@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Value, rebuild
 from fusewright.ir.dimensions import product
 from fusewright.kernels.conv.input_bands import Placement
-from fusewright.kernels.conv.planar import PLANAR_CONV, PLANAR_DEPTHWISE, planar_conv, planar_depthwise
+from fusewright.kernels.conv.planar import PLANAR_CONV, planar_conv
+from fusewright.kernels.conv.planar_depthwise import PLANAR_DEPTHWISE, planar_depthwise
 from fusewright.kernels.gemm.tiles import choose_tile
 from fusewright.lower.windows import placement_of_pool
 from fusewright.machine import Machine
@@ -97,23 +99,33 @@ def _dense(machine: Machine, node: Node, is_alone: bool, x: Value, weights: Valu
     shape, placement, groups = node.output.shape, _placement(node), node.attributes["groups"]
     if x.shape[1] != weights.shape[1] * groups or weights.size == 0:
         return None
+    space = x.shape[2:]
     if placement.is_pointwise:  # All pixels make one row.
-        x, shape = (ops.reshape(x, shape=(*x.shape[:2], product(x.shape[2:]))), (*shape[:2], product(shape[2:])))
-        weights, placement = (
-            ops.reshape(weights, shape=(*weights.shape[:2], 1)),
-            Placement((1,), (1,), (1,), (0,), (0,)),
-        )
+        space, shape = (product(space),), (*shape[:2], product(shape[2:]))
+        placement = Placement((1,), (1,), (1,), (0,), (0,))
     is_thin = min(size_hint(weights.shape[1]), size_hint(shape[1] // groups)) <= machine.lanes // 2
-    fills = (
-        _fill(machine, size_hint(shape[-1], USUAL_SIDE)) >= LEAST_PLANAR_FILL
-        and placement.strides[-1] <= machine.lanes // 2
-    )
-    # The weights are read again for every few pixels.
+    columns, step = size_hint(shape[-1], USUAL_SIDE), placement.strides[-1]
+    dropped = size_hint((placement.window[-1] - 1) * placement.dilations[-1] // step)
+    fills = min(_fill(machine, columns), columns / (columns + dropped or 1)) >= LEAST_PLANAR_FILL
+    # The weights are read again for every box of pixels.
     stays_cached = size_hint(weights.tensor.bytes) <= machine.level2_bytes // 2
-    if not PLANAR_CONV.wanted(is_alone and fills and stays_cached and (is_thin or placement.is_pointwise)):
+    suits = fills and stays_cached and step <= machine.lanes // 2 and (is_thin or placement.is_pointwise)
+    if not PLANAR_CONV.wanted(is_alone and suits):
         return None
-    x = ops.pad(x, low=(0, 0, *placement.low), high=(0, 0, *placement.high)) if placement.is_padded else x
-    tile = choose_tile(machine, x.dtype, shape[-1], shape[1] // groups)
-    result = planar_conv(x, weights, shape=shape, placement=placement, tile=tile)
-    result = result + ops.along_axis(bias, 1, x.rank) if bias else result
+    if len(space) == 1:
+        space, shape = (1, *space), (*shape[:2], 1, shape[2])
+        placement = Placement(*((first, *rest) for first, rest in zip((1, 1, 1, 0, 0), placement, strict=True)))
+    # LLVM spills the sums of a tile that takes every register, when its operands are found through a table.
+    tile = choose_tile(
+        replace(machine, registers=machine.registers - 1), x.dtype, product(shape[2:]), shape[1] // groups
+    )
+    result = planar_conv(
+        ops.reshape(x, shape=(x.shape[0] * x.shape[1], *space, 1)),
+        ops.reshape(weights, shape=(*weights.shape[:2], *placement.window)),
+        shape=shape,
+        placement=placement,
+        groups=groups,
+        tile=tile,
+    )
+    result = result + ops.along_axis(bias, 1, result.rank) if bias else result
     return ops.reshape(result, shape=node.output.shape)

@@ -54,12 +54,16 @@ SMALLEST_SHARED_REDUCTION, REDUCTION_PARTS = 1 << 15, 16
 # Epilogues and loop shapes. All are tuned.
 LONG_EPILOGUE, INTERLEAVED_REGISTERS = 6, 8
 """An epilogue of so many ops waits for its own results, unless it takes so many registers at a time."""
+LONG_OP_COST, WIDE_REGISTERS = 12, 4
+"""An op such as `tanh` costs as much as so many simple ones. A loop over it takes so many registers at a time."""
+LONGEST_INTERLEAVED_AXIS = 4
+"""An axis of up to so many elements is moved last by shuffles, whose number grows with its square."""
 SHORT_ROW, TRANSPOSE_BLOCK = 64, 64
 """Below this many elements a row does not pay for finding its index. A transpose goes by blocks of this side."""
 LONGEST_ROW_IN_LANES = 8
 """Rows of up to so many elements are reduced side by side, unrolled."""
-PLANAR_ROWS, PLANAR_UNROLLED_ROWS = 4, 16
-"""The rows of an NCHW result that share their loads, and the tallest window that is unrolled for that."""
+PLANAR_UNROLLED_ROWS, PLANAR_PIXELS = 16, 512
+"""On NCHW images: the tallest window whose rows share their loads, and the pixels that are convolved at a time."""
 LONGEST_UNROLLED_WINDOW, KEY_BLOCK = 7, 96
 """The taps of a depthwise window that are unrolled, and the keys that attention takes at a time."""
 CACHED_KEYS, KEYS_OF_A_TASK = 32, 640

@@ -201,6 +201,11 @@ def _filter(x: Value, axis: int, places: Value, scale: Value, mode: str, a: floa
     if exclude_outside:
         weights = _inside_only(weights, taps, length)
     weights = as_dtype(weights / reduce_sum(weights, axes=1, keepdims=True), x.dtype)
+    return weighted_taps(x, _clamped(taps, length), weights, axis=axis)
+
+
+@composite
+def weighted_taps(x: Value, taps: Value, weights: Value, *, axis: int) -> Value:
+    """Along an axis, the sum of the elements that each row of `taps` picks. One of weight zero does not count."""
     weights = reshape(weights, shape=(*weights.shape, *[1] * (x.rank - 1 - axis)))
-    terms = gather(x, _clamped(taps, length), axis=axis) * weights
-    return reduce_sum(where(equal(weights, 0), 0, terms), axes=axis + 1)
+    return reduce_sum(where(equal(weights, 0), 0, gather(x, taps, axis=axis) * weights), axes=axis + 1)

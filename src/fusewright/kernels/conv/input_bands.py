@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fusewright.codegen.language import Buffer, flatten, let, loop, loops, mark, unflatten, vectors
+from fusewright.codegen.language import Buffer, Expression, flatten, let, loop, loops, mark, ramp_in, unflatten, vectors
 from fusewright.codegen.language.values import Operand
 from fusewright.ir import Dimension, Node, Shape
 from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
 from fusewright.kernels.context import KERNELS, Elements, KernelContext, Source
+from fusewright.kernels.transpose import (
+    INTERLEAVED_AXIS,
+    REGISTER_TRANSPOSE,
+    interleaves,
+    store_interleaved,
+    transpose_range,
+)
 from fusewright.machine import Machine
-from fusewright.machine.costs import ROWS_IN_A_BAND, image_hint
+from fusewright.machine.costs import ROWS_IN_A_BAND, image_hint, size_hint
 from fusewright.machine.variants import variant
 
 FUSED_BANDS = variant("fused_bands", "Computes a convolution band by band for the layer after it, and never stores it.")
@@ -79,15 +86,37 @@ def overlap(start: Dimension, size: Dimension, length: Dimension, gap: int = 1) 
 def copy_box(
     x: Source, image: Dimension, corner: Shape, sizes: Shape, target: Buffer, shape: Shape, lanes: int, gaps: Shape = ()
 ) -> None:
-    gaps = gaps or (1,) * len(sizes)
-    by_pixels = x.shape[-1] == 1 and gaps[-1] == 1  # With one channel, vectors run along the last axis of space.
-    for offsets in loops(sizes[: len(sizes) - by_pixels]):
+    """Copies pixels of an image, `gaps` apart, to the start of an array of `shape`."""
+    gaps, channels, strides = gaps or (1,) * len(sizes), x.shape[-1], x.strides()
+    is_planar = strides is not None and strides[-2] == gaps[-1] == 1 != channels and lanes > 1
+    for offsets in loops(sizes[:-1]):
         spans = zip(corner, offsets, gaps, x.shape[1:-1], strict=False)
-        at = [let(start + offset * gap, length) for start, offset, gap, length in spans]
-        for pixel in _whole_vectors(sizes[-1], lanes) if by_pixels else ():
-            target[flatten((*offsets, pixel, 0), shape)] = x[(image, *at, corner[-1] + pixel, 0)]
-        for channel in () if by_pixels else vectors(x.shape[-1], lanes):
-            target[flatten((*offsets, channel), shape)] = x[(image, *at, channel)]
+        outer = (image, *(let(start + offset * gap, length) for start, offset, gap, length in spans))
+        row = target + flatten((*offsets, 0, 0), shape)
+
+        def read(pixel: Dimension, channel: Dimension) -> Expression:
+            return x[(*outer, corner[-1] + pixel * gaps[-1], channel)]
+
+        def write(pixel: Dimension, channel: Dimension, element: Expression) -> None:
+            row[pixel * channels + channel] = element
+
+        if channels == 1:
+            for pixel in _whole_vectors(sizes[-1], lanes):
+                row[pixel] = read(pixel, 0)
+        elif interleaves(lanes, shape[-2], channels):
+            mark(INTERLEAVED_AXIS)
+            for pixel in _whole_vectors(sizes[-1], lanes):
+                parts = [read(pixel, channel) for channel in range(size_hint(channels))]
+                store_interleaved(row + pixel * channels, ramp_in(pixel), parts)
+        elif is_planar and REGISTER_TRANSPOSE.wanted(min(size_hint(shape[-2]), 2 * size_hint(channels)) >= lanes):
+            counts = sizes[-1], channels
+            transpose_range(x.dtype, lanes, (0, 0), counts, (shape[-2], channels), read, write)
+        else:
+            for pixel in loop(sizes[-1]):
+                column = let(corner[-1] + pixel * gaps[-1], x.shape[-2])
+                for start, part in x.parts():
+                    for channel in vectors(part.shape[-1], lanes):
+                        write(pixel, start + channel, part[(*outer, column, channel)])
 
 
 def copy_window(

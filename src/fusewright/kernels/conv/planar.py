@@ -1,161 +1,128 @@
-"""Convolution and pooling on NCHW images, with vectors along the last axis of space.
+"""Convolution on NCHW images, as a product with a filter in each row and a pixel in each column.
+
+A band of the image is copied with its padding, each phase of a stride to a plane of its own. Read as one line, such a
+plane holds the operands of a tap for consecutive results, so no window is copied. The results that fall on the
+padding between rows are dropped.
 
 This suits images of few channels, and layers that stand alone, which would not repay a change of layout.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import cache
-
-from fusewright import ops
-from fusewright.codegen.language import (
-    Buffer,
-    below,
-    flatten,
-    let,
-    local,
-    loop,
-    loops,
-    mark,
-    multiply_add,
-    ramp_in,
-    unflatten,
-    vectors,
-    when,
-)
+from fusewright.codegen.language import INDEX, Buffer, flatten, let, loop, loops, mark, scratch, unflatten, vectors
 from fusewright.ir import Dimension, Shape, TensorType, Value, primitive
-from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product
+from fusewright.ir.dimensions import ceil_divide, maximum, minimum, product, round_up
 from fusewright.kernels.context import KernelContext, kernel
-from fusewright.kernels.conv.input_bands import InputBand, Placement
-from fusewright.kernels.gemm.epilogue import panel_columns, write_tile
+from fusewright.kernels.conv.input_bands import Placement, copy_window
 from fusewright.kernels.gemm.product import Depth, Product
 from fusewright.kernels.gemm.tiles import Tile
-from fusewright.kernels.reduce.reductions import Totals
-from fusewright.kernels.tasks import each_row, share, split, tasks_wanted
-from fusewright.machine.costs import PLANAR_ROWS, PLANAR_UNROLLED_ROWS, gemm_cycles, size_hint
+from fusewright.kernels.tasks import Split, each, share, split, tasks_wanted, threads_of
+from fusewright.machine import CACHE_LINE
+from fusewright.machine.costs import PLANAR_PIXELS, gemm_cycles
 from fusewright.machine.variants import variant
-from fusewright.ops.reductions import identity_element
 
-PLANAR_DEPTHWISE = variant(
-    "planar_depthwise", "Pools or convolves each channel by itself, with vectors along its rows."
-)
-PLANAR_CONV = variant("planar_conv", "Convolves an NCHW image by im2col, with the pixels as a product's columns.")
+PLANAR_CONV = variant("planar_conv", "Convolves an NCHW image where it lies, with the pixels as a product's columns.")
 
 
 @primitive
-def planar_depthwise(
-    planes: Value, weights: Value | None = None, *, shape: Shape, placement: Placement, combiner: str = "add"
+def planar_conv(
+    planes: Value, weights: Value, *, shape: Shape, placement: Placement, groups: int, tile: Tile
 ) -> TensorType:
-    """`planes` is [batch * channels, *space, 1], `weights` is [channels, *window], and `shape` is NCHW."""
+    """`planes` is [batch * channels, *space, 1], with at least two axes of space, and `shape` is NCHW.
+
+    `weights` is [filters, channels of a group, *window].
+    """
     return TensorType(planes.dtype, shape)
 
 
-@kernel(
-    planar_depthwise, in_memory=[1], flops=lambda node: node.output.size * product(node.attributes["placement"].window)
-)
-def slide(context: KernelContext, *, shape: Shape, placement: Placement, combiner: str) -> None:
-    (x, weights), machine, space, planes = context.inputs, context.machine, shape[2:], shape[0] * shape[1]
-    # Several rows at a time share their loads. A line has no rows, so it takes several registers at a time.
-    is_line, op = len(space) == 1, ops.reduce_sum if combiner == "add" else ops.reduce_max
-    lanes, unit = (
-        (PLANAR_ROWS * machine.lanes,) * 2 if is_line else (machine.lanes, PLANAR_ROWS if len(space) == 2 else 1)
-    )
-    cycles = product(shape) * (product(placement.window) + 8) // machine.lanes
-    row_bytes = placement.strides[0] * product(x.shape[2:]) * x.dtype.itemsize
-    most = maximum(machine.level1_bytes // 2 // maximum(row_bytes, 1), 4 * placement.window[0])
-    plane_parts = split(planes, 1, tasks_wanted(machine, cycles))
-    bands = split(space[0], unit, tasks_wanted(machine, cycles, plane_parts.parts, 1), most)
-    band = InputBand(context, placement, bands.largest, fill=identity_element(combiner, x.dtype))
-    steps = [step * stride for step, stride in zip(placement.strides, band.strides, strict=True)]
-    gaps = [gap * stride for gap, stride in zip(placement.dilations, band.strides, strict=True)]
-    # The taps along the rows' axis are unrolled, and the others are loops.
-    unrolled = (
-        size_hint(placement.window[-2])
-        if not is_line and size_hint(placement.window[-2]) <= PLANAR_UNROLLED_ROWS
-        else 1
-    )
-    looped = placement.window if unrolled == 1 else (*placement.window[:-2], 1, placement.window[-1])
+class _Band:
+    """What a box of results reads, as [channels, *phases, *taps of the outer axes, rows, columns]."""
 
-    def windows(source: Buffer, plane: Dimension, at: Shape, rows: int) -> None:
-        """So many rows of windows, from the one at `at`, whose first tap lies at `source`."""
-        totals = Totals(op, x.dtype, lanes if ramp_in(at[-1]) else 1, rows)
-        for taps, partial in totals.over_all(looped, unrolled):
-            corner = source + sum(tap * gap for tap, gap in zip(taps, gaps, strict=True))
-            load = cache(corner.__getitem__)
-            for tap in range(unrolled):
-                number = plane % shape[1] * product(placement.window) + flatten(taps, placement.window)
-                weight = weights and weights.memory[number + tap * placement.window[-1]]
-                for row, total in enumerate(partial.variables):
-                    place = 0 if is_line else row * steps[-2] + tap * gaps[-2]
-                    element = load(place)
-                    total.value = (
-                        multiply_add(element, weight, total.value) if weights else totals.combine(total.value, element)
-                    )
-        offset = plane * product(space) + flatten(at, space)
-        context.write_all([(offset + row * space[-1], total) for row, total in enumerate(totals.values)])
+    def __init__(
+        self, context: KernelContext, placement: Placement, tile: Tile, cycles: Dimension, boxes: Dimension
+    ) -> None:
+        self.context, self.placement, self.tile = context, placement, tile
+        self.channels = context.inputs[1].shape[1]
+        spans = [(taps - 1) * gap for taps, gap in zip(placement.window[-2:], placement.dilations[-2:], strict=True)]
+        steps = placement.strides[-2:]
+        self.phases = tuple(minimum(span + 1, step) for span, step in zip(spans, steps, strict=True))
+        more_rows, more_columns = (span // step for span, step in zip(spans, steps, strict=True))
+        self.rows, self.columns = self._splits(more_rows, more_columns, cycles, boxes)
+        self.pitch = let(self.columns.largest + more_columns)
+        self.plane = (*placement.window[:-2], let(self.rows.largest + more_rows), self.pitch)
+        self.shape = (self.channels, *self.phases, *self.plane)
+        self.room = context.thread_scratch(context.inputs[0].dtype, product(self.shape) + tile.width)
 
-    for (first_plane, count), (first, height) in share(machine, cycles, plane_parts, bands):
-        for step in loop(count):
-            mark(PLANAR_DEPTHWISE)
-            plane = let(first_plane + step, planes)
-            origin = band(plane, first, height) + -first * steps[0]
-            for outer, rows in [((), 1)] if is_line else _row_groups(space, first, height):
-                for column in vectors(height, lanes, first, space[0]) if is_line else vectors(space[-1], lanes):
-                    at = (*outer, column)
-                    windows(origin + sum(place * size for place, size in zip(at, steps, strict=True)), plane, at, rows)
+    def _splits(
+        self, more_rows: Dimension, more_columns: Dimension, cycles: Dimension, boxes: Dimension
+    ) -> tuple[Split, Split]:
+        """Boxes whose operands fit the second cache, and that have more rows than they share with the next."""
+        machine, (rows, columns), width = self.context.machine, self.context.shape[-2:], self.tile.width
+        planes = self.channels * product(self.phases) * product(self.placement.window[:-2])
+        fitting = machine.level2_bytes // 4 // maximum(planes * self.context.inputs[0].dtype.itemsize, 1)
+        wanted, threads = tasks_wanted(machine, cycles, boxes, 1), threads_of(machine)
+        if rows == 1:
+            return split(1, 1, 1), split(columns, width, wanted, minimum(fitting, PLANAR_PIXELS), threads)
+        column_parts = split(columns, width, 1, 2 * PLANAR_PIXELS)
+        pitch = maximum(column_parts.largest + more_columns, 1)
+        most = minimum(maximum(PLANAR_PIXELS // pitch, 4 * more_rows), fitting // pitch - more_rows)
+        return split(rows, 1, wanted, maximum(most, ceil_divide(4 * width, pitch))), column_parts
 
+    def tap_starts(self) -> Buffer:
+        """For each weight of a filter, where the first result's operand lies."""
+        window, strides, dilations = self.placement[:3]
+        starts = scratch(INDEX, self.channels * product(window))
+        for channel, *taps in loops((self.channels, *window)):
+            axes = [(tap * gap, step) for tap, gap, step in zip(taps, dilations, strides, strict=True)][-2:]
+            at = (
+                channel,
+                *(place % step for place, step in axes),
+                *taps[:-2],
+                *(place // step for place, step in axes),
+            )
+            starts[flatten((channel, *taps), (self.channels, *window))] = flatten(at, self.shape)
+        return starts
 
-def _row_groups(space: Shape, first: Dimension, height: Dimension) -> Iterator[tuple[Shape, int]]:
-    """A loop over the rows of a band: the index of a first row, and how many go with it."""
-    start, count, outer = (first, height, ()) if len(space) == 2 else (0, space[-2], (height, *space[1:-2]))
-    for at in loops(outer):
-        at = (let(first + at[0], space[0]), *at[1:]) if at else ()
-        for group in loop(count // PLANAR_ROWS):
-            yield (*at, let(start + group * PLANAR_ROWS, space[-2] - PLANAR_ROWS + 1)), PLANAR_ROWS
-        for rest in loop(count % PLANAR_ROWS):
-            yield (*at, let(start + count // PLANAR_ROWS * PLANAR_ROWS + rest, space[-2])), 1
+    def fill(self, first_plane: Dimension, first: Shape) -> None:
+        """For the box whose `first` result has this position."""
+        x, machine, (_, strides, dilations, low, _) = self.context.inputs[0], self.context.machine, self.placement
+        gaps, outer = (*dilations[:-2], *strides[-2:]), (0,) * (len(first) - 2)
+        for channel, *phases in loops(self.shape[:3]):
+            axes = zip(first, strides, low, (*outer, *phases), strict=True)
+            corner = tuple(place * step - before + phase for place, step, before, phase in axes)
+            target = self.room + flatten((channel, *phases), self.shape[:3]) * product(self.plane)
+            copy_window(machine, x, let(first_plane + channel, x.shape[0]), corner, self.plane, gaps, 0, target)
+        for place in vectors(self.tile.width, self.tile.lanes):  # The last panel reads on past the last plane.
+            self.room[product(self.shape) + place] = 0
 
 
-@primitive
-def planar_conv(x: Value, weights: Value, *, shape: Shape, placement: Placement, tile: Tile) -> TensorType:
-    """`x` is NCHW and padded already. `weights` is [filters, channels of a group, *window]."""
-    return TensorType(x.dtype, shape)
-
-
-@kernel(
-    planar_conv,
-    in_memory=[1],
-    read_once=(),
-    flops=lambda node: 2 * node.output.size * product(node.inputs[1].shape[1:]),
-)
-def convolve(context: KernelContext, *, shape: Shape, placement: Placement, tile: Tile) -> None:
+@kernel(planar_conv, in_memory=[1], flops=lambda node: 2 * node.output.size * product(node.inputs[1].shape[1:]))
+def convolve(context: KernelContext, *, shape: Shape, placement: Placement, groups: int, tile: Tile) -> None:
     (x, weights), machine, (batch, _, *space) = context.inputs, context.machine, shape
-    channels, depth = weights.shape[1], product(weights.shape[1:])
-    groups, columns = x.shape[1] // channels, space[-1]
-    filters, grid = shape[1] // groups, (batch, groups, *space[:-1], ceil_divide(columns, tile.width))
-    room = context.thread_scratch(x.dtype, depth * tile.width)
-    for number in each_row(machine, product(grid), product(grid) * gemm_cycles(tile.lanes, filters, depth, tile.width)):
+    filters, depth, grid = shape[1] // groups, product(weights.shape[1:]), (batch, groups, *space[:-2])
+    cycles = batch * groups * gemm_cycles(tile.lanes, filters, depth, product(space))
+    band = _Band(context, placement, tile, cycles, product(grid))
+    starts, stride = band.tap_starts(), let(round_up(band.rows.largest * band.pitch, tile.width))
+    results = context.thread_scratch(x.dtype, (tile.rows + 1) * stride)
+    lanes = tile.lanes * min(context.ways(tile.lanes), 4)
+    for (box, _), (top, height), (left, width) in share(machine, cycles, each(product(grid)), band.rows, band.columns):
         mark(PLANAR_CONV)
-        image, group, *outer, panel = map(let, unflatten(number, grid), grid)
-        left = panel * tile.width
-        width = tile.width if columns % tile.width == 0 else let(minimum(tile.width, columns - left), tile.width + 1)
-        with when(is_partial := below(width, tile.width)):
-            for place in vectors(0 if is_partial is False else depth * tile.width, tile.lanes):
-                room[place] = 0
-        for place, column in panel_columns(tile, panel, columns, wide=False):
-            for channel, *taps in loops(weights.shape[1:]):
-                spans = zip((*outer, column), taps, placement.strides, placement.dilations, strict=True)
-                element = x[
-                    (image, group * channels + channel, *(at * step + tap * gap for at, tap, step, gap in spans))
-                ]
-                room.store(flatten((channel, *taps), weights.shape[1:]) * tile.width + place, element, tile.lanes)
-        rows = Product(tile, filters, lambda row: weights.memory + (group * filters + row) * depth, Depth(depth))
-        results = local(x.dtype, (tile.rows + 1) * tile.width)
+        image, group, *outer = map(let, unflatten(box, grid), grid)
+        band.fill((image * groups + group) * band.channels, (*outer, top, left))
+        own = weights.memory + group * filters * depth
+        rows = Product(tile, filters, lambda row: own + row * depth, Depth(depth), stride, line_starts=starts)
         for step in loop(rows.tiles):
 
-            def offset(row: Dimension) -> Dimension:
-                return flatten((image, let(group * filters + step * tile.rows + row, shape[1]), *outer, 0), shape)
+            def offset(number: Dimension, row: Dimension, column: Dimension) -> Dimension:
+                channel = let(group * filters + step * tile.rows + number, shape[1])
+                return flatten((image, channel, *outer, let(top + row, space[-2]), column), shape)
 
-            rows.into(results, room, step)
-            write_tile(context, tile, results, rows.height(step), panel, columns, offset)
+            for panel in loop(ceil_divide((height - 1) * band.pitch + width, tile.width)):
+                for number in loop(rows.height(step)):
+                    for place in range(0, tile.width, CACHE_LINE // x.dtype.itemsize):
+                        context.anticipate(offset(number, 0, left) + panel * tile.width + place)
+                rows.into(results + panel * tile.width, band.room + panel * tile.width, step)
+            for number, row in loops((rows.height(step), height)):
+                line = results + number * stride + row * band.pitch
+                for column in vectors(width, lanes, left, space[-1]):
+                    context.write(offset(number, row, column), line[column - left])

@@ -22,13 +22,14 @@ from fusewright.codegen.language import (
     ramp,
     ramp_in,
     select,
+    shuffle,
     unflatten,
     vectors,
 )
 from fusewright.ir import Dimension, DType, Op, Shape
 from fusewright.ir.dimensions import at_most, ceil_divide, minimum, product
 from fusewright.kernels.context import KernelContext, kernel
-from fusewright.kernels.elementwise import elements
+from fusewright.kernels.elementwise import elements, wide_lanes
 from fusewright.kernels.fusion.indexing import Reader
 from fusewright.kernels.scalar.table import SCALARS
 from fusewright.kernels.tasks import each_row, share, split, tasks_wanted
@@ -88,17 +89,23 @@ class Totals:
             self.add(position, value)
 
 
-def reduce_row(op: Op, dtype: DType, lanes: int, shape: Shape, read: Reader) -> Expression:
-    """Every element of `shape` combined into a scalar, in vectors along its last axis."""
+def reduce_row(op: Op, dtype: DType, lanes: int, shape: Shape, read: Reader, wide: bool = False) -> Expression:
+    """Every element of `shape` combined into a scalar, in vectors along its last axis.
+
+    If `wide`, it reads several registers as one vector, which suits a `read` that computes much.
+    """
     *outer, length = shape
     ways = 4 if size_hint(length) >= 16 * lanes else 1
     totals = Totals(op, dtype, lanes, ways)
-    groups = length // (ways * lanes)
+    groups, joined = length // (ways * lanes), ways if wide else 1
     for row, row_totals in totals.over(product(outer), groups + ways):
         at = unflatten(row, tuple(outer))
         for group, partial in row_totals.over(groups):
-            for way in range(ways):
-                partial.add(way, read((*at, ramp((group * ways + way) * lanes, lanes, limit=length))))
+            for way in range(0, ways, joined):
+                terms = read((*at, ramp((group * ways + way) * lanes, joined * lanes, limit=length)))
+                for part in range(joined):
+                    picked = range(part * lanes, (part + 1) * lanes)
+                    partial.add(way + part, shuffle(terms, picked) if terms.lanes > lanes else terms)
         for column in vectors(length - groups * ways * lanes, lanes, groups * ways * lanes):
             used = ramp_in(column)
             in_use = used.in_use() if used else lanes == 1 or lift(tuple(range(lanes)), np.dtype(np.int32), lanes) < 1
@@ -143,7 +150,7 @@ def reduce(context: KernelContext, *, axes: tuple[int, ...], keepdims: bool) -> 
             context.write(flatten(at, kept_shape), reduce_unrolled(op, reduced_shape, functools.partial(read, at)))
         return
     if not kept or (reduced and reduced[-1] > kept[-1]):
-        for row in each_row(machine, product(kept_shape), cycles):
+        for row in each_row(machine, product(kept_shape), cycles + 16 * product(kept_shape)):
             at = unflatten(row, kept_shape)
             context.write(
                 row, reduce_row(op, x.dtype, machine.lanes, reduced_shape or (1,), lambda inner: read(at, inner))
@@ -154,6 +161,7 @@ def reduce(context: KernelContext, *, axes: tuple[int, ...], keepdims: bool) -> 
     ways = next(
         count for count in (6, 5, 4, 3, 2, 1) if count == 1 or columns % (count * lanes * (1 + machine.threaded)) == 0
     )
+    lanes = wide_lanes(machine, columns) if ways == 1 and size_hint(columns) > 8 * lanes else lanes
     column_parts = split(columns, ways * lanes, tasks_wanted(machine, cycles, rows, 1))
     for (first_row, height), (start, width) in share(machine, cycles, split(rows, 1, wanted), column_parts):
         for step in loop(height):

@@ -15,7 +15,7 @@ from fusewright.codegen.language import Expression, flatten, loops, mark, unflat
 from fusewright.ir import Node, Shape, Value, topological_order
 from fusewright.ir.dimensions import product
 from fusewright.kernels.context import KernelContext, kernel
-from fusewright.kernels.elementwise import elements
+from fusewright.kernels.elementwise import elements, wide_lanes
 from fusewright.kernels.fusion.composition import Fusion, everywhere
 from fusewright.kernels.fusion.indexing import Reader
 from fusewright.kernels.reduce.reductions import ROWS_IN_LANES, each_index, reduce_row, reduce_unrolled, rows_in_lanes
@@ -39,6 +39,7 @@ def over_rows(context: KernelContext, **attributes: Any) -> None:
     # What is dear to compute and needed again stays in a row of scratch memory.
     kept = [*[x.value] * (x.strides() is None), *exponentials * (context.node.op is ops.softmax)]
     rooms = {value: context.thread_scratch(x.dtype, product(inner)) for value in kept}
+    is_wide = bool(exponentials) and x.dtype == np.float32 and wide_lanes(machine, inner[-1]) > machine.lanes
 
     def from_room(value: Value) -> Reader:
         return lambda at: rooms[value][flatten(at[first:], inner)]
@@ -55,7 +56,9 @@ def over_rows(context: KernelContext, **attributes: Any) -> None:
                 rooms[value][flatten(at, inner)] = known.read(value, (*row, *at))
             return known.read(operand, (*row, *at))
 
-        total = reduce_row(reduction.op, x.dtype, machine.lanes, inner, read)
+        total = reduce_row(
+            reduction.op, x.dtype, machine.lanes, inner, read, wide=is_wide and reduction.op is ops.reduce_sum
+        )
         return fusion.knowing({reduction.output: everywhere(total), **{value: from_room(value) for value in fresh}})
 
     for number in each_row(context.machine, product(outer), x.value.size * 8 // machine.lanes):

@@ -33,6 +33,8 @@ SCALARS: dict[Op, Callable[..., Any]] = {}
 """Functions of a node's operands and attributes. One may return None to leave the node to its definition."""
 LONG_OPS: set[Op] = set()
 """The ops that make an epilogue long by themselves."""
+POLYNOMIAL_OPS = {ops.sigmoid, ops.silu, ops.gelu, ops.softplus, ops.tanh, ops.erf, ops.exp, ops.log, ops.atan}
+"""The usual ops whose float32 form is one chain of some twenty instructions, each of which waits for the last."""
 
 
 def spells(op: Op) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
