@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx_text import parse
 from single_node import assert_like_onnxruntime, fixed, results_of
 from support import assert_close, normal
 
@@ -77,3 +78,19 @@ def test_grouped_product_with_unused_groups(target):
     x, weights, groups, bias = normal(3, 4), normal(6, 4, 5), np.int64([[5, 1], [1, 1], [0, 5]]), normal(6, 5)
     (got,) = results_of(target, "GroupedMatMul", x, fixed(weights), groups, bias, opset=29, symbolic=(0,))
     assert_close(got, np.einsum("mk,mskn->msn", x, weights[groups]) + bias[groups])
+
+
+def test_the_phase_of_a_spectrum_is_numpys_where_a_bin_is_real(target):
+    text = """(float[1, 40] signal) => (phase) {
+        spectrum = STFT(signal, hop, window)
+        x = Gather<axis = 3>(spectrum, first)  y = Gather<axis = 3>(spectrum, second)
+        slope = Div(y, x)  angle = Atan(slope)  above = Greater(y, zero)  left = Less(x, zero)
+        forward = Add(angle, pi)  backward = Sub(angle, pi)
+        turned = Where(above, forward, backward)  phase = Where(left, turned, angle)
+    }"""
+    integers, floats = {"hop": 8, "first": 0, "second": 1}, {"zero": 0, "pi": np.pi, "window": np.ones(8)}
+    constants = {name: np.int64(item) for name, item in integers.items()}
+    model = parse(text, **constants, **{name: np.float32(item) for name, item in floats.items()})
+    signal = normal(1, 40) - 0.5
+    phase = fw.compile(model, target=target)(signal)
+    assert_close(phase, np.angle(np.fft.rfft(signal.reshape(1, 5, 8))))

@@ -11,6 +11,7 @@ from fusewright import ops
 from fusewright.frontends.onnx_import.host import run_on_host
 from fusewright.frontends.onnx_import.node import Converted, OnnxNode
 from fusewright.frontends.onnx_import.ops.precision import in_floats
+from fusewright.frontends.onnx_import.ops.phases import with_phase_of_pi
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import STRING, Value, is_float
 from fusewright.ops.elementwise import aligned_at
@@ -140,4 +141,4 @@ def is_infinite(node: OnnxNode, x: Value) -> Value:
 
 @converts("Where")
 def where(node: OnnxNode, condition: Value, x: Value, y: Value) -> Value:
-    return ops.where(condition, x, y)
+    return ops.where(with_phase_of_pi(condition, x, y), x, y)
