@@ -11,15 +11,17 @@ import numpy as np
 from fusewright import ops
 from fusewright.errors import InputError
 from fusewright.evaluate import run_node
+from fusewright.evaluate.inputs import type_fits
 from fusewright.evaluate.interpreter import owned
 from fusewright.evaluate.sizes import Sizes, bind_decided, check_requirements
-from fusewright.ir import Array, Graph, Node, Symbol, TensorType, Value, unknown
+from fusewright.ir import Array, Graph, Node, Symbol, TensorType, Type, Value, unknown
 from fusewright.ir.attributes import substitute_in, symbols_in
 from fusewright.ops.control import HostFunction
 from fusewright.targets.model import Model
 
 HostTest = Callable[[Node], bool]
 Outputs = dict[str, Any]
+MOST_REMEMBERED = 1024
 
 
 def _mentioned(node: Node) -> set[Symbol]:
@@ -93,15 +95,18 @@ class HostStage:
         def interpreted(*arguments: object) -> Sequence[object]:
             return run_node(node, arguments, sizes)
 
-        type, direct = substitute_in(node.outputs[0].type, sizes), _direct_form(node)
-        if direct is None or symbols_in(type):
+        type = substitute_in(node.outputs[0].type, sizes)
+        if (direct := _direct_form(node, type)) is None:
             return interpreted
-        dtype, shape = (type.dtype, type.shape) if isinstance(type, TensorType) else (None, None)
+        dtype, shape = (type.dtype, type.shape) if isinstance(type, TensorType) else (None, ())
+        is_open = any(not isinstance(size, int) for size in shape)
 
         def run(*arguments: object) -> Sequence[object]:
             try:
                 (result,) = direct(*arguments)
                 if dtype is None or (result := np.asarray(result, dtype)).shape == shape:
+                    return (result,)
+                if is_open and type_fits(type, result):
                     return (result,)
             except (InputError, IndexError, MemoryError, TypeError, ValueError):
                 pass
@@ -110,8 +115,10 @@ class HostStage:
         return run
 
 
-def _direct_form(node: Node) -> HostFunction | None:
-    """For the nodes that classifiers end with: opaque ones, and the choice among strings."""
+def _direct_form(node: Node, type: Type) -> HostFunction | None:
+    """For the nodes that classifiers begin and end with: opaque ones, and the reshaping and choice of strings."""
+    if node.op is ops.reshape and isinstance(type, TensorType):
+        return lambda x: (x.reshape(type.shape),)
     if node.op is ops.gather:
         axis = node.attributes["axis"]
         return lambda x, indices: (x.take(indices, axis),)
@@ -136,9 +143,19 @@ def joined(
         sources = (names[value] for value in made if graph.sizes_from(value))
         return [f"bind_decided(graph, values[{name!r}], {name}, sizes := sizes.copy())" for name in sources]
 
+    remembered: dict[tuple[int | None, ...], HostFunction] = {}
+
+    def prepared(number: int, sizes: Sizes) -> HostFunction:
+        """For a stage whose sizes depend on data. Those tend to recur."""
+        if (function := remembered.get(key := (number, *map(sizes.get, stages[number].symbols)))) is None:
+            if len(remembered) >= MOST_REMEMBERED:
+                remembered.clear()
+            function = remembered[key] = stages[number].prepared(graph, sizes)
+        return function
+
     lines = [f"[{listed(graph.inputs)}] = arguments", *deciding((*graph.inputs, *constants))]
     for number, stage in enumerate(stages):
-        function = f"(functions[{number}] or stages[{number}].prepared(graph, sizes))"
+        function = f"(functions[{number}] or prepared({number}, sizes))"
         lines += [f"[{listed(stage.outputs)}] = {function}({listed(stage.inputs)})", *deciding(stage.outputs)]
     fresh = {value for stage in stages if isinstance(stage, Part) for value in stage.outputs}
     results = []
@@ -146,7 +163,7 @@ def joined(
         results.append(f"outputs[{number}]: {names[value] if value in fresh else f'owned({names[value]})'}")
         fresh.discard(value)
     scope: dict[str, Any] = {names[value]: array for value, array in constants.items()}
-    scope |= {"graph": graph, "stages": stages, "outputs": [*graph.outputs], "owned": _owned}
+    scope |= {"graph": graph, "prepared": prepared, "outputs": [*graph.outputs], "owned": _owned}
     scope |= {"bind_decided": bind_decided, "values": {name: value for value, name in names.items()}}
     exec("\n    ".join(["def run(arguments, sizes, functions):", *lines, f"return {{{', '.join(results)}}}"]), scope)
     return scope["run"]

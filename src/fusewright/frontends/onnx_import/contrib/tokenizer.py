@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
     import regex
 
 ESCAPE_CLASS_OR_END = r"\\[pP]\{\^?\w+\}|\\x\w\w|\\.|\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]])*\]|\$"
+CHARACTER = r"(?:[^\\\[\]().*+?{}|^$]|\\[wWdD\W]|\[\^?(?:\\[wWdD\W]|[^\\\[\]])+\])"
+WORD = re.compile(rf"(?:\\b)?{CHARACTER}+\+?(?:\\b)?")
+SEPARATOR = re.compile(rf"{CHARACTER}\+?")
+"""The usual patterns, for the faster `re`. They match no empty text, and their first match is the longest."""
 
 
 @cache
@@ -50,13 +55,27 @@ class Tokenizer:
     mark: bool
 
     def __call__(self, texts: Array) -> list[Array]:
-        if not all(isinstance(text, str) for text in texts.flat):
+        given = texts.ravel().tolist()
+        if not all(isinstance(text, str) for text in given):
             raise InputError("it takes only strings")
-        rows = [["\x02", *tokens, "\x03"] if self.mark else tokens for tokens in map(self._tokens, texts.flat)]
-        result = np.full((len(rows), max(map(len, rows), default=0)), self.padding, STRING)
-        for padded, row in zip(result, rows, strict=True):
-            padded[: len(row)] = row
-        return [result.reshape(*texts.shape, result.shape[1])]
+        rows = [["\x02", *tokens, "\x03"] if self.mark else tokens for tokens in map(self._splitter, given)]
+        width, padded = max(map(len, rows), default=0), []
+        for row in rows:
+            padded += row
+            padded += [self.padding] * (width - len(row))
+        return [np.fromiter(padded, STRING, len(padded)).reshape(*texts.shape, width)]
+
+    @cached_property
+    def _splitter(self) -> Callable[[str], list[str]]:
+        if self.shortest == 1 and WORD.fullmatch(self.expression):
+            return re.compile(self.expression, re.ASCII).findall
+        if self.separators and all(map(SEPARATOR.fullmatch, self.separators)):
+            split = re.compile("|".join(self.separators), re.ASCII).split
+            return lambda text: [token for token in split(text) if len(token) >= self.shortest]
+        return self._tokens
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Tokenizer, astuple(self)
 
     def _tokens(self, text: str) -> list[str]:
         if self.expression == "." or self.separators == ("",):

@@ -10,8 +10,8 @@ import numpy as np
 from fusewright import ops
 from fusewright.frontends.onnx_import.host import run_on_host
 from fusewright.frontends.onnx_import.node import Converted, OnnxNode
-from fusewright.frontends.onnx_import.ops.precision import in_floats
 from fusewright.frontends.onnx_import.ops.phases import with_phase_of_pi
+from fusewright.frontends.onnx_import.ops.precision import in_floats
 from fusewright.frontends.onnx_import.registry import converts
 from fusewright.ir import STRING, Value, is_float
 from fusewright.ops.elementwise import aligned_at

@@ -1,7 +1,7 @@
 """The phase of a spectrum, as PyTorch exports it.
 
 Its exporters spell `atan2(y, x)` for negative `x` as `Where(y > 0, atan + pi, atan - pi)`, which is -pi where `y` is 0
-and PyTorch gives pi. The first bin of a real signal's spectrum always has such a `y`. In ONNX Runtime its rounding error
+and PyTorch gives pi. The first bin of a real signal's spectrum always has such a `y`. ONNX Runtime's rounding error
 hides the fault, but our transform is exact there, and a vocoder that reads the phase would sound different.
 """
 

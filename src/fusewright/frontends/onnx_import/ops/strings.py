@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -22,23 +24,32 @@ class Normaliser:
     ascii_only: bool
 
     def __call__(self, texts: Array) -> list[Array]:
-        comparison = "NONE" if self.case_sensitive else "LOWER"
-        stopwords = {self._in_case(word, comparison) for word in self.stopwords}
-        kept = [
-            self._in_case(text, self.case) for text in texts.flat if self._in_case(text, comparison) not in stopwords
-        ]
-        return [np.array(kept or [""] * bool(stopwords), STRING).reshape(*texts.shape[:-1], -1)]
+        kept = texts.ravel().tolist()
+        if self.stopwords:
+            compared = self._in_case(kept, self._comparison)
+            kept = [text for text, key in zip(kept, compared, strict=True) if key not in self._stopwords] or [""]
+        return [np.array(self._in_case(kept, self.case), STRING).reshape(*texts.shape[:-1], len(kept))]
 
-    def _in_case(self, text: str, case: str) -> str:
+    @property
+    def _comparison(self) -> str:
+        return "NONE" if self.case_sensitive else "LOWER"
+
+    @cached_property
+    def _stopwords(self) -> set[str]:
+        return set(self._in_case(self.stopwords, self._comparison))
+
+    def _in_case(self, texts: Sequence[str], case: str) -> Sequence[str]:
         """As in C, a character changes by itself, and never into several."""
         if case == "NONE":
-            return text
+            return texts
         change = str.lower if case == "LOWER" else str.upper
-        if text.isascii():
-            return change(text)
-        return "".join(
-            old if len(new := change(old)) > 1 or (self.ascii_only and not old.isascii()) else new for old in text
-        )
+
+        def by_character(text: str) -> str:
+            if self.ascii_only:
+                return getattr(text.encode(errors="surrogatepass"), change.__name__)().decode(errors="surrogatepass")
+            return text.translate({ord(old): new for old in set(text) if len(new := change(old)) == 1})
+
+        return [change(text) if str.isascii(text) else by_character(text) for text in texts]
 
 
 @converts("StringNormalizer", runs="host")
