@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from fusewright.errors import Error
 from fusewright.ir import Graph
@@ -18,7 +18,7 @@ from fusewright.targets.recompiling import compile_flexibly
 from fusewright.targets.stateful import with_sessions
 
 if TYPE_CHECKING:
-    from fusewright.rewrite import Rule
+    from fusewright.rewrite import Explanation, Rule
     from fusewright.targets.cpu.export.exporting import ExportedModel
     from fusewright.targets.mcu import EmittedModel
 
@@ -57,7 +57,7 @@ def optimize(
     rules: Rules = (),
     skip: Iterable[str] = (),
     verify: bool | Mapping[str, object] | None = False,
-    **options: Any,
+    explanation: Explanation | None = None,
 ) -> Graph:
     """The graph after the portable rules and the given `rules`, but for those named in `skip`.
 
@@ -66,7 +66,7 @@ def optimize(
     """
     from fusewright.rules import optimize
 
-    return optimize(graph, rules=rules, skip=skip, verify=False if verify is None else verify, **options)
+    return optimize(graph, rules=rules, skip=skip, verify=False if verify is None else verify, explanation=explanation)
 
 
 def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None) -> None:

@@ -21,7 +21,7 @@ from fusewright.ir.attributes import substitute_in
 from fusewright.ir.dimensions import substitute
 from fusewright.ir.types import LARGEST_TENSOR_BYTES
 
-Observer = Callable[[Value, Any], None]
+Observer = Callable[[Value, object], None]
 _definitions: WeakKeyDictionary[Node, Graph] = WeakKeyDictionary()
 
 
@@ -32,12 +32,14 @@ def interpret(graph: Graph, feed: Mapping[str, object], observe: Observer | None
     return {name: owned(result) for name, result in zip(graph.outputs, results, strict=True)}
 
 
-def owned(result: Any) -> Any:
+def owned(result: object) -> object:
     """A result that shares no memory with an input, a constant or another result."""
     if isinstance(result, list):
         return [owned(item) for item in result]
+    if not isinstance(result, np.ndarray):
+        return result
     try:
-        return result.copy() if isinstance(result, np.ndarray) else result
+        return result.copy()
     except MemoryError:
         raise InputError(f"there is not enough memory for an output of shape {list(result.shape)}") from None
 
@@ -102,7 +104,7 @@ def run_node(node: Node, arguments: Sequence[object], sizes: Sizes | None = None
     return typed
 
 
-def run_node_later(node: Node, arguments: Sequence[Any]) -> list[Any]:
+def run_node_later(node: Node, arguments: Sequence[object]) -> list[Any]:
     """Like `run_node` on constants, for a node that cannot fail. A large result is `Deferred`."""
     meaning, type = node.op.meaning, node.output.type
     if meaning and isinstance(type, TensorType) and len(node.outputs) == 1 and not node.op.always_tuple:

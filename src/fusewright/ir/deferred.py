@@ -42,7 +42,7 @@ class Deferred(NDArrayOperatorsMixin):
             result = np.asarray(self._function(*map(_computed, self._operands)), self.dtype)
         return np.array(result, dtype, copy=copy)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: object) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: object) -> object:
         return getattr(ufunc, method)(*map(_computed, operands), **options)
 
     def __getattr__(self, name: str) -> Any:

@@ -22,7 +22,7 @@ LARGEST_SIZE = 2**31 - 1
 """The longest axis that an input may have."""
 
 _serials = itertools.count()
-_interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 
 
 class Atom:

@@ -81,7 +81,7 @@ class OptionalType:
 class OpaqueType:
     """Anything else that only host nodes handle, such as a map. `description` belongs to the frontend."""
 
-    description: Any = None
+    description: bytes | None = None
 
 
 Type: TypeAlias = TensorType | SequenceType | OptionalType | OpaqueType

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -59,6 +59,7 @@ class Instruction:
 
 
 _EVERYWHERE = Block(0)
+Made = TypeVar("Made", bound=Instruction)
 
 
 @dataclass(eq=False)
@@ -103,10 +104,10 @@ class Builder:
         self.bound: dict[Atom, Any] = {}
         """The instruction that holds each symbol's value."""
         self.scratch_count = 0
-        self.last_choice: Any = None
+        self.last_choice: Instruction | bool = False
         self._known: dict[Hashable, Any] = {}
 
-    def add(self, instruction: Any, effect: Effect) -> Any:
+    def add(self, instruction: Made, effect: Effect) -> Made:
         depth = len(self.blocks) - 1
         if effect is not Effect.ORDERED:
             operands = instruction.operands
@@ -122,13 +123,13 @@ class Builder:
         instruction.block.instructions.append(instruction)
         return instruction
 
-    def intern(self, key: Hashable, instruction: Any) -> Any:
+    def intern(self, key: Hashable, instruction: Made) -> Made:
         """One object for each constant, so that instructions on equal constants merge."""
         return self._known.setdefault(key, instruction)
 
     @contextmanager
-    def nested(self, **kind: Any) -> Iterator[Block]:
-        self.blocks.append(block := Block(len(self.blocks), **kind))
+    def nested(self, *, repeats: bool = False, certain: bool = False, sealed: bool = False) -> Iterator[Block]:
+        self.blocks.append(block := Block(len(self.blocks), repeats, certain, sealed))
         yield block
         self.blocks.pop().open = False
 

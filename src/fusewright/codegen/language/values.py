@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from fusewright.codegen.language.code import BOOL, INDEX, POINTER, VOID, Effect, Instruction, builder
 from fusewright.ir import DType, Polynomial
@@ -80,7 +80,7 @@ def emit(
     return builder().add(Expression(opcode, dtype, lanes, operands, detail), effect)
 
 
-def constant(value: Any, dtype: DTypeLike = INDEX, lanes: int = 1) -> Expression:
+def constant(value: ArrayLike, dtype: DTypeLike = INDEX, lanes: int = 1) -> Expression:
     """A number in every lane, or a tuple of one for each."""
     dtype = np.dtype(dtype)
     if dtype == POINTER or (dtype == INDEX and type(value) is int):
