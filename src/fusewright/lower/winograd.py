@@ -189,7 +189,8 @@ def fastest_axes(
         return None
     ways = map(partial(_ways, arithmetic, rank == 1), placement.window, placement.strides, placement.dilations)
     cycles = {axes: cast(int, _cycles(machine, usual, channels, axes, arithmetic)) for axes in itertools.product(*ways)}
-    limit = costs.WINOGRAD_SHARE * cast(int, _direct_cycles(machine, usual, channels, placement, arithmetic))
+    share = costs.STRIDED_WINOGRAD_SHARE if phases > 3 and arithmetic.variant is WINOGRAD else costs.WINOGRAD_SHARE
+    limit = share * cast(int, _direct_cycles(machine, usual, channels, placement, arithmetic))
     for axes in sorted(cycles, key=lambda axes: (SEGMENTS.wanted(False) and axes[-1].segments == 1, cycles[axes])):
         depth = channels * phases * axes[-1].segments
         if depth >= 8 and arithmetic.variant.wanted(cycles[axes] < limit) and arithmetic.allows(axes, depth):

@@ -72,6 +72,8 @@ CACHED_KEYS, KEYS_OF_A_TASK = 32, 640
 # When a variant pays. All are tuned.
 WINOGRAD_SHARE = 0.9
 """Winograd's estimate must be below this share of the direct form's, as it also takes more memory and code."""
+STRIDED_WINOGRAD_SHARE = 0.7
+"""The same for floats under a stride of 2 by 2, whose large patches and filters took 1.5 times their estimate."""
 INPUT_TRANSFORM, OUTPUT_TRANSFORM, PHASE_COPY = 4, 3, 8
 """Winograd's cycles for one vector: to transform it along an axis, to transform it back, and to sort it by phase."""
 SEPARABLE_SAVING, LEAST_PLANAR_FILL = 2, 0.6
