@@ -139,6 +139,20 @@ def gather_elements(random):
     return Case(layer, [("rows", length)], {"rows": (0, pick(random, 1, 9, 500))})
 
 
+def scatter(random):
+    rows, count = pick(random, 1, 7, 900), pick(random, 0, 5, 3000)
+    indices, reduction = random.integers(-rows, rows, count), pick(random, None, "maximum")
+
+    def exact(x, updates):
+        result = x.exact.copy()
+        for row, update in zip(indices, updates.exact, strict=True):
+            result[row] = np.maximum(result[row], update) if reduction else update
+        return Estimate.of(result)
+
+    layer = Layer(f"scatter({reduction})", lambda x, new: ops.scatter(x, indices, new, reduction=reduction), exact)
+    return Case(layer, [(rows, "width"), (count, "width")], {"width": (0, pick(random, 1, 20, 130))}, _finite)
+
+
 def antialiased_resize(random):
     sizes = pick(random, 1, 7, 40), pick(random, 1, 9, 70)
 
@@ -234,6 +248,7 @@ FAMILIES = [
     running_sum,
     suppression,
     gather_elements,
+    scatter,
     antialiased_resize,
     sampling,
     regions,

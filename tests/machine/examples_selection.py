@@ -62,3 +62,9 @@ example("interleaved_pairs")(lambda: (lambda *parts: ops.stack(parts, -1), *norm
 @example("transposed_filter")
 def antialiased_resize():
     return lambda x: ops.resize(x, axes=(1, 2), sizes=(19, 11), mode="cubic", antialias=True), normal(2, 40, 50)
+
+
+@example("shared_scatter")
+def scattered_rows():
+    indices = np.random.default_rng(0).integers(-30, 30, 5000)
+    return lambda x, *updates: ops.scatter(x, *updates), normal(30, 70), indices, normal(5000, 70)
