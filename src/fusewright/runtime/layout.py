@@ -68,6 +68,8 @@ class Word(IntEnum):
     AXIS_LENGTH = 19
     """The numbers of a `BAD_INDEX`."""
     LAST_POLL = 20
+    MODEL = 21
+    """The words of which this workspace began as a copy."""
     TEXT = 32
     """The message of a call that `FAILED`."""
     OUTPUTS = TEXT + TEXT_BYTES // 8

@@ -50,6 +50,15 @@ def reserve(workspace: Expression, region: int | Buffer, size: Number, kept: Num
     return pointer
 
 
+def count_call(workspace: Expression, region: int) -> Expression:
+    """How often any call of the model has come here before.
+
+    The count stands in the first workspace, as the capacity of a `region` that must never be given memory.
+    """
+    first = atomic("load", words(words(workspace)[Word.MODEL]), Word.NEXT).to(POINTER)
+    return atomic("add", region_of(first, region), Region.CAPACITY, 1)
+
+
 def release_region(model: Expression, region: Buffer) -> None:
     with when(region[Region.DATA].differs(0)):
         call(words(model)[Word.RELEASE].to(POINTER), region[Region.DATA].to(POINTER), region[Region.CAPACITY])
@@ -93,7 +102,7 @@ def _take_workspace(model: Expression) -> Expression:
     new = call("allocate_pages", 8 * words(model)[Word.LENGTH], result=POINTER)
     leave_if(new.equals(0), null())
     copy_bytes(new, model, 8 * Word.NEXT)
-    words(new)[Word.BUSY] = 1
+    words(new)[Word.BUSY], words(new)[Word.MODEL] = 1, model.to(INDEX)
     with forever():
         following = atomic("replace", words(last.value), Word.NEXT, 0, new.to(INDEX))
         stop(following.equals(0))

@@ -14,11 +14,12 @@ from fusewright.frontends.onnx_export.schemas import element_type, schema_of
 from fusewright.frontends.onnx_export.steps import Step, Wire
 from fusewright.frontends.onnx_export.writer import Spelled, Writer, dtype_of, expect, spells
 from fusewright.frontends.onnx_import.composites import COMPOSITES
-from fusewright.frontends.onnx_import.ops.randomness import Keys, random_tensor
+from fusewright.frontends.onnx_import.ops.randomness import random_tensor
 from fusewright.frontends.onnx_import.structure import every_node
 from fusewright.ir import Node, TensorType, Value
 from fusewright.ir.attributes import attribute_key, symbols_in
 from fusewright.ir.dimensions import as_symbol
+from fusewright.ops.randomness import next_draw
 
 USER_DOMAIN = "fusewright.user"
 
@@ -39,10 +40,14 @@ def _(writer: Writer, node: Node) -> Spelled:
     return ops.opaque(*node.operands[1:], kind=source.proto.op_type, types=[node.output.type], source=source)
 
 
+@spells(next_draw)
+def _(writer: Writer, node: Node) -> Spelled:
+    """Nothing reads this, since ONNX's random ops keep their own state."""
+    return ops.constant(0, np.uint64)
+
+
 @spells(ops.opaque)
 def _(writer: Writer, node: Node) -> Spelled:
-    if isinstance(node.attributes["run"], Keys):  # Nothing reads this, since ONNX's random ops need no key.
-        return ops.constant(0, np.uint64)
     source = node.attributes["source"]
     if not isinstance(proto := getattr(source, "proto", None), onnx.NodeProto):
         raise UnsupportedError(f"{node.label} cannot be saved: ONNX has no op for {node.attributes['kind']}")

@@ -1,9 +1,11 @@
-"""Branches and loops in the driver."""
+"""The nodes that the driver runs itself: branches, loops, failures and random draws."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Protocol
+
+import numpy as np
 
 from fusewright import ops
 from fusewright.codegen.language import (
@@ -14,6 +16,7 @@ from fusewright.codegen.language import (
     Expression,
     Variable,
     builder,
+    call,
     forever,
     let,
     lift,
@@ -28,10 +31,11 @@ from fusewright.ir.dimensions import as_symbol
 from fusewright.kernels.fusion.composition import Fusion
 from fusewright.lower import Program, Step
 from fusewright.lower.generation import buffer_of
+from fusewright.ops.randomness import GOLDEN_STEP, next_draw
 from fusewright.runtime.failures import insist
 from fusewright.runtime.layout import Layout
 from fusewright.runtime.words import copy_bytes
-from fusewright.runtime.workspace import poll, reserve
+from fusewright.runtime.workspace import count_call, poll, reserve
 from fusewright.targets.cpu.guards import is_known
 
 Pointers = dict[Value, Expression]
@@ -137,4 +141,14 @@ def _fail(driver: Driver, step: Step, pointers: Pointers) -> None:
     pointers.update({value: Held(driver, value.tensor).reveal() for value in step.outputs})
 
 
-CONTROL = {ops.branch: _branch, ops.loop: _loop, ops.fail: _fail}
+def _draw(driver: Driver, step: Step, pointers: Pointers) -> None:
+    assert step.anchor is not None
+    number = count_call(driver.workspace, driver.layout.new_region())
+    if not step.anchor.attributes["draws"].is_seeded:
+        # The address tells models apart, and the clock tells forked processes apart.
+        for part in (driver.workspace.to(INDEX), call("read_clock", result=INDEX)):
+            number = number * int(GOLDEN_STEP.view(np.int64)) + part
+    Buffer(pointers[step.outputs[0]], INDEX)[0] = number
+
+
+CONTROL = {ops.branch: _branch, ops.loop: _loop, ops.fail: _fail, next_draw: _draw}

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnx
 import pytest
@@ -52,9 +54,28 @@ def test_a_saved_model_has_the_random_op_again(tmp_path):
     np.testing.assert_array_equal(fw.compile(path)(*feed.values()), fw.compile(proto)(*feed.values()))
 
 
-def test_noise_does_not_split_a_model():
+def test_a_model_with_noise_is_one_native_call():
     text = """g (float[9] x) => (float[9] y) {
         a = Exp(x)  n = RandomNormalLike(a)  b = Mul(a, n)  m = RandomUniformLike(b)  y = Add(b, m)
     }"""
-    model = fw.compile(onnx.parser.parse_model('<ir_version: 9, opset_import: ["" : 19]> ' + text))
-    assert len(model.parts) == 1
+    model = fw.compile(onnx.parser.parse_model('<ir_version: 9, opset_import: ["" : 19]> ' + text), strict=True)
+    assert not model.host_nodes
+    assert (model(np.zeros(9, np.float32)) != model(np.zeros(9, np.float32))).all()
+
+
+def test_each_iteration_of_a_loop_draws_afresh(target):
+    text = """g (int64 n) => (float[?, 5] y) {
+        y = Loop(n, "") <body = b (int64 i, bool c) => (bool d, float[5] r) {
+            d = Identity(c)  r = RandomUniform <shape = [5], seed = 3.0> ()
+        }>
+    }"""
+    model = fw.compile(onnx.parser.parse_model('<ir_version: 9, opset_import: ["" : 19]> ' + text), target=target)
+    assert len(np.unique(model(np.array(4)))) == 20
+
+
+def test_concurrent_calls_share_one_seeded_sequence():
+    proto, _ = single_node("RandomNormal", shape=[200_000], seed=4.0)
+    model, twin = fw.compile(proto, threads=1), fw.compile(proto)
+    with ThreadPoolExecutor(4) as pool:
+        firsts = list(pool.map(lambda _: model()[0], range(40)))
+    assert sorted(firsts) == sorted(twin()[0] for _ in range(40))

@@ -1,9 +1,6 @@
-"""Random tensors. The host draws one key for each node and call, and generated code makes the numbers from it."""
+"""Random tensors. Each time that a node runs it draws one number, from which all its elements follow."""
 
 from __future__ import annotations
-
-import secrets
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -13,32 +10,24 @@ from fusewright.errors import GraphError
 from fusewright.frontends.onnx_import.host import Source
 from fusewright.frontends.onnx_import.node import OnnxNode
 from fusewright.frontends.onnx_import.registry import converts
-from fusewright.ir import Array, DType, Shape, TensorType, Value, composite
+from fusewright.ir import DType, Shape, Value, composite
 from fusewright.ops import randomness
-
-
-@dataclass(eq=False)
-class Keys:
-    """A node's keys, one for each call. Without a seed each comes from the system, so that copies do not agree."""
-
-    stream: np.random.Generator | None
-
-    def __call__(self) -> list[Array]:
-        return [np.array(self.stream.bit_generator.random_raw() if self.stream else secrets.randbits(64), np.uint64)]
 
 
 @composite
 def random_tensor(
-    key: Value,
+    draw: Value,
     x: Value | None = None,
     *,
     source: Source,
+    seed: int,
     shape: Shape,
     dtype: DType,
     parameters: tuple[float, ...] = (),
 ) -> Value:
     """The result of the `source` node, whose input is `x`. It is one node so that a saved model has that op again."""
     op_type, wide = source.proto.op_type, np.float64 if dtype == np.float64 else np.float32
+    key = randomness.key_of(seed, draw)
     if op_type.startswith("RandomNormal"):
         mean, scale = parameters
         return ops.as_dtype(randomness.normal(key, shape, wide) * scale + mean, dtype)
@@ -52,32 +41,34 @@ def random_tensor(
 
 
 def _drawn(node: OnnxNode, x: Value | None, shape: Shape, dtype: DType, *parameters: float) -> Value:
-    stream = np.random.default_rng(int(np.float32(node.number("seed")).view(np.uint32))) if node.has("seed") else None
-    (key,) = ops.opaque(kind=node.op_type, types=[TensorType(np.uint64, ())], run=Keys(stream))
+    seed = int(np.float32(node.number("seed", 0.0)).view(np.uint32))
+    draw = randomness.next_draw(draws=randomness.Draws(is_seeded=node.has("seed")))
     source = Source(onnx.NodeProto.FromString(node.proto.SerializeToString()), node.opset)
-    return random_tensor(key, x, source=source, shape=shape, dtype=node.dtype("dtype", dtype), parameters=parameters)
+    return random_tensor(
+        draw, x, source=source, seed=seed, shape=shape, dtype=node.dtype("dtype", dtype), parameters=parameters
+    )
 
 
 def _like(node: OnnxNode, x: Value | None) -> tuple[Shape, DType]:
     return (node.integers("shape"), np.dtype(np.float32)) if x is None else (x.shape, x.dtype)
 
 
-@converts("RandomNormal", "RandomNormalLike", runs="host")
+@converts("RandomNormal", "RandomNormalLike")
 def _(node: OnnxNode, x: Value | None = None) -> Value:
     return _drawn(node, x, *_like(node, x), node.number("mean", 0.0), node.number("scale", 1.0))
 
 
-@converts("RandomUniform", "RandomUniformLike", runs="host")
+@converts("RandomUniform", "RandomUniformLike")
 def _(node: OnnxNode, x: Value | None = None) -> Value:
     return _drawn(node, x, *_like(node, x), node.number("low", 0.0), node.number("high", 1.0))
 
 
-@converts("Bernoulli", runs="host")
+@converts("Bernoulli")
 def _(node: OnnxNode, chances: Value) -> Value:
     return _drawn(node, chances, chances.shape, chances.dtype)
 
 
-@converts("Multinomial", runs="host")
+@converts("Multinomial")
 def _(node: OnnxNode, logits: Value) -> Value:
     if logits.rank != 2:
         raise GraphError(f"it needs [batch, classes], but got {logits.type}")
