@@ -205,12 +205,12 @@ def slice_axis(x: Value, axis: int, start: Dimension, stop: Dimension, step: int
     return slice(x, starts=starts, sizes=replaced(x.shape, axis, ceil_divide(stop - start, step)), steps=steps)
 
 
-def pad_axis(x: Value, axis: int, before: Dimension, after: Dimension) -> Value:
-    """`x` with zeros before and after one axis."""
+def pad_axis(x: Value, axis: int, before: Dimension, after: Dimension, fill: Value | None = None) -> Value:
+    """`x` with `fill`, or zeros, before and after one axis."""
     if before == after == 0:
         return x
     axis, zeros = normal_axis(axis, x.rank), (0,) * x.rank
-    return pad(x, low=replaced(zeros, axis, before), high=replaced(zeros, axis, after))
+    return pad(x, fill, low=replaced(zeros, axis, before), high=replaced(zeros, axis, after))
 
 
 def flip(x: Value, axes: Iterable[int]) -> Value:

@@ -25,7 +25,7 @@ from fusewright.ir import (
 )
 from fusewright.ir.dimensions import at_most, maximum, product
 from fusewright.ops.elementwise import as_dtype, common_dtype, equal, is_nan, where
-from fusewright.ops.movement import broadcast_to, flip, normal_axis, replaced, reshape, respell_axis
+from fusewright.ops.movement import broadcast_to, flip, normal_axis, replaced, reshape, reshaped, respell_axis
 
 Axes = int | Sequence[int] | None
 """None stands for all."""
@@ -76,7 +76,7 @@ reduce_min = _reduction("reduce_min", "minimum", "numbers or booleans")
 def _with_kept_axes(node: Node, reduced: Value) -> Value:
     """A value that is shaped like the node's result, reshaped to broadcast against its operand."""
     shape = tuple(1 if axis in node.attributes["axes"] else size for axis, size in enumerate(node.inputs[0].shape))
-    return reduced if reduced.shape == shape else reshape(reduced, shape=shape)
+    return reshaped(reduced, shape)
 
 
 @reduce_sum.differentiates
@@ -128,7 +128,7 @@ def sum_to_shape(x: Value, shape: Shape) -> Value:
     if tuple(split) != x.shape:
         x = reshape(x, shape=split)
     x = reduce_sum(x, axes=summed) if summed else x
-    return x if x.shape == shape else reshape(x, shape=shape)
+    return reshaped(x, shape)
 
 
 @composite

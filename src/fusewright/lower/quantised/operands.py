@@ -15,6 +15,7 @@ from fusewright.kernels.gemm.tiles import EVEN_SIZE, Tile, choose_tile
 from fusewright.lower.simplify import fold_constants
 from fusewright.machine import Machine
 from fusewright.machine.costs import FEWEST_FOR_CORRECTIONS, size_hint
+from fusewright.ops.movement import pad_axis
 
 BYTES = (np.int8, np.uint8)
 QUAD_FEATURES = {4: "i8mm", 8: "avxvnni", 16: "avx512vnni"}
@@ -88,5 +89,4 @@ def unsigned(x: Value, zero: Value | None) -> tuple[Value, Value]:
 
 
 def pad_last_axis(x: Value, size: int, fill: Value | None = None) -> Value:
-    none = (0,) * x.rank
-    return x if x.shape[-1] == size else ops.pad(x, fill, low=none, high=(*none[1:], size - x.shape[-1]))
+    return pad_axis(x, -1, 0, size - x.shape[-1], fill)

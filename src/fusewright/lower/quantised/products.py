@@ -54,12 +54,7 @@ def _by_inner_product(machine: Machine, a: Value, zero: Value | None, weights: A
     if not (tile := operands.tile_for_pairs(machine, depth, columns, product(a.shape[:-1]))).inner_product:
         return None
     panels = operands.folded(pack(ops.constant(weights, np.int16), tile.width))
-    sums = gemm(
-        centred(a, ops.reshape(zero, shape=()) if zero and zero.rank else zero),
-        panels,
-        columns=columns,
-        microkernel=Microkernel(tile),
-    )
+    sums = gemm(centred(a, zero and ops.reshaped(zero, ())), panels, columns=columns, microkernel=Microkernel(tile))
     return sums + column_corrections(panels).ravel()[:columns]
 
 

@@ -27,6 +27,7 @@ from fusewright.lower.winograd import stored_by_planes
 from fusewright.machine import Machine
 from fusewright.machine.costs import MOST_OVERLAP, size_hint
 from fusewright.machine.variants import variant
+from fusewright.ops.movement import pad_axis
 
 BYTES_AS_FLOATS = variant("depthwise_bytes_as_floats", "Sums a depthwise convolution of bytes in float32, exactly.")
 
@@ -39,7 +40,7 @@ def lower_integer_conv(
     groups = attributes.pop("groups")
     if filters is None or not operands.is_bytes(x, x_zero) or x.shape[1] != filters.shape[1] * groups:
         return None
-    zero = ops.reshape(x_zero, shape=()) if x_zero and x_zero.rank else x_zero
+    zero = x_zero and ops.reshaped(x_zero, ())
     layer = Layer(
         machine,
         ops.move_axis(x, 1, -1),
@@ -61,14 +62,8 @@ class Layer:
     def __init__(
         self, machine: Machine, x: Value, zero: Value | None, filters: Array, shape: Shape, placement: Placement
     ) -> None:
-        self.machine, self.x, self.zero, self.filters, self.shape, self.placement = (
-            machine,
-            x,
-            zero,
-            filters,
-            shape,
-            placement,
-        )
+        self.machine, self.x, self.zero = machine, x, zero
+        self.filters, self.shape, self.placement = filters, shape, placement
         converts = x.node is not None and x.node.inputs[0].op is ops.quantize
         self.image = stored_by_planes(x) if converts and size_hint(x.shape[-1], 0) < machine.lanes else x
         self.fill = 0 if zero is None else None if zero.constant is None else int(zero.constant.item())
@@ -124,7 +119,7 @@ class Layer:
             )
             placement = placement._replace(strides=(1,) * len(placement.strides))
         weights = ops.constant(np.moveaxis(self.filters, 1, -1), np.int8 if self.quads else np.int16)
-        x, weights, placement = _in_whole_words(x, weights, placement)
+        x, weights, placement = _in_full_words(x, weights, placement)
         matrix = ops.move_axis(ops.reshape(weights, shape=(1, weights.shape[0], product(weights.shape[1:]))), 1, 2)
         rows, count = product(self.shape[:-1]), len(self.filters)
         if placement.is_pointwise and not self.quads:
@@ -141,7 +136,7 @@ class Layer:
         return result - self.sums * np.int32(zero) if zero else result
 
 
-def _in_whole_words(x: Value, weights: Value, placement: Placement) -> tuple[Value, Value, Placement]:
+def _in_full_words(x: Value, weights: Value, placement: Placement) -> tuple[Value, Value, Placement]:
     """Adds taps or channels of zero weight, until each run of neighbouring elements fills whole 32-bit words."""
     group, (*_, taps, channels) = pairing(x.dtype), cast(tuple[int, ...], weights.shape)
     if channels % group == 0:
@@ -153,9 +148,8 @@ def _in_whole_words(x: Value, weights: Value, placement: Placement) -> tuple[Val
     # The rows of the image must lie whole words apart too.
     high = placement.high[-1] + more
     high += (pixels - 1) * (placement.low[-1] + x.shape[-2] + high) % pixels
-    none = (0,) * weights.rank
     return (
         x,
-        ops.pad(weights, low=none, high=(*none[2:], more, 0)),
+        pad_axis(weights, -2, 0, more),
         placement._replace(window=(*placement.window[:-1], taps + more), high=(*placement.high[:-1], high)),
     )

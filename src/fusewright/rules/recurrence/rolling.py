@@ -16,13 +16,14 @@ from fusewright.rules.recurrence.cells import find_steps, ones
 from fusewright.rules.recurrence.chains import Chain, Weights, link
 from fusewright.rules.recurrence.feedback import safe_lengths
 from fusewright.rules.recurrence.views import join_now
+from fusewright.rules.spellings import stretched
 
 
 @rule(lambda x, one, also_one: ones(one) / (ones(also_one) + ops.exp(either(-x, x * -1))), shared=True)
 def spelled_out_sigmoid(x: Value, match: Match) -> Value:
     """`1 / (1 + exp(-x))` is a sigmoid."""
     shape = match.output.shape
-    return ops.sigmoid(x if x.shape == shape else ops.broadcast_to(x, shape=shape))
+    return ops.sigmoid(stretched(x, shape))
 
 
 @rule(whole_graph)
@@ -96,7 +97,7 @@ def _layer(graph: Graph, chain: Chain, sequences: dict[Hashable, Value]) -> dict
 def _one_step(value: Value, rows: Dimension, columns: Dimension) -> Value:
     """`value` as [1, rows, columns]."""
     value = ops.reshape(value, shape=(1, row_count(value), *(value.shape[-1:] or (1,))))
-    return value if value.shape == (1, rows, columns) else ops.broadcast_to(value, shape=(1, rows, columns))
+    return stretched(value, (1, rows, columns))
 
 
 def _sequence(steps: Sequence[Value], batch: Dimension) -> Value:

@@ -66,7 +66,7 @@ class View:
             if len(self.shape) == value.rank:
                 order = [walk[0] if walk else units.pop() for walk in self.walks]
             value = ops.transpose(value, permutation=order + units)
-        return value if value.shape == self.shape else ops.reshape(value, shape=self.shape)
+        return ops.reshaped(value, self.shape)
 
 
 def selection(node: Node) -> tuple[Shape, Shape, Shape] | None:
@@ -139,4 +139,4 @@ def concatenation(parts: Sequence[View], axis: int, shape: Shape) -> Value | Non
     if view is None:
         return None
     value = view.build()
-    return value if value.shape == shape else ops.reshape(value, shape=shape)
+    return ops.reshaped(value, shape)

@@ -48,7 +48,7 @@ def _as_image(x: Value, placement: Placement) -> tuple[Value, Placement]:
 def _from_image(image: Value, node: Node) -> Value:
     batch, channels, *space = node.output.shape
     shape = (batch, *space, channels)
-    return ops.move_axis(image if image.shape == shape else ops.reshape(image, shape=shape), -1, 1)
+    return ops.move_axis(ops.reshaped(image, shape), -1, 1)
 
 
 def _result_shape(x: Value, placement: Placement, channels: Dimension) -> Sizes:
