@@ -235,7 +235,7 @@ def product_sizes(random):
     """Rows, depth and columns."""
     if not random.integers(8):
         return pick(random, 1, 3, 9), pick(random, 5000, 30_000, 140_000), pick(random, 1, 8, 17)
-    rows, depth = pick(random, 1, 2, 3, 7, 32, 50, 250), pick(random, 1, 7, 64, 96, 129, 384, 500, 1536)
+    rows, depth = pick(random, 1, 2, 3, 7, 32, 50, 250), pick(random, 1, 7, 64, 96, 129, 384, 500, 1024, 1536)
     return rows, depth, pick(random, 1, 10, 32, 48, 64, 77, 192, 400)
 
 
@@ -245,6 +245,18 @@ def dense(random):
     layer = Layer(f"dense({weights.shape})", lambda x: x @ weights, lambda x: estimates.matmul(x, weights))
     layers = [*epilogue(random, ())[:1], layer, *epilogue(random, (columns,))]
     return Case(chain(*layers), [(*pick(random, (), (2,)), "rows", depth)], {"rows": (0, rows)}, by_last_axis)
+
+
+def wide_convolution(random):
+    """With channels enough for the inner product and for blocks of the depth."""
+    rank, channels, filters = pick(random, 1, 2), pick(random, 97, 128, 192, 448, 1024), pick(random, 50, 96, 200, 1100)
+    window, where = (
+        placement(random, rank) if channels < 200 and filters < 200 else ((1,) * rank, plain_placement(rank))
+    )
+    layers = [conv(random, channels, filters, window, where), *epilogue(random, (filters, *[1] * rank))[:2]]
+    layers += pick(random, [], [], [small_pool(random, rank)])
+    case = image_case(random, chain(*layers), channels, window, where)
+    return case._replace(sizes={name: (least, min(usual, least + 11)) for name, (least, usual) in case.sizes.items()})
 
 
 def product(random):
@@ -396,8 +408,10 @@ def recurrent(random):
 
 FAMILIES = [
     *[convolution] * 8,
+    wide_convolution,
     transposed_convolution,
     pooling,
+    dense,
     dense,
     dense,
     product,

@@ -63,7 +63,7 @@ def weights(random, shape):
     """float32 of [outputs, inputs, ...]."""
     w = random.standard_normal(shape) / np.sqrt(max(np.prod(shape[1:]), 1))
     trailing = [1] * (len(shape) - 2)
-    match random.integers(14):
+    match random.integers(17):
         case 0:
             w = random.integers(-2, 4, shape)
         case 1:
@@ -82,6 +82,10 @@ def weights(random, shape):
             w = (w.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
         case 8:
             w = np.full(shape, random.uniform(0.01, 0.3))
+        case 9:
+            w = w * np.exp(random.choice([0.5, 1, 2]) * random.standard_normal(shape))
+        case 10:
+            w = w * 10.0 ** random.choice([-12, -6, 6])
     return w.astype(np.float32)
 
 

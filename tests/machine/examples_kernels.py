@@ -49,6 +49,13 @@ def bfloat16_weights():
     return lambda x: x @ weights, normal(9, 96)
 
 
+@example("depth_blocks")
+@example("float_inner_product")
+@example("float_inner_product", "depth_blocks")
+def deep_dense_layer():
+    return lambda x: x @ normal(640, 75), normal(23, 640)
+
+
 @example("matmul_as_reduction")
 def two_operands():
     return ops.matmul, normal(5, 70), normal(70, 19)

@@ -15,7 +15,7 @@ Lowering: TypeAlias = Callable[..., Sequence[Value] | Value | None]
 PREFIX = "lower."
 OPTIONAL = ("lower.fusion", "lower.integers", "lower.layouts", "lower.winograd")
 """What `skip=` can turn off. The other passes are needed for every node to have a kernel."""
-WINOGRAD_VARIANTS = ("winograd", "integer_winograd")
+WINOGRAD_VARIANTS = ("winograd", "integer_winograd", "float_inner_product")
 
 
 class Pass(NamedTuple):

@@ -12,18 +12,9 @@ from fusewright import ops
 from fusewright.ir import Dimension, DType, Node, Value, is_integer
 from fusewright.ir.dimensions import ceil_divide, product
 from fusewright.kernels.gemm.driver import gemm
-from fusewright.kernels.gemm.microkernel import Microkernel
 from fusewright.kernels.gemm.tiles import choose_tile, pack
-from fusewright.kernels.gemm.weight_formats import (
-    BFLOAT16,
-    FLOAT16,
-    HALF_FORMATS,
-    SIXTEEN_BITS,
-    Decoding,
-    half_words,
-    holds,
-)
 from fusewright.kernels.recurrent import time_loop
+from fusewright.lower.packing import packed_operands
 from fusewright.machine import Machine
 from fusewright.machine.costs import FEW_ROWS, RECURRENT_UNITS, size_hint
 from fusewright.machine.variants import variant
@@ -114,15 +105,8 @@ def _product(machine: Machine, a: Value, b: Value, node: Node, weights: Value | 
 
 def _gemm(machine: Machine, a: Value, b: Value, rows: Dimension, weights: Value | None) -> Value:
     """`weights` is the constant that `b` rearranges, if it is one."""
-    (depth, columns), tile = b.shape[-2:], choose_tile(machine, a.dtype, b.shape[-1], rows)
-    streams = size_hint(b.tensor.bytes, 0) > machine.level2_bytes // 4
-    suits = b.rank == 2 and b.dtype == np.float32 and size_hint(depth, 1) % 16 == 0 and SIXTEEN_BITS.wanted(streams)
-    for dtype in [BFLOAT16, *[FLOAT16] * machine.converts_halves] if suits else []:
-        if weights and weights.dtype == b.dtype and holds(dtype, np.asarray(weights.constant)):
-            microkernel = Decoding(tile, HALF_FORMATS[dtype], math.gcd(size_hint(depth), 128))
-            words = half_words(pack(b, tile.width), dtype=dtype, lanes=tile.lanes)
-            return gemm(a, words, columns=columns, microkernel=microkernel)
-    return gemm(a, pack(b, tile.width), columns=columns, microkernel=Microkernel(tile))
+    operands, microkernel = packed_operands(machine, b, rows, weights is not None)
+    return gemm(a, *operands, columns=b.shape[-1], microkernel=microkernel)
 
 
 def _if_constant(x: Value) -> Value | None:

@@ -12,8 +12,7 @@ from fusewright.ir.dimensions import product
 from fusewright.kernels.conv.depthwise import depthwise
 from fusewright.kernels.conv.direct import direct_conv
 from fusewright.kernels.conv.input_bands import Placement
-from fusewright.kernels.gemm.microkernel import Microkernel
-from fusewright.kernels.gemm.tiles import choose_tile, pack
+from fusewright.lower.packing import packed_operands
 from fusewright.lower.products import arithmetic_dtype, centred, pad_last_axis_to_even
 from fusewright.lower.winograd import by_winograd
 from fusewright.machine import Machine
@@ -99,14 +98,15 @@ def _convolve(machine: Machine, node: Node, x: Value, weights: Value) -> Value:
         return depthwise(x, ops.move_axis(ops.squeeze(weights, 1), 0, -1), shape=shape, placement=placement)
     if groups == 1 and (result := by_winograd(machine, x, weights, shape, placement)):
         return result
-    weights = ops.move_axis(weights, 1, -1)
+    is_constant, weights = weights.constant is not None, ops.move_axis(weights, 1, -1)
     if x.dtype == np.int16:
         x, weights = pad_last_axis_to_even(x), pad_last_axis_to_even(weights)
-    matrices = ops.move_axis(ops.reshape(weights, shape=(groups, filters // groups, product(weights.shape[1:]))), 1, 2)
-    tile = choose_tile(machine, x.dtype, filters // groups, product(shape[:-1]))
-    return direct_conv(
-        x, pack(matrices, tile.width), shape=shape, placement=placement, microkernel=Microkernel(tile), groups=groups
+    matrices = ops.reshape(weights, shape=(*[groups] * (groups > 1), filters // groups, product(weights.shape[1:])))
+    runs = product(tuple(window[: len(window) - (placement.dilations[-1] == 1)]))
+    operands, microkernel = packed_operands(
+        machine, ops.move_axis(matrices, -1, -2), product(shape[:-1]), is_constant, runs
     )
+    return direct_conv(x, *operands, shape=shape, placement=placement, microkernel=microkernel, groups=groups)
 
 
 def conv_without_idle_axes(node: Node, x: Value, weights: Value, *others: Value | None) -> Value | None:

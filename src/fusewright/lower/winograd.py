@@ -25,6 +25,7 @@ from fusewright.kernels.conv.winograd.transforms import POINTS, Transform
 from fusewright.kernels.elementwise import stored
 from fusewright.kernels.gemm.product import LONGEST_SUM
 from fusewright.kernels.gemm.tiles import Tile, choose_tile, pack
+from fusewright.lower.balancing import are_whole
 from fusewright.machine import Machine, costs
 from fusewright.machine.costs import FLOAT_PACE, image_hint, size_hint, streamed_gemm_cycles
 from fusewright.machine.variants import Variant
@@ -82,11 +83,10 @@ def _expects_exact_sums(filters: Array) -> bool:
     flat = filters.reshape(len(filters), -1)
     least, greatest = flat.min(1), flat.max(1)
     largest = np.maximum(-least, greatest)
-    steps = np.minimum(np.exp2(np.floor(np.log2(np.maximum(largest, 1e-30))) - 7), 1)[:, None]
-    is_whole = (np.rint(flat / steps) * steps == flat).all(1)
     used = (filters != 0).reshape(*filters.shape[:2], -1)
     is_sparse = ~used.any(1).all(1) | (np.count_nonzero(used, (1, 2)) < 0.5 * np.count_nonzero(used.any(0)))
-    return bool(((is_whole | is_sparse | (least >= 0) | (greatest <= 0)) & (largest > 1e-7 * largest.max())).any())
+    is_special = are_whole(flat) | is_sparse | (least >= 0) | (greatest <= 0)
+    return bool((is_special & (largest > 1e-7 * largest.max())).any())
 
 
 def by_winograd(machine: Machine, x: Value, weights: Value, shape: Shape, placement: Placement) -> Value | None:

@@ -26,12 +26,18 @@ bytes with VNNI, and for int16 with VNNI.
 """
 PAIR_PACE, PORTABLE_PAIR_PACE = 0.31, 1.0
 """The same for int16 on other x86 (measured in a bare loop), and elsewhere (four instructions for a pair)."""
+TRIPLE_SHARE, TRIPLE_LOAD_COST = 0.5, 0.4
+"""The float inner product's cost of a sum and of a load, against a multiply-add. Fitted to bare loops on Zen 5."""
 
 # Memory.
 MEMORY_BYTES_PER_CYCLE = 6
 """What one core can stream: about 17 GB/s was measured. Weights come from memory, as a model's seldom fit the cache."""
 PREFETCH_BYTES = 2048
 """How far ahead to fetch a stream of compressed weights. Tuned."""
+FEWEST_TILES = 8
+"""However long its rows are, a block of a product has so many tiles to pay for fetching each panel. Tuned."""
+SHORTEST_DEPTH_BLOCK, DEEPEST_UNBLOCKED, MOST_UNFINISHED_COLUMNS = 192, 768, 1024
+"""A deeper product goes by blocks of its depth, and keeps the sums of so many columns between them. Tuned."""
 
 # Sharing work among threads. All are tuned.
 NEAR_CYCLES, FAR_CYCLES = 3000, 30_000
@@ -82,6 +88,10 @@ FEW_ROWS = 2
 """Up to here, decoding compressed weights again for each row costs less than unpacking them once."""
 FEWEST_FOR_CORRECTIONS = 32
 """The depth and columns that pay for the norms of 16-bit sums, or for the corrections of the inner-product trick."""
+FEWEST_FOR_TRIPLES = 24, 96, 96
+"""The rows, depth and columns that pay for the float inner product's copy of each row and pass over each result."""
+LEAST_EVEN_PANELS = 0.4
+"""The share of a matrix's panels that must suit it, since the others go plainly after the same copies."""
 MOST_PADDING = 0.2
 """Past this share of padding along the depth, 16-bit sums gain nothing over 32-bit ones."""
 MOST_OVERLAP = 2.5

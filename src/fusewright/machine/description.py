@@ -35,6 +35,11 @@ class Machine:
         return f"+{feature}" in self.features.split(",")
 
     @property
+    def adds_beside_multiplying(self) -> bool:
+        """Whether it has been measured to do two vector additions in the cycle of two multiply-adds."""
+        return self.processor == "znver5" and self.vector_bytes == 64
+
+    @property
     def converts_halves(self) -> bool:
         """Whether one instruction converts between float16 and float32."""
         return self.has("f16c") or self.has("neon")

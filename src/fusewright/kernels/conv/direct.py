@@ -9,9 +9,9 @@ from fusewright.ir import Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, product
 from fusewright.kernels.context import KernelContext, Writer, kernel
 from fusewright.kernels.conv.input_bands import InputBand, Placement, rows_share_evenly
+from fusewright.kernels.gemm.blocks import BlockMultiplier, most_rows
 from fusewright.kernels.gemm.driver import (
     WEIGHTS,
-    block_multiplier,
     rows_of,
     run_gemm,
     split_panels,
@@ -59,7 +59,7 @@ class Bands:
         else:
             self.depth = Depth(self.channels, window, gaps)
         rows = most * product(context.shape[2:-1])
-        self.multiply = block_multiplier(context, self.microkernel, rows, self.depth.size, self.groups)
+        self.multiply = BlockMultiplier(context, self.microkernel, rows, self.depth.size, self.groups)
 
     def __call__(
         self, image: Dimension, first: Dimension, count: Dimension, write: Writer | None, panels: Part | None = None
@@ -107,6 +107,8 @@ def convolve(
     cycles = batch * gemm_cycles(tile.lanes, rows * across, depth // pairing(x.dtype) + 16 * bool(x.feeder), shape[-1])
     row_bytes = placement.strides[0] * product(x.shape[2:]) * x.dtype.itemsize
     most = maximum(machine.level2_bytes // 4 // maximum(row_bytes, 1), ceil_divide(8 * tile.rows, across))
+    if microkernel.copies_rows:  # It is the copies that must stay in the cache.
+        most = maximum(most_rows(machine, tile, depth // microkernel.depth_blocks * x.dtype.itemsize) // across, 1)
     row_parts = split_rows(context, cycles, batch, rows, across, tile.rows if across == 1 else 1, most, bool(x.feeder))
     panel_parts = split_panels(context, microkernel, cycles, batch * row_parts.parts, True, groups)
     band, moved = Bands(context, row_parts.largest), moved_by_bands(machine, shape)

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
-from fusewright.codegen.language import Buffer, Expression, below, flatten, let, loop, loops, mark, unflatten, vectors
+from fusewright.codegen.language import Buffer, Expression, below, flatten, let, loop, mark, unflatten, vectors
 from fusewright.ir import Dimension, DType, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, product
-from fusewright.kernels.context import KernelContext, Source, Writer, kernel
+from fusewright.kernels.context import KernelContext, Source, kernel
 from fusewright.kernels.fusion.views import stretched
-from fusewright.kernels.gemm.epilogue import write_tile
-from fusewright.kernels.gemm.microkernel import Block, Microkernel
+from fusewright.kernels.gemm.blocks import BlockMultiplier, most_rows
+from fusewright.kernels.gemm.microkernel import Microkernel
 from fusewright.kernels.gemm.product import Depth, Product
 from fusewright.kernels.gemm.tiles import pairing, product_dtype
 from fusewright.kernels.tasks import Part, Split, each, moved_by_bands, share, size_if, split, tasks_wanted, threads_of
 from fusewright.kernels.transpose import REGISTER_TRANSPOSE, transpose_range
-from fusewright.machine import CACHE_LINE, costs
+from fusewright.machine import costs
 from fusewright.machine.costs import gemm_cycles, size_hint
 from fusewright.machine.variants import variant
 
@@ -100,11 +97,11 @@ def run_gemm(context: KernelContext, microkernel: Microkernel, a: LeftOperand) -
     machine, tile, columns = context.machine, microkernel.tile, context.shape[-1]
     batch, panel_batch = product(a.batch), context.inputs[1].shape[: len(a.batch)]
     cycles = batch * gemm_cycles(tile.lanes, a.rows, a.depth // pairing(a.dtype), columns)
-    most = maximum(machine.level2_bytes // 3 // maximum(a.depth * a.dtype.itemsize, 1), 8 * tile.rows)
+    most = most_rows(machine, tile, a.depth // (microkernel.depth_blocks if a.locate else 1) * a.dtype.itemsize)
     row_parts = split_rows(context, cycles, batch, a.rows, 1, tile.rows, most)
     panel_parts = split_panels(context, microkernel, cycles, batch * row_parts.parts, a.locate is None)
     packed = None if a.locate else context.thread_scratch(a.dtype, row_parts.largest * a.depth)
-    multiply_block = block_multiplier(context, microkernel, row_parts.largest, a.depth)
+    multiply_block = BlockMultiplier(context, microkernel, row_parts.largest, a.depth)
     moved = moved_by_bands(machine, () if a.batch else context.shape, 4 * batch * a.rows * (a.depth + columns))
     for (matrix, _), panels, (first, height) in share(
         machine, cycles, each(batch), panel_parts, row_parts, moved=moved
@@ -159,37 +156,3 @@ def split_panels(
     rounds = 1 if packs or microkernel.prepares_rows else size_if(below(1, blocks), 1, 4)
     panels = ceil_divide(context.shape[-1] // groups, microkernel.tile.width)
     return split(panels, 1, tasks_wanted(context.machine, cycles, blocks, rounds))
-
-
-def block_multiplier(
-    context: KernelContext, microkernel: Microkernel, most_rows: Dimension, depth: Dimension, groups: Dimension = 1
-) -> Callable[..., None]:
-    """Call it outside the parallel loop. It gives the function that multiplies a block of rows by some panels."""
-    machine, tile, dtype = context.machine, microkernel.tile, context.node.output.dtype
-    weights, columns = [item for item in context.inputs[1:] if item], context.shape[-1] // groups
-    count, words = ceil_divide(columns, tile.width), microkernel.room(most_rows, depth)
-    room = None if words == 0 else context.thread_scratch(np.int32, words)
-    weight_bytes = math.prod(map(size_hint, (count, *weights[0].shape[-2:]))) * weights[0].dtype.itemsize
-    # Weights that stay in the first cache let rows go outermost, which writes the result in order.
-    rows_first = weight_bytes <= machine.level1_bytes * 3 // 4 and not microkernel.panels_first
-
-    def multiply_block(
-        rows: Product,
-        matrix: Dimension,
-        panels: Part,
-        offset: Callable[[Dimension], Dimension],
-        write: Writer | None = None,
-    ) -> None:
-        """`offset` says where a row's results begin. They go to the context, unless there is another writer."""
-        block = Block(rows, weights, room, weight_bytes > machine.level2_bytes // 4 and rows.tiles != 1)
-        microkernel.prepare(block)
-        for outer, inner in loops((rows.tiles, panels[1]) if rows_first else (panels[1], rows.tiles)):
-            number, step = (outer, inner) if rows_first else (inner, outer)
-            panel, height, first = let(panels[0] + step, count), rows.height(number), number * tile.rows
-            for row in loop(0 if rows_first or write else height):
-                for last in range(tile.width - 1, -1, -CACHE_LINE // dtype.itemsize):
-                    context.anticipate(offset(first + row) + panel * tile.width + last)
-            results = microkernel.multiply(block, matrix * count + panel, number, dtype)
-            write_tile(context, tile, results, height, panel, columns, lambda row: offset(first + row), write)
-
-    return multiply_block

@@ -1,4 +1,4 @@
-"""Winograd's inner-product trick: int16 products with half the multiplications, for AVX2 without VNNI.
+"""Winograd's inner-product trick, which halves the multiplications. For int16 it suits AVX2 without VNNI.
 
 `a1 * b1 + a2 * b2` is `(a1 + b2) * (a2 + b1)`, less `a1 * a2` and `b1 * b2`. Those two depend on one operand each,
 so their sums are made once for a row and once for a column. Steps go in neighbouring pairs.
@@ -10,15 +10,27 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright.codegen.language import Buffer, Expression, Variable, across_lanes, dot_pairs, shuffle, vectors
+from fusewright.codegen.language import (
+    Buffer,
+    Expression,
+    Variable,
+    across_lanes,
+    dot_pairs,
+    multiply_add,
+    shuffle,
+    vectors,
+)
 from fusewright.ir import Array, Dimension
 from fusewright.machine.variants import variant
 
 INNER_PRODUCT = variant("int16_inner_product", "Halves the multiplications of int16 pairs by Winograd's identity.")
+FLOAT_INNER_PRODUCT = variant("float_inner_product", "Gives a third of a float32 product's multiplications to adders.")
 
 
-def dot_pairs_twice(a: Sequence[Expression], b: Sequence[Expression], addend: Expression) -> Expression:
-    """Like `dot_pairs` for two steps, with their cross terms. The sums of `a` and `b` must fit 16 bits."""
+def inner_product_step(a: Sequence[Expression], b: Sequence[Expression], addend: Expression) -> Expression:
+    """Adds two steps with their cross terms. For pairs of int16, the sums of `a` and `b` must fit 16 bits."""
+    if addend.dtype.kind == "f":
+        return multiply_add(a[0] + b[1], a[1] + b[0], addend)
     first, second = (
         (x.bits_as(np.int16) + y.bits_as(np.int16)).bits_as(np.int32) for x, y in zip(a, b[::-1], strict=True)
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from fusewright.codegen.language import Buffer, local, loop, mark
@@ -27,13 +27,18 @@ class Block(NamedTuple):
     """The packed operands. Of each, the last two axes belong to one panel."""
     room: Buffer | None
     """The thread's own int32 words, as many as the microkernel asked for."""
-    prefetches: bool
+    prefetching_tiles: int
+    """How many tiles the block is expected to have, which share the fetching of the next panel. 0 if none do."""
+    start: Dimension = 0
+    """Where the block begins along the depth."""
+    to_next_panel: Dimension = 1
 
     def panel(self, number: Dimension, operand: int = 0) -> Buffer:
         return self.weights[operand].memory + number * product(self.weights[operand].shape[-2:])
 
     def next_panel(self, number: Dimension, width: int) -> Prefetch | None:
-        return Prefetch(self.panel(number + 1), width) if self.prefetches else None
+        following = self.panel(number + self.to_next_panel)
+        return Prefetch(following, width, self.prefetching_tiles) if self.prefetching_tiles else None
 
 
 @dataclass(frozen=True)
@@ -41,12 +46,16 @@ class Microkernel:
     """Multiplies one tile of rows by one panel. Subclasses are other ways to multiply, or other forms of weights."""
 
     tile: Tile
+    depth_blocks: int = field(default=1, kw_only=True)
+    """The equal parts of the depth that the driver multiplies in turn. Each has its own panels."""
     panels_first: ClassVar[bool] = False
     """Whether it must take a panel past all tiles of a block before the next panel."""
+    copies_rows: ClassVar[bool] = False
+    """Whether `prepare` copies the rows, which are then read only once where they lie."""
 
     @property
     def prepares_rows(self) -> bool:
-        return self.tile.inner_product
+        return self.copies_rows or self.tile.inner_product
 
     def room(self, rows: Dimension, depth: Dimension) -> Dimension:
         """The words of scratch memory that it needs for a block of at most so many rows."""

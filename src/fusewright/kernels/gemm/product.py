@@ -5,8 +5,9 @@ The left operand is read where it lies, one element at a time. The right one is 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from fusewright.codegen.language import (
     below,
     dot_pairs,
     dot_quads,
+    either,
     flatten,
     let,
     lift,
@@ -34,7 +36,7 @@ from fusewright.codegen.language import (
 )
 from fusewright.ir import Dimension, Shape
 from fusewright.ir.dimensions import at_most, ceil_divide, maximum, minimum, product
-from fusewright.kernels.gemm.inner_product import INNER_PRODUCT, dot_pairs_twice
+from fusewright.kernels.gemm.inner_product import FLOAT_INNER_PRODUCT, INNER_PRODUCT, inner_product_step
 from fusewright.kernels.gemm.tiles import Tile, pairing, product_dtype
 from fusewright.machine import CACHE_LINE
 from fusewright.machine.costs import CHAINS, size_hint
@@ -46,6 +48,8 @@ error of 2.2e-8, so this keeps a product of any practical depth within 1e-5.
 
 Addend = Callable[[Dimension, int], Expression]
 """What to add to the sums of a row, for one vector of the tile."""
+Totals = dict[tuple[int, int], Variable]
+"""The registers of a tile, by row and vector."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +65,17 @@ class Depth:
     def size(self) -> Dimension:
         return self.length * product(self.runs)
 
+    def start_of(self, run: Shape) -> Dimension:
+        return sum(position * stride for position, stride in zip(run, self.strides, strict=True))
+
 
 class Prefetch(NamedTuple):
     """The panel that comes next, and how many of its elements belong to one step."""
 
     panel: Buffer
     width: int
+    tiles: int = 2
+    """The tiles that are expected to share the fetching. If they are fewer, it is left incomplete."""
 
 
 @dataclass(frozen=True)
@@ -83,10 +92,21 @@ class Product:
     """A promise that the last tile has this many rows, unless it is full."""
     line_starts: Buffer | None = None
     """For a panel that is not packed: where each of its lines begins."""
+    by_triples: Condition = False
+    """Whether a full tile goes as in `float_inner_product.py`. Its sums then have a surplus."""
 
     @property
     def tiles(self) -> Dimension:
         return ceil_divide(self.rows, self.tile.rows)
+
+    def depth_block(self, number: Dimension, count: int) -> Product:
+        """One of `count` equal parts of the depth, each of which lies within a run."""
+        if count == 1:
+            return self
+        depth, length = self.depth, self.depth.size // count
+        *run, piece = unflatten(number, (*depth.runs, depth.length // length))
+        start = let(depth.start_of(tuple(run)) + piece * length * depth.step)
+        return replace(self, locate=lambda row: self.locate(row) + start, depth=Depth(length, step=depth.step))
 
     def height(self, number: Dimension) -> Dimension:
         full = self.tile.rows
@@ -122,7 +142,11 @@ class Product:
         """Stores tile `number`, and may write a whole tile's worth. The tiles of a panel together fetch `ahead`."""
         stride = self.tile.width if self.target_stride is None else self.target_stride
         for place, rows in self.row_groups(number):
-            _Sums(self, rows, panel, number, ahead).store(target + place * stride, stride, addend)
+            plain, triples = (
+                partial(kind(self, rows, panel, number, ahead).store, target + place * stride, stride, addend)
+                for kind in (_Sums, _SumsByTriples)
+            )
+            either(len(rows) == self.tile.rows and self.by_triples, triples, plain)
 
 
 class _Sums:
@@ -133,7 +157,7 @@ class _Sums:
     ) -> None:
         self.parent, self.numbers, self.number, self.ahead = parent, rows, number, ahead
         self.tile, self.depth, self.dtype = parent.tile, parent.depth, product_dtype(panel.dtype)
-        self.group, self.words = pairing(panel.dtype), 2 if self.tile.inner_product else 1
+        self.group = pairing(panel.dtype)
         self.rows, self.panel = [parent.locate(row) for row in rows], panel
         quads = partial(apply, "dot_signed_quads") if self.rows[0].dtype.kind == "i" else dot_quads
         self.combine: Callable[..., Expression] = (
@@ -146,6 +170,11 @@ class _Sums:
         # Few rows would wait for their own sums, so alternate steps go to separate sets of them.
         self.ways = max(min(CHAINS // len(self.cells), size_hint(self.length) // 4), 1) if self.tile.lanes > 1 else 1
         self.unrolled = self.length if isinstance(self.length, int) and 0 < self.length <= 6 else max(self.ways, 2)
+
+    @property
+    def words(self) -> int:
+        """How many words of a row one step takes."""
+        return 2 if self.tile.inner_product else 1
 
     def store(self, target: Buffer, stride: Dimension, addend: Addend | None) -> None:
         places = [target + row * stride + vector * self.tile.lanes for row, vector in self.cells]
@@ -162,7 +191,8 @@ class _Sums:
 
     def _partial_sums(self, target: Buffer, stride: Dimension) -> Iterator[list[Expression]]:
         """A loop over blocks of the depth: several short runs, or a piece of a long one."""
-        longest, runs, passes = LONGEST_SUM * self.ways, product(self.depth.runs), self.length // self.unrolled
+        longest = LONGEST_SUM * self.ways // self.words
+        runs, passes = product(self.depth.runs), self.length // self.unrolled
         together = let(minimum(maximum(longest // maximum(self.length, 1), 1), maximum(runs, 1)))
         pieces = let(maximum(ceil_divide(self.length, longest), 1))
         size = let(ceil_divide(passes, pieces))
@@ -200,25 +230,31 @@ class _Sums:
         if self.tile.inner_product:
             mark(INNER_PRODUCT)
         for run in runs:
-            offset = sum(position * stride for position, stride in zip(run, self.depth.strides, strict=True))
-            left, right = offset // (self.group * self.words), flatten(run, self.depth.runs) * self.length
+            left = self.depth.start_of(run) // (self.group * self.words)
+            right = flatten(run, self.depth.runs) * self.length
             for turn in loop(passes):
                 start = (first + turn) * self.unrolled
                 self._prefetch((right + start) * self.words, self.unrolled * self.words)
                 for step in range(self.unrolled):
                     self._step(totals[step % self.ways], left + (start + step) * self.depth.step, right + start + step)
-            with when((rest := self.length % self.unrolled) != 0 and with_rest):
-                for extra in loop(rest):
-                    position = self.length - rest + extra
-                    self._step(totals[0], left + position * self.depth.step, right + position)
+            self._finish_run(totals[0], left, right, with_rest)
         return [sum((way[cell].value for way in totals[1:]), totals[0][cell].value) for cell in self.cells]
 
-    def _step(self, totals: dict[tuple[int, int], Variable], left: Dimension, right: Dimension) -> None:
-        """Loads come just before their first use, so that the fewest registers are alive."""
-        tile, words = self.tile, range(self.words)
+    def _finish_run(self, totals: Totals, left: Dimension, right: Dimension, with_rest: Condition) -> None:
+        with when((rest := self.length % self.unrolled) != 0 and with_rest):
+            for extra in loop(rest):
+                position = self.length - rest + extra
+                self._step(totals, left + position * self.depth.step, right + position)
+
+    def _step(self, totals: Totals, left: Dimension, right: Dimension) -> None:
+        self._add_words(totals, left * self.words, right * self.words, range(self.words))
+
+    def _add_words(self, totals: Totals, left: Dimension, right: Dimension, words: Sequence[Dimension]) -> None:
+        """One word, or two by the inner product. Loads come just before their first use, to keep registers free."""
+        tile = self.tile
         scalars: dict[int, list[Expression]] = {}
         vectors: dict[int, list[Expression]] = {}
-        lines, table = [right * self.words + word for word in words], self.parent.line_starts
+        lines, table = [right + word for word in words], self.parent.line_starts
         starts = [let(table[line]) if table else line * tile.width for line in lines]
         for row, vector in (
             self.cells if len(self.rows) >= tile.vectors else sorted(self.cells, key=lambda cell: cell[1])
@@ -226,17 +262,36 @@ class _Sums:
             if vector not in vectors:
                 vectors[vector] = [self.panel.load(start + vector * tile.lanes, tile.lanes) for start in starts]
             if row not in scalars:
-                scalars[row] = [lift(self.rows[row].load(left * self.words + word), lanes=tile.lanes) for word in words]
+                scalars[row] = [lift(self.rows[row].load(left + word), lanes=tile.lanes) for word in words]
             total, a, b = totals[row, vector], scalars[row], vectors[vector]
-            total.value = (
-                dot_pairs_twice(a, b, total.value) if tile.inner_product else self.combine(a[0], b[0], total.value)
-            )
+            total.value = inner_product_step(a, b, total.value) if a[1:] else self.combine(*a, *b, total.value)
 
     def _prefetch(self, position: Dimension, steps: int) -> None:
         """Spreads the next panel's fetch evenly over this panel's arithmetic."""
         if self.ahead is None:
             return
-        (panel, width), size = self.ahead, self.depth.size // self.group
+        (panel, width, tiles), size = self.ahead, self.depth.size // self.group
         pace, line = let(ceil_divide(width, self.parent.tiles)), CACHE_LINE // panel.dtype.itemsize
-        for part in range(ceil_divide(steps * size_hint(pace, width // 2), line)):
+        for part in range(ceil_divide(steps * size_hint(pace, math.ceil(width / tiles)), line)):
             panel.prefetch((self.number * size + position) * pace + part * line)
+
+
+class _SumsByTriples(_Sums):
+    """The first two thirds of the depth go in pairs, and the last plainly. The rows lie in order, in one run."""
+
+    words = 3
+
+    def store(self, target: Buffer, stride: Dimension, addend: Addend | None) -> None:
+        mark(FLOAT_INNER_PRODUCT)
+        self.unrolled = self.ways
+        super().store(target, stride, addend)
+
+    def _step(self, totals: Totals, left: Dimension, right: Dimension) -> None:
+        self._add_words(totals, left, right, (0, self.length))
+        self._add_words(totals, left, right, (2 * self.length,))
+
+    def _finish_run(self, totals: Totals, left: Dimension, right: Dimension, with_rest: Condition) -> None:
+        super()._finish_run(totals, left, right, with_rest)
+        with when((rest := self.depth.length % 3) != 0 and with_rest):
+            for extra in loop(rest):
+                self._add_words(totals, extra, extra, (3 * self.length,))

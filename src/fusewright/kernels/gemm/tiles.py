@@ -11,7 +11,14 @@ from fusewright.codegen.language import Buffer, Expression, ramp
 from fusewright.ir import Dimension, DType, Value
 from fusewright.ir.dimensions import ceil_divide
 from fusewright.machine import Machine
-from fusewright.machine.costs import CHAINS, LOAD_COST, size_hint
+from fusewright.machine.costs import (
+    CHAINS,
+    LOAD_COST,
+    ROWS_FOR_A_WEIGHT_BYTE,
+    TRIPLE_LOAD_COST,
+    TRIPLE_SHARE,
+    size_hint,
+)
 
 EVEN_SIZE = 960
 """Stands in for an open size, since every tile divides it."""
@@ -48,6 +55,22 @@ class Tile:
     def line(self, panel: Buffer, number: Dimension) -> list[Expression]:
         """The vectors of one line of a panel."""
         return [panel.load(number * self.width + vector * self.lanes, self.lanes) for vector in range(self.vectors)]
+
+
+def choose_tile_for_triples(machine: Machine, columns: Dimension, rows: Dimension) -> Tile:
+    """For the float inner product, whose step holds two lines of the panel, two elements of a row, and two sums."""
+
+    def cost(tile: Tile) -> float:
+        full_tiles, rest = divmod(size_hint(rows, EVEN_SIZE), tile.rows)
+        sums = full_tiles * tile.rows * TRIPLE_SHARE + rest + (0 < rest * tile.vectors < CHAINS)
+        loads = (full_tiles * (tile.rows + tile.vectors) + rest + (rest > 0) * tile.vectors) * TRIPLE_LOAD_COST
+        panels = ceil_divide(size_hint(columns), tile.width)
+        idle = panels % 2 * (size_hint(rows) < min(size_hint(columns), 8 * ROWS_FOR_A_WEIGHT_BYTE))  # Of two threads.
+        return (panels + idle) * (sums * tile.vectors + loads)
+
+    tallest = {count: min((machine.registers - 2 * count - 4) // count, 8) for count in (2, 3, 4)}
+    tiles = (Tile(height - less, count, machine.lanes) for count, height in tallest.items() for less in (0, 1))
+    return min((tile for tile in tiles if tile.rows > 2), key=cost)
 
 
 def choose_tile(machine: Machine, dtype: DType, columns: Dimension, rows: Dimension = EVEN_SIZE) -> Tile:
