@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,6 +17,7 @@ from fusewright.frontends.onnx_import.tensors import Tensors
 from fusewright.ir import Array
 
 LARGE_BYTES = 2**16
+MOST_READERS = 8
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9  # Field numbers in ModelProto, GraphProto and TensorProto.
 LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
@@ -79,14 +81,22 @@ def _read_into(model: onnx.ModelProto, file: BinaryIO) -> dict[str, Array]:
     Protobuf would copy that data three times. Mapping it instead would leave most arrays misaligned, and at the
     mercy of whoever overwrites the file.
     """
-    set_aside = {}
+    spans = {}
     for graph in _large_fields(model, file, 0, os.fstat(file.fileno()).st_size, GRAPH):
         for initializer in _large_fields(model.graph, file, *graph, INITIALIZER):
             tensor = model.graph.initializer.add()
             for start, end in list(_large_fields(tensor, file, *initializer, RAW_DATA)):
-                file.seek(start)
-                set_aside[tensor.name] = np.fromfile(file, np.uint8, end - start)
-    return set_aside
+                spans[tensor.name] = start, end
+
+    def read(span: tuple[int, int]) -> Array:
+        with open(file.name, "rb") as own:
+            if not os.path.sameopenfile(own.fileno(), file.fileno()):
+                raise Error(f"{file.name} was replaced while it was read")
+            return np.fromfile(own, np.uint8, span[1] - span[0], offset=span[0])
+
+    # Most of the time goes to the system's providing new pages, which threads can wait for together.
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_READERS)) as executor:
+        return dict(zip(spans, executor.map(read, spans.values()), strict=True))
 
 
 def _large_fields(message: Message, file: BinaryIO, start: int, end: int, number: int) -> Iterator[tuple[int, int]]:

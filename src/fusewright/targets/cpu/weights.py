@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import mmap
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
@@ -32,22 +33,17 @@ class Weights:
         return self._placed[id(array)][0]
 
     def drain(self) -> Iterator[tuple[int, Array]]:
-        """Computes each array in turn, with its offset, and then lets go of it and of what it was made from.
+        """Gives each array or recipe in turn, with its offset, and then lets go of it and of what it was made from.
 
         If the graph has been dropped by now, that frees the source's weights as fast as the block fills.
         """
         if self.size >= WORTH_COLLECTING_BYTES:
             gc.collect()  # A node and its outputs refer to each other.
         for key in list(self._placed):
-            offset, array = self._placed.pop(key)
-            yield offset, np.asarray(array)
+            yield self._placed.pop(key)
 
     def move_into(self, block: Array) -> None:
-        """Threads share each large copy, since most reorder their elements and all touch new pages.
-
-        The largest arrays go first. A source that two of them share, such as a tied embedding, is then freed early,
-        and the smaller ones reuse its memory.
-        """
+        """The largest go first. A source that two share, such as a tied embedding, is then freed early and reused."""
         self._placed = dict(sorted(self._placed.items(), key=lambda item: -item[1][1].nbytes))
         workers = min(available_cores(), MOST_COPYING_THREADS)
         with ThreadPoolExecutor(workers) as executor:
@@ -55,6 +51,15 @@ class Weights:
                 place = block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)
                 if array.nbytes < SMALLEST_SHARED_COPY:
                     np.copyto(place, array)
-                    continue
-                axis = next((axis for axis, size in enumerate(array.shape) if size >= workers), 0)
-                list(executor.map(np.copyto, *(np.array_split(item, workers, axis) for item in (place, array))))
+                else:
+                    _copy_in_threads(executor, workers, place, array)
+
+
+def _copy_in_threads(executor: ThreadPoolExecutor, workers: int, place: Array, recipe: Array) -> None:
+    """Most copies reorder their elements, and all touch new pages. Those are touched while the recipe is computed."""
+    pages = place.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE]
+    touching = executor.map(lambda part: part.fill(0), np.array_split(pages, workers))
+    array = np.asarray(recipe)
+    list(touching)
+    axis = next((axis for axis, size in enumerate(array.shape) if size >= workers), 0)
+    list(executor.map(np.copyto, *(np.array_split(item, workers, axis) for item in (place, array))))
