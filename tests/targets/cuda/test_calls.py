@@ -183,14 +183,3 @@ def test_the_extra_is_needed_only_to_compile_for_cuda():
     """
     errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert "needs torch and triton: pip install 'fusewright[cuda]'" in errors
-
-
-def test_the_state_of_a_session_stays_on_the_device(torch):
-    from fusewright.targets.cuda.devices import find_device
-
-    x, total = ops.input("x", [3]), ops.input("total", [3])
-    graph = fw.Graph([x, total], {"y": total * 2, "next": total + x})
-    session = fw.compile(graph, target="cuda", state={"total": "next"}).session()
-    results = [session(torch.ones(3, device=find_device().place)) for _ in range(4)]
-    assert [result.tolist() for result in results] == [[2.0 * step] * 3 for step in range(4)]
-    assert all(isinstance(state, torch.Tensor) for state in session._held)

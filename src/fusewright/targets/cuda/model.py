@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from fusewright.errors import InputError
 from fusewright.evaluate import prepare_inputs
 from fusewright.evaluate.sizes import bind_decided
 from fusewright.ir import Array, Graph, Symbol
+from fusewright.targets.cuda.device_state import DeviceState, empty_array_like
 from fusewright.targets.cuda.devices import find_device
 from fusewright.targets.cuda.generation import generate_all
 from fusewright.targets.cuda.lowering import lower
@@ -47,11 +49,13 @@ class CudaModel(Model):
         self.replay_for = lru_cache(KEPT_REPLAYS)(lambda sizes: build(dict(sizes)))
         self._sizes_follow_types = not any(value in graph.inputs for value in graph.sizes.values())
         self._last_checked: tuple[object, FixedSizes] = (None, ())
+        plan = source.metadata.get("state_plan")
+        self._state_outputs = self.outputs.keys() - plan.outputs.keys() if plan else set()
 
     def __reduce__(self) -> tuple[object, ...]:
         return CudaModel, self._recipe
 
-    def _run(self, feed: Mapping[str, object]) -> dict[str, Array] | dict[str, torch.Tensor]:
+    def _run(self, feed: Mapping[str, object]) -> dict[str, Any]:
         tensors = self._device_tensors(feed)
         # The checks take longer than a small model does, so they are not repeated for tensors of the same types.
         types = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
@@ -63,7 +67,10 @@ class CudaModel(Model):
             self._last_checked = (types if only_types_matter else None, sizes)
         with self._turn:
             replay = self.replay_for(sizes)
-            return replay.to_tensors({**arrays, **tensors}) if tensors else replay.to_arrays(arrays)
+            if any(not isinstance(feed[name], DeviceState) for name in tensors):
+                return replay.run(arrays | tensors, on_device=self.outputs)
+            results = replay.run(arrays | tensors, on_device=self._state_outputs)
+        return results | {name: DeviceState(results[name]) for name in self._state_outputs}
 
     def _check(
         self, feed: Mapping[str, object], tensors: Mapping[str, torch.Tensor]
@@ -82,7 +89,9 @@ class CudaModel(Model):
         """The inputs that are on this model's kind of device already."""
         tensors = {}
         for name, item in feed.items() if isinstance(feed, Mapping) else ():
-            if not isinstance(item, (torch.Tensor, np.ndarray)) and hasattr(item, "__dlpack__"):
+            if isinstance(item, DeviceState):
+                item = item.tensor
+            elif not isinstance(item, (torch.Tensor, np.ndarray)) and hasattr(item, "__dlpack__"):
                 item = torch.from_dlpack(item)
             if isinstance(item, torch.Tensor) and (item.is_cuda or item.device == self._place):
                 tensors[name] = item
@@ -92,6 +101,6 @@ class CudaModel(Model):
 def _stand_in(name: str, tensor: torch.Tensor) -> Array:
     """An array of the tensor's type, to be checked in its place. Its pages are never touched."""
     try:
-        return np.empty(tensor.shape, str(tensor.dtype).removeprefix("torch."))
+        return empty_array_like(tensor)
     except TypeError:
         raise InputError(f"the input {name!r} has the dtype {tensor.dtype}, which no model takes") from None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -98,7 +98,7 @@ class Replay:
         for launch, position in port.uses:
             self.queue.redirect(launch, position, memory)
 
-    def _run(self, feed: Mapping[str, Array | torch.Tensor]) -> None:
+    def _launch(self, feed: Mapping[str, Array | torch.Tensor]) -> None:
         for name, port in self._inputs.items():
             given, memory = feed[name], port.memory
             if not isinstance(given, torch.Tensor):
@@ -116,24 +116,20 @@ class Replay:
         plain = tensor.is_contiguous() and not tensor.is_neg() and tensor.data_ptr() % ALIGNMENT == 0
         return plain and tensor.device == self._device.place
 
-    def to_arrays(self, feed: Mapping[str, Array | torch.Tensor]) -> dict[str, Array]:
-        for port in self._outputs.values():
-            self._redirect(port, port.memory)
-        self._run(feed)
-        return {name: port.as_array() for name, port in self._outputs.items()}
-
-    def to_tensors(self, feed: Mapping[str, Array | torch.Tensor]) -> dict[str, torch.Tensor]:
-        results, copied = {}, []
+    def run(self, feed: Mapping[str, Array | torch.Tensor], on_device: Container[str]) -> dict[str, Any]:
+        """The outputs that `on_device` names are new tensors, and the others are new NumPy arrays."""
+        tensors = {}
         for name, port in self._outputs.items():
-            results[name] = torch.empty(port.shape, dtype=getattr(torch, port.dtype_name), device=self._device.place)
-            self._redirect(port, results[name])
-            copied += [] if port.uses else [name]
-        self._run(feed)
-        for name in copied:
-            results[name].copy_(self._outputs[name].as_tensor())
-        if copied:
+            if name in on_device:
+                dtype = getattr(torch, port.dtype_name)
+                tensors[name] = torch.empty(port.shape, dtype=dtype, device=self._device.place)
+            self._redirect(port, tensors.get(name, port.memory))
+        self._launch(feed)
+        if copied := [name for name in tensors if not self._outputs[name].uses]:
+            for name in copied:
+                tensors[name].copy_(self._outputs[name].as_tensor())
             self._device.wait()
-        return results
+        return {name: tensors[name] if name in tensors else port.as_array() for name, port in self._outputs.items()}
 
     def _report_failure(self) -> None:
         reports = self._failures.tolist()

@@ -32,8 +32,8 @@ class Snapshot(dict[str, Array]):
 
 
 def _read_only(array: Array) -> Array:
-    if isinstance(array, np.ndarray):  # A GPU's tensors have no such flag.
-        array = array.view()
+    if not hasattr(array, "is_cuda"):  # PyTorch's tensors have no such flag.
+        array = np.asarray(array).view()
         array.flags.writeable = False
     return array
 
