@@ -181,7 +181,7 @@ class FunctionPrinter(ValuePrinter):
         if self.machine.triple.startswith("x86"):
             self.call("void", "llvm.x86.sse2.pause")
         elif self.machine.triple.startswith(("aarch64", "arm64")):
-            self.call("void", "llvm.aarch64.hint", "i32 1")
+            self.call("void", "llvm.aarch64.isb", "i32 15")  # It waits about as long, where `yield` does nothing.
 
     def print_cpuid(self, item: Instruction, registers: Instruction, leaf: Instruction, subleaf: Instruction) -> None:
         self.declarations["cpuid"] = CPUID
