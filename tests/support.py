@@ -1,5 +1,8 @@
 """Helpers that tests of every subject share."""
 
+import contextlib
+import os
+
 import numpy as np
 import pytest
 
@@ -37,6 +40,14 @@ def run_onnxruntime(model, feed):
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     source = model.SerializeToString() if hasattr(model, "SerializeToString") else str(model)
     return onnxruntime.InferenceSession(source, options).run(None, feed)
+
+
+def symlink(link, target):
+    """Skips the test where it cannot be made. Windows asks for a privilege, and Wine 8 only pretends to make it."""
+    with contextlib.suppress(*[OSError] * (os.name == "nt")):
+        os.symlink(target, link)
+    if not os.path.islink(link):
+        pytest.skip("symbolic links cannot be made here")
 
 
 def saturated(steps, dtype, zero_point=0, low=None, high=None):

@@ -115,7 +115,7 @@ def test_symbols_unknowns_and_scalars_in_shapes():
 def test_a_users_error_is_one_message_and_changes_no_file(fusewright, line, message):
     saved(with_unknown_op(), "odd.onnx")
     saved(cnn(w1=2), "model.onnx")
-    Path("link.onnx").symlink_to("cnn.onnx")
+    Path("link.onnx").hardlink_to("cnn.onnx")
     Path("text.npy").write_text("1, 2, 3")
     np.save("pickled.npy", np.array([{}]))
     np.save("double.npy", np.zeros((1, 3, 8, 8)))

@@ -164,6 +164,7 @@ def test_ops(fusewright):
 
 
 def test_the_documented_example_runs(fusewright):
+    pytest.importorskip("pygraphviz")
     page = (Path(__file__).parents[2] / "docs/inspecting.md").read_text(encoding="utf-8")
     saved(cnn(), "model.onnx")
     exec(page.split("```python")[1].split("```")[0], names := {})

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from support import normal
+from support import normal, symlink
 from tool_models import cnn, saved
 
 from fusewright.cli import commands
@@ -40,8 +40,9 @@ def assert_refused(fusewright, line):
 @pytest.mark.parametrize("given", ["in.npz", "soft.npz"])
 def test_other_names_of_an_input(fusewright, given, output):
     np.savez("in.npz", image=normal(1, 3, 8, 8))
-    os.symlink(".", "here")
-    os.symlink("in.npz", "soft.npz")
+    if "here" in output or "soft" in given + output:
+        symlink("here", ".")
+        symlink("soft.npz", "in.npz")
     os.link("in.npz", "hard.npz")
     assert_refused(fusewright, f"{RUN} cnn.onnx -i {given} -o {output}")
 
@@ -89,7 +90,7 @@ def test_the_external_data_that_saving_would_remove(fusewright):
 
 def test_a_file_of_rules(fusewright):
     Path("out.onnx").write_text(RULES)
-    os.symlink("out.onnx", "mine.py")
+    symlink("mine.py", "out.onnx")
     assert_refused(fusewright, "optimize cnn.onnx --rules mine.py -o out.onnx")
 
 

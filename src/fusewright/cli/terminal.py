@@ -18,10 +18,15 @@ from fusewright.tools import tables
 
 DIFFERENCE_FOUND, USER_ERROR = 1, 2
 UNLIMITED_WIDTH = 10_000
+IN_ASCII = str.maketrans({"│": "|", "←": "<-"})
 
 
 def printable(text: str) -> str:
-    return "".join(item if item.isprintable() or item == "\n" else repr(item)[1:-1] for item in text)
+    """Escapes control characters, and those that the output's encoding lacks. On Windows, a pipe's is not UTF-8."""
+    text = "".join(item if item.isprintable() or item == "\n" else repr(item)[1:-1] for item in text)
+    if (encoding := sys.stdout.encoding or "utf-8").lower().startswith("utf"):
+        return text
+    return text.translate(IN_ASCII).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(text: str = "", style: str = "") -> None:

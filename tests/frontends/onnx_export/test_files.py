@@ -53,9 +53,9 @@ def test_saving_over_the_file_that_holds_the_weights(graph, tmp_path, small_limi
     bystander.write_text("not ours")
     fw.save(graph, path)
     path.chmod(0o640)
-    loaded = fw.load(path)
+    loaded, mode = fw.load(path), path.stat().st_mode
     fw.save(loaded, path)
-    assert len(contents(tmp_path)) == 3 and bystander.exists() and path.stat().st_mode & 0o777 == 0o640
+    assert len(contents(tmp_path)) == 3 and bystander.exists() and path.stat().st_mode == mode
     assert_close(run_onnxruntime(path, {"x": X})[0], EXPECTED)
     assert_close(run(loaded, {"x": X}, "interpreter")[0], EXPECTED)
 

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 from onnx_text import op_names, parse
-from support import assert_close, normal, run
+from support import assert_close, normal, run, symlink
 
 import fusewright as fw
 from fusewright.frontends import read
@@ -66,11 +66,11 @@ def test_links_as_in_the_hugging_face_cache(shared, tmp_path):
     (tmp_path / "blobs").mkdir()
     for number, link in enumerate(list(snapshot.iterdir())):
         link.rename(tmp_path / "blobs" / str(number))
-        link.symlink_to(f"../../blobs/{number}")
+        symlink(link, f"../../blobs/{number}")
         if shared:  # A blob may itself be a link, into a store that repositories share.
             (tmp_path / f"store_{number}").mkdir()
             blob = link.resolve()
-            blob.symlink_to(blob.rename(tmp_path / f"store_{number}" / "blob"))
+            symlink(blob, blob.rename(tmp_path / f"store_{number}" / "blob"))
     assert_right(snapshot / "model.onnx")
 
 
@@ -78,7 +78,8 @@ def test_links_as_in_the_hugging_face_cache(shared, tmp_path):
 def test_external_data_outside_the_folder_is_refused(how, tmp_path):
     path = save_external(tmp_path / "folder" / "model.onnx")
     outside = (path.parent / "weights.bin").rename(tmp_path / "weights.bin")
-    (path.parent / "link.bin").symlink_to(outside)
+    if how == "link":
+        symlink(path.parent / "link.bin", outside)
     model = onnx.load(path, load_external_data=False)
     location = {"relative": "../weights.bin", "absolute": str(outside), "link": "link.bin"}[how]
     model.graph.initializer[0].external_data[0].value = location

@@ -197,8 +197,6 @@ def test_the_writer_maps_large_weights_and_survives_a_full_disk(pieces_that_fit,
 
 
 def command(*arguments):
-    if os.name == "nt":  # Typer may load it, and Wine 8 cannot.
-        pytest.importorskip("pydantic_core", exc_type=ImportError)
     try:
         return main(list(map(str, arguments)))
     except SystemExit as ending:

@@ -1,5 +1,6 @@
 """Exports for the other platforms: run under qemu-user and Wine, and for macOS linked with LLVM's Mach-O linker."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -7,9 +8,9 @@ import subprocess
 import numpy as np
 import pytest
 import random_steps  # noqa: F401 (it fills the table of steps)
-from exported import Exported
+from exported import Exported, tools
 from machines import integers
-from onnx_text import parse
+from onnx_text import assert_like_onnxruntime, parse
 from random_graphs import RandomGraph
 from support import assert_close, normal, run_onnxruntime
 
@@ -83,10 +84,19 @@ def conversions():
     return parse(text), {"x": normal(37) * 20, "a": integers(np.int32, 37), "b": np.arange(-37, 37, 2, np.int32)}
 
 
+KINDS = convolutions, transformer, recurrent, quantised, conversions
+
+
+@pytest.mark.parametrize("build", KINDS)
+def test_each_kind_of_kernel_in_this_process(build):
+    """For the Python of each platform, where it tests the detection of the processor and the linker too."""
+    assert_like_onnxruntime(*build(), target="cpu")
+
+
 @pytest.mark.parametrize(
     ("build", "processor"),
     [
-        *((build, "cortex-a53") for build in (convolutions, transformer, recurrent, quantised, conversions)),
+        *((build, "cortex-a53") for build in KINDS),
         *((quantised, "neoverse-n1"), (quantised, "neoverse-v1"), (transformer, "neoverse-v1")),
         *((convolutions, "x86-64-v3"), (conversions, "x86-64-v3")),
     ],
@@ -99,11 +109,21 @@ def test_each_kind_of_kernel(build, processor, tmp_path):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_random_graphs(seed, tmp_path):
+    tools("linux-arm64")
     case = RandomGraph(seed)
     for got, want in zip(
         run_emulated(case.model, case.feeds[1], "cortex-a53", tmp_path), case.expected[1], strict=True
     ):
         assert_close(got, want, 2e-4)
+
+
+def test_windows_opens_a_path_in_utf8(tmp_path):
+    compiler, runner = tools("windows-x86_64")
+    fw.export(quantised()[0], tmp_path / "é 模", "windows-x86_64")
+    program = '#include "model.h"\nint main(void) { return !model_open("é 模/model.weights", 1, 0); }'
+    (tmp_path / "é 模/main.c").write_text(program, "utf-8")
+    subprocess.run([*compiler, "main.c", "model.o", "-o", "../main.exe"], cwd=tmp_path / "é 模", check=True)
+    subprocess.run([*runner, tmp_path / "main.exe"], cwd=tmp_path, env=os.environ | {"LC_ALL": "C.UTF-8"}, check=True)
 
 
 @pytest.mark.skipif(not (shutil.which("lld") and shutil.which("llvm-objdump")), reason="needs lld and llvm")

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from importlib.resources import files
@@ -17,5 +18,6 @@ def exec(
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
     command = [sys.executable, *arguments]
     if os.name == "nt":  # There, exec starts another process and returns to the shell at once.
+        signal.signal(signal.SIGINT, lambda *_: None)  # The program gets Ctrl-C too, and decides when to end.
         sys.exit(subprocess.call(command, env=environment))
     os.execve(sys.executable, command, environment)
