@@ -5,15 +5,17 @@ So a CNN turns to channels-last once, and back at most once.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import partial
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Graph, Node, Value, rebuild
+from fusewright.ir.attributes import attribute_key
 from fusewright.ir.dimensions import product
 from fusewright.kernels.elementwise import stored
-from fusewright.kernels.fusion.views import keeps_order, repeated
+from fusewright.kernels.fusion.views import VIEWS, keeps_order, repeated
 from fusewright.lower.reductions import group_norm_channels_last
 from fusewright.machine.costs import SHORT_ROW, size_hint
 from fusewright.machine.variants import variant
@@ -33,6 +35,19 @@ def sink_transposes(graph: Graph, group_norms: bool = False) -> Graph:
     return (
         rebuild(graph, partial(_sink, group_norms)) if any(node.op is ops.transpose for node in graph.nodes) else graph
     )
+
+
+def merge_equal_views(graph: Graph) -> Graph:
+    """Two products may pack the same operand, which is then stored only once."""
+    known: dict[Hashable, Value] = {}
+
+    def merged(node: Node, inputs: list[Value]) -> Value | None:
+        if node.op not in VIEWS or inputs[0].constant is not None:
+            return None
+        key = node.op, inputs[0], attribute_key(node.attributes)
+        return known.setdefault(key, node.with_inputs(inputs).output)
+
+    return rebuild(graph, merged)
 
 
 def lies_channels_last(image: Value) -> bool:
