@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import reduce
+from operator import methodcaller
 from typing import NamedTuple
 
 import numpy as np
@@ -279,6 +280,7 @@ def reduction(random):
     shape = pick(random, (3, 900, 700), (2, 32, 40, 50), (200_000, 5), (5, 200_000), (60, 384), (7, 3, 11), (3, 500, 4))
     axes = tuple(sorted(random.choice(len(shape), random.integers(1, len(shape) + 1), replace=False).tolist()))
     last = tuple(range(int(random.integers(1, len(shape))), len(shape)))
+    swap = methodcaller("swapaxes", axes[0], -1)
     layer = pick(
         random,
         Layer(
@@ -286,6 +288,11 @@ def reduction(random):
         ),
         Layer(f"layer_norm{last}", lambda x: ops.layer_norm(x, axes=last), lambda x: estimates.layer_norm(x, last)),
         Layer("softmax", ops.softmax, estimates.softmax),
+        Layer(
+            f"softmax({axes[0]})",
+            lambda x: ops.softmax(x, axis=axes[0]),
+            lambda x: estimates.softmax(x.moved(swap)).moved(swap),
+        ),
         Layer(
             f"cumulative({axes[0]})",
             lambda x: ops.cumulative(x, axis=axes[0]),

@@ -143,3 +143,7 @@ example("wide_vectors")(lambda: (lambda x: ops.softmax(ops.gelu(x)) * ops.reduce
 @example("interleaved_axis")
 def colours_last():
     return lambda x: ops.move_axis(ops.relu(x), 1, -1), normal(2, 3, 9, 37)
+
+
+example("column_softmax")(lambda: (lambda x: ops.softmax(x, axis=1) + ops.log_softmax(x, axis=0), normal(3, 70, 5, 37)))
+example("winograd_slices", "winograd")(lambda: convolution((2, 12, 5, 9, 11), (20, 12, 3, 3, 3), low=1, high=1))

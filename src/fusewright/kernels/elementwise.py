@@ -144,8 +144,11 @@ def _transpose(
 ) -> None:
     lanes, others, limits = machine.lanes, replaced(shape[:-1], across, 1), (shape[across], shape[-1])
     cycles, count = product(shape) * (cost + 12) // (2 * lanes), product(others)
+    strides = source.strides()
     outer = split(count, 1, tasks_wanted(machine, cycles))
-    columns = split(limits[1], lanes, tasks_wanted(machine, cycles, outer.parts, 1), 4 * TRANSPOSE_BLOCK)
+    columns = split(
+        limits[1], lanes, tasks_wanted(machine, cycles, outer.parts, 1), 4 * TRANSPOSE_BLOCK, threads_of(machine)
+    )
     rows = split(limits[0], lanes, tasks_wanted(machine, cycles, outer.parts * columns.parts, 1))
     for (first, number), (left, width), (top, height) in share(machine, cycles, outer, columns, rows):
         for step in loop(number):
@@ -158,9 +161,12 @@ def _transpose(
                 place(index(row, column))[0] = element
                 place(index(row + lanes, column)).prefetch(lanes - 1, write=True)  # For the next block.
 
-            transpose_range(
-                source.dtype, lanes, (top, left), (height, width), limits, lambda *at: source[index(*at)], write
-            )
+            def read(row: Dimension, column: Dimension) -> Expression:
+                if strides:  # For the next pass down the rows.
+                    source.locate(index(row, column + lanes)).prefetch(0)
+                return source[index(row, column)]
+
+            transpose_range(source.dtype, lanes, (top, left), (height, width), limits, read, write)
 
 
 def elements(

@@ -82,7 +82,6 @@ def transpose_range(
     block = local(dtype, lanes * lanes)
     for line in loop(lanes):
         block.store(line * lanes, 0, lanes)
-    # The operand is read in streams, which the processor fetches ahead by itself.
     for across, down in loops((ceil_divide(counts[1], lanes), ceil_divide(counts[0], lanes))):
         numbers = down, across
         mark(REGISTER_TRANSPOSE)

@@ -107,14 +107,16 @@ def _dense(machine: Machine, node: Node, is_alone: bool, x: Value, weights: Valu
     columns, step = size_hint(shape[-1], USUAL_SIDE), placement.strides[-1]
     dropped = size_hint((placement.window[-1] - 1) * placement.dilations[-1] // step)
     fills = min(_fill(machine, columns), columns / (columns + dropped or 1)) >= LEAST_PLANAR_FILL
+    must_pack = weights.constant is None and step == 1  # For NHWC, in every call.
     # The weights are read again for every box of pixels.
     stays_cached = size_hint(weights.tensor.bytes) <= machine.level2_bytes // 2
-    suits = fills and stays_cached and step <= machine.lanes // 2 and (is_thin or placement.is_pointwise)
+    suits = fills and stays_cached and step <= machine.lanes // 2 and (is_thin or placement.is_pointwise or must_pack)
     if not PLANAR_CONV.wanted(is_alone and suits):
         return None
     if len(space) == 1:
         space, shape = (1, *space), (*shape[:2], 1, shape[2])
-        placement = Placement(*((first, *rest) for first, rest in zip((1, 1, 1, 0, 0), placement, strict=True)))
+        window, strides, gaps, low, high = placement
+        placement = Placement((1, *window), (1, *strides), (1, *gaps), (0, *low), (0, *high))
     # LLVM spills the sums of a tile that takes every register, when its operands are found through a table.
     tile = choose_tile(
         replace(machine, registers=machine.registers - 1), x.dtype, product(shape[2:]), shape[1] // groups

@@ -6,8 +6,15 @@ from fusewright import ops
 from fusewright.ir import Node, Value
 from fusewright.ir.dimensions import product
 from fusewright.kernels.elementwise import stored
+from fusewright.kernels.reduce.softmax_and_norms import COLUMN_SOFTMAX
 from fusewright.machine import Machine
-from fusewright.machine.costs import REDUCTION_PARTS, SMALLEST_SHARED_REDUCTION, size_hint
+from fusewright.machine.costs import (
+    LONGEST_SOFTMAX_COLUMN,
+    REDUCTION_PARTS,
+    SHORT_ROW,
+    SMALLEST_SHARED_REDUCTION,
+    size_hint,
+)
 from fusewright.machine.variants import variant
 from fusewright.ops.movement import replaced
 
@@ -28,6 +35,17 @@ def in_two_stages(machine: Machine, node: Node, x: Value) -> Value | None:
     split = ops.reshape(x, shape=replaced(x.shape, first, parts, x.shape[first] // parts))
     partial = node.op(split, axes=[axis + (axis >= first) for axis in axes])
     return ops.reshape(node.op(partial, axes=first - sum(axis < first for axis in axes)), shape=node.output.shape)
+
+
+def has_row_kernel(node: Node) -> bool:
+    """For softmax and the norms. Along other axes than the last, only a softmax over short lines has a kernel."""
+    axes, shape = node.attributes.get("axes", (node.attributes.get("axis"),)), node.output.shape
+    if not axes or node.inputs[0].shape != shape:
+        return False
+    if axes == tuple(range(len(shape) - len(axes), len(shape))):
+        return True
+    is_wide = size_hint(shape[-1]) >= SHORT_ROW // 4 and size_hint(shape[axes[0]]) <= LONGEST_SOFTMAX_COLUMN
+    return "axis" in node.attributes and COLUMN_SOFTMAX.wanted(is_wide)
 
 
 def group_norm_channels_last(node: Node, grouped: Value, scale: Value | None, bias: Value | None) -> Value | None:

@@ -21,7 +21,7 @@ from fusewright.lower.passes import Lowering, Pass, by_op
 from fusewright.lower.planar import planar_windows
 from fusewright.lower.quantised import lower_quantised
 from fusewright.lower.quantised.epilogues import shorten_epilogues
-from fusewright.lower.reductions import in_two_stages
+from fusewright.lower.reductions import has_row_kernel, in_two_stages
 from fusewright.lower.simplify import expand_composites, fold_constants
 from fusewright.lower.transposed_conv import conv_transpose_by_phases
 from fusewright.machine import Machine
@@ -49,11 +49,8 @@ def _has_own_lowering(node: Node) -> bool:
 
 
 def _has_kernel(node: Node) -> bool:
-    """Of the composites that are left at the end. Softmax and the norms have one along the last axes only."""
-    if node.op not in ROW_OPS:
-        return node.op.elementwise
-    axes, rank = node.attributes.get("axes", (node.attributes.get("axis"),)), node.output.rank
-    return bool(axes) and axes == tuple(range(rank - len(axes), rank)) and node.inputs[0].shape == node.output.shape
+    """Of the composites that are left at the end."""
+    return has_row_kernel(node) if node.op in ROW_OPS else node.op.elementwise
 
 
 def selection_passes(machine: Machine, skip: frozenset[str], defer_packing: bool = False) -> list[Pass]:

@@ -12,16 +12,18 @@ from fusewright.ir.dimensions import product
 from fusewright.kernels.conv.depthwise import depthwise
 from fusewright.kernels.conv.direct import direct_conv
 from fusewright.kernels.conv.input_bands import Placement
+from fusewright.kernels.elementwise import stored
 from fusewright.lower.packing import packed_operands
 from fusewright.lower.products import arithmetic_dtype, centred, pad_last_axis_to_even
 from fusewright.lower.winograd import by_winograd
 from fusewright.machine import Machine
 from fusewright.machine.costs import SEPARABLE_SAVING, size_hint
 from fusewright.machine.variants import variant
-from fusewright.ops.movement import replaced
+from fusewright.ops.movement import pad_axis, replaced
 from fusewright.ops.windows import pool_placement
 
 SEPARABLE = variant("separable_pool", "Pools a large window along one axis at a time.")
+WINOGRAD_SLICES = variant("winograd_slices", "Convolves a volume as images, so that Winograd applies to two axes.")
 
 
 def _channels_last(shape: Shape) -> Shape:
@@ -99,6 +101,9 @@ def _convolve(machine: Machine, node: Node, x: Value, weights: Value) -> Value:
     if groups == 1 and (result := by_winograd(machine, x, weights, shape, placement)):
         return result
     is_constant, weights = weights.constant is not None, ops.move_axis(weights, 1, -1)
+    if groups == 1 and len(window) == 3 and (result := _slice_by_slice(machine, x, weights, shape, placement)):
+        return result
+    weights = ops.move_axis(weights, 1, -1)
     if x.dtype == np.int16:
         x, weights = pad_last_axis_to_even(x), pad_last_axis_to_even(weights)
     matrices = ops.reshape(weights, shape=(*[groups] * (groups > 1), filters // groups, product(weights.shape[1:])))
@@ -107,6 +112,27 @@ def _convolve(machine: Machine, node: Node, x: Value, weights: Value) -> Value:
         machine, ops.move_axis(matrices, -1, -2), product(shape[:-1]), is_constant, runs
     )
     return direct_conv(x, *operands, shape=shape, placement=placement, microkernel=microkernel, groups=groups)
+
+
+def _slice_by_slice(machine: Machine, x: Value, weights: Value, shape: Shape, placement: Placement) -> Value | None:
+    """A volume as a batch of images for Winograd. The slices under each window become one image's channels."""
+    if weights.constant is None or weights.dtype != np.float32 or not WINOGRAD_SLICES.wanted(True):
+        return None
+    (taps, step, gap, low, high), count = (item[0] for item in placement), shape[0] * shape[1]
+    padded, parts = stored(pad_axis(x, 1, low, high)), []
+    for tap in range(size_hint(taps)):
+        sizes, steps = replaced(x.shape, 1, shape[1]), (1, step, 1, 1, 1)
+        part = ops.slice(padded, starts=(0, tap * gap, 0, 0, 0), sizes=sizes, steps=steps)
+        parts.append(ops.reshape(part, shape=(count, *x.shape[2:])))
+    filters = np.asarray(weights.constant).swapaxes(1, 2)
+    result = by_winograd(
+        machine,
+        ops.concatenate(*parts, axis=3),
+        ops.constant(filters.reshape(len(filters), filters.shape[1] * filters.shape[2], *filters.shape[3:])),
+        (count, *shape[2:]),
+        Placement(*(item[1:] for item in placement)),
+    )
+    return ops.reshape(result, shape=shape) if result and WINOGRAD_SLICES.chosen() else None
 
 
 def conv_without_idle_axes(node: Node, x: Value, weights: Value, *others: Value | None) -> Value | None:

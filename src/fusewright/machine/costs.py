@@ -66,6 +66,8 @@ LONGEST_INTERLEAVED_AXIS = 4
 """An axis of up to so many elements is moved last by shuffles, whose number grows with its square."""
 SHORT_ROW, TRANSPOSE_BLOCK = 64, 64
 """Below this many elements a row does not pay for finding its index. A transpose goes by blocks of this side."""
+LONGEST_SOFTMAX_COLUMN = 512
+"""A softmax along an outer axis reads its lines three times, so they must stay in the second cache."""
 LONGEST_ROW_IN_LANES = 8
 """Rows of up to so many elements are reduced side by side, unrolled."""
 PLANAR_UNROLLED_ROWS, PLANAR_PIXELS = 16, 512

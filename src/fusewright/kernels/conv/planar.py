@@ -66,7 +66,7 @@ class _Band:
         column_parts = split(columns, width, 1, 2 * PLANAR_PIXELS)
         pitch = maximum(column_parts.largest + more_columns, 1)
         most = minimum(maximum(PLANAR_PIXELS // pitch, 4 * more_rows), fitting // pitch - more_rows)
-        return split(rows, 1, wanted, maximum(most, ceil_divide(4 * width, pitch))), column_parts
+        return split(rows, 1, wanted, maximum(most, ceil_divide(4 * width, pitch)), threads), column_parts
 
     def tap_starts(self) -> Buffer:
         """For each weight of a filter, where the first result's operand lies."""

@@ -1,4 +1,4 @@
-"""Softmax and the norms over the last axes. The kernel follows each op's definition.
+"""Softmax, and the norms over the last axes. The kernel follows each op's definition.
 
 It makes a pass over the row for each reduction, and then one that writes.
 """
@@ -11,21 +11,33 @@ from typing import Any
 import numpy as np
 
 from fusewright import ops
-from fusewright.codegen.language import Expression, flatten, loops, mark, unflatten, vectors
+from fusewright.codegen.language import Expression, flatten, loop, loops, mark, ramp_in, unflatten, vectors
 from fusewright.ir import Node, Shape, Value, topological_order
 from fusewright.ir.dimensions import product
 from fusewright.kernels.context import KernelContext, kernel
 from fusewright.kernels.elementwise import elements, wide_lanes
 from fusewright.kernels.fusion.composition import Fusion, everywhere
 from fusewright.kernels.fusion.indexing import Reader
-from fusewright.kernels.reduce.reductions import ROWS_IN_LANES, each_index, reduce_row, reduce_unrolled, rows_in_lanes
+from fusewright.kernels.fusion.views import reshaped
+from fusewright.kernels.reduce.reductions import (
+    ROWS_IN_LANES,
+    Totals,
+    each_index,
+    reduce_row,
+    reduce_unrolled,
+    rows_in_lanes,
+)
 from fusewright.kernels.scalar import mathematics
 from fusewright.kernels.scalar.table import SCALARS
 from fusewright.kernels.tasks import each_row
+from fusewright.machine import CACHE_LINE
 from fusewright.machine.costs import size_hint
+from fusewright.machine.variants import variant
+from fusewright.ops.movement import replaced
 from fusewright.ops.reductions import COMBINERS
 
 ROW_OPS = (ops.softmax, ops.log_softmax, ops.layer_norm, ops.rms_norm)
+COLUMN_SOFTMAX = variant("column_softmax", "Takes a softmax over channels in one kernel, with a pixel in each lane.")
 
 
 @kernel(*ROW_OPS, flops=lambda node: 8 * node.output.size)
@@ -34,6 +46,8 @@ def over_rows(context: KernelContext, **attributes: Any) -> None:
     first = min(attributes.get("axes", [attributes.get("axis")]))
     outer, inner = shape[:first], shape[first:]
     result, reductions, exponentials = row_definition(context)
+    if attributes.get("axis", len(shape) - 1) < len(shape) - 1:
+        return _down_columns(context, first, result, reductions, exponentials)
     if outer and rows_in_lanes(machine, inner, outer[-1]):
         return _side_by_side(context, outer, inner, result, reductions)
     # What is dear to compute and needed again stays in a row of scratch memory.
@@ -84,6 +98,34 @@ def _side_by_side(
         results = [((*row, *at), fusion.read(result, (*row, *at))) for at in each_index(inner)]
         for at, element in results:
             context.write(flatten(at, context.shape), element)
+
+
+def _down_columns(
+    context: KernelContext, axis: int, result: Value, reductions: Sequence[Value], exponentials: Sequence[Value]
+) -> None:
+    """A softmax along another axis than the last. Each lane takes a line, which stays cached between the passes."""
+    x, machine, shape = context.inputs[0], context.machine, context.shape
+    merged = (*shape[: axis + 1], product(shape[axis + 1 :])) if x.is_dense(len(shape) - axis - 1) else shape
+    length, lanes, in_memory = shape[axis], wide_lanes(machine, merged[-1]), x.strides() is not None
+    for line in elements(machine, replaced(merged, axis, 1), 32 * size_hint(length), lanes=lanes):
+        mark(COLUMN_SOFTMAX)
+        fusion, at = context.fusion, reshaped(line, replaced(merged, axis, 1), replaced(shape, axis, 1))
+        for node in (reduction.node for reduction in reductions if reduction.node):
+            totals = Totals(node.op, x.dtype, lanes if ramp_in(*at) else 1, 1)
+            for position, partial in totals.over(length):
+                place = replaced(at, axis, position)
+                known = fusion.knowing({value: _exponential(fusion, value) for value in exponentials})
+                partial.add(0, known.read(node.inputs[0], place))
+                # The processor follows fewer streams than there may be channels.
+                for step in range(0, lanes * (node.op is ops.reduce_sum), CACHE_LINE // x.dtype.itemsize):
+                    context.anticipate(flatten(place, shape) + lanes + step)
+                    if in_memory:
+                        x.locate(place).prefetch(2 * lanes + step)
+            fusion = fusion.knowing({node.output: everywhere(totals.values[0])})
+        fusion = fusion.knowing({value: _exponential(fusion, value) for value in exponentials})
+        for position in loop(length):
+            place = replaced(at, axis, position)
+            context.write(flatten(place, shape), fusion.read(result, place))
 
 
 def _between(inputs: Sequence[Value], result: Value) -> list[Node]:
