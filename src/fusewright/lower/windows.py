@@ -100,10 +100,9 @@ def _convolve(machine: Machine, node: Node, x: Value, weights: Value) -> Value:
         return depthwise(x, ops.move_axis(ops.squeeze(weights, 1), 0, -1), shape=shape, placement=placement)
     if groups == 1 and (result := by_winograd(machine, x, weights, shape, placement)):
         return result
-    is_constant, weights = weights.constant is not None, ops.move_axis(weights, 1, -1)
     if groups == 1 and len(window) == 3 and (result := _slice_by_slice(machine, x, weights, shape, placement)):
         return result
-    weights = ops.move_axis(weights, 1, -1)
+    is_constant, weights = weights.constant is not None, ops.move_axis(weights, 1, -1)
     if x.dtype == np.int16:
         x, weights = pad_last_axis_to_even(x), pad_last_axis_to_even(weights)
     matrices = ops.reshape(weights, shape=(*[groups] * (groups > 1), filters // groups, product(weights.shape[1:])))
