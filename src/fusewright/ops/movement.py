@@ -186,9 +186,8 @@ def pad(x: Value, fill: Value | None = None, *, low: Shape, high: Shape, mode: s
 def _(x: Array, fill: Array | None, *, low: tuple[int, ...], high: tuple[int, ...], mode: Any) -> Array:
     if mode != "constant" and x.ndim:
         return np.pad(x, list(zip(low, high, strict=True)), mode)
-    result = np.full(
-        [sum(sizes) for sizes in zip(x.shape, low, high, strict=True)], 0 if fill is None else fill, x.dtype
-    )
+    shape = [sum(sizes) for sizes in zip(x.shape, low, high, strict=True)]
+    result = np.full_like(x, 0 if fill is None else fill, shape=shape)  # In the order of x, so the copy is plain.
     result[tuple(builtins.slice(start, start + size) for start, size in zip(low, x.shape, strict=True))] = x
     return result
 

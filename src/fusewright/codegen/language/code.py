@@ -78,10 +78,12 @@ class Function:
 
 
 def walk(block: Block) -> Iterator[Instruction]:
-    for instruction in block.instructions:
-        yield instruction
-        for inner in instruction.blocks:
-            yield from walk(inner)
+    """Each instruction, followed by those of its blocks."""
+    pending = block.instructions[::-1]
+    while pending:
+        yield (instruction := pending.pop())
+        for inner in reversed(instruction.blocks):
+            pending += reversed(inner.instructions)
 
 
 class Instrumentation(Protocol):

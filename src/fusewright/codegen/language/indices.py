@@ -5,6 +5,8 @@ An index that involves a `Ramp` stands for a whole vector of indices.
 
 from __future__ import annotations
 
+import operator
+
 import numpy as np
 
 from fusewright.codegen.language.code import INDEX, builder
@@ -22,6 +24,7 @@ from fusewright.codegen.language.values import (
 from fusewright.ir import Dimension, Polynomial, Shape, Symbol
 from fusewright.ir.dimensions import Atom, Call, at_most, bounds, from_terms, minimum, substitute, symbols_of, terms_of
 
+_depth = operator.attrgetter("block.depth")
 _THREADS = Symbol("threads", 1, 2**16)
 THREADS = _THREADS.dimension
 """The number of threads that this call may use. It is known only at run time."""
@@ -131,13 +134,13 @@ def summands(size: Dimension) -> list[Expression]:
     terms = []
     for monomial, coefficient in size.ordered_terms if isinstance(size, Polynomial) else ():
         if monomial:
-            factors = sorted(map(_atom, monomial), key=lambda factor: factor.block.depth)
+            factors = sorted(map(_atom, monomial), key=_depth)
             term = factors[0] if coefficient == 1 else factors[0] * coefficient
             for factor in factors[1:]:
                 term = term * factor
             terms.append(term)
     fixed = terms_of(size).get((), 0)
-    return sorted(terms, key=lambda term: term.block.depth) + [constant(fixed)] * bool(fixed)
+    return sorted(terms, key=_depth) + ([constant(fixed)] if fixed else [])
 
 
 def first_lane(size: Dimension) -> Expression:

@@ -107,11 +107,19 @@ def lift(item: Operand, dtype: DType = INDEX, lanes: int = 1) -> Expression:
 
 
 def _alike(operands: Sequence[Operand], lanes: int = 1) -> list[Expression]:
-    dtype = next((item.dtype for item in operands if isinstance(item, Expression)), INDEX)
-    lifted = [lift(item, dtype) for item in operands]
-    assert all(item.dtype == dtype for item in lifted), [item.dtype for item in lifted]
-    lanes = max(lanes, *(item.lanes for item in lifted))
-    return [lift(item, dtype, lanes) for item in lifted]
+    """Tracing spends much of its time here, hence the plain loops."""
+    dtype = INDEX
+    for item in operands:
+        if isinstance(item, Expression):
+            dtype = item.dtype
+            break
+    lifted = []
+    for item in operands:
+        lifted.append(value := item if isinstance(item, Expression) else lift(item, dtype))
+        assert value.dtype == dtype, (dtype, value.dtype)
+        if value.lanes > lanes:
+            lanes = value.lanes
+    return lifted if lanes == 1 else [item if item.lanes == lanes else lift(item, dtype, lanes) for item in lifted]
 
 
 def apply(opcode: str, *operands: Operand, dtype: DType | None = None, detail: Hashable = None) -> Expression:

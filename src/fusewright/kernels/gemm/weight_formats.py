@@ -63,9 +63,10 @@ INTEGER_FORMATS = {bits: WeightFormat(bits, _signed) for bits in (2, 4, 8)}
 
 
 def holds(dtype: DType, weights: Array) -> bool:
-    """Whether a 16-bit dtype holds each of these float32 exactly. Most other weights show it in their first row."""
+    """Whether a 16-bit dtype holds each of these float32 exactly. Most other weights show it in their first part."""
+    parts = np.nditer(weights, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 14)
     with np.errstate(all="ignore"):
-        return all((part.astype(dtype).astype(part.dtype) == part).all() for part in (weights[:1], weights))
+        return all((part.astype(dtype).astype(part.dtype) == part).all() for part in map(np.asarray, parts))
 
 
 @primitive

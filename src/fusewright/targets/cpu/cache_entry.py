@@ -27,7 +27,7 @@ from fusewright.targets.model import Model
 HEADER = struct.Struct("<QQ")
 SMALLEST_MAPPED_BYTES = 32 << 20
 """Smaller weights are copied, since sharing them between processes would save little."""
-SMALLEST_REMAPPED_BYTES = 256 << 20
+SMALLEST_REMAPPED_BYTES = 128 << 20
 """From this size on, the process that writes an entry maps it too."""
 PIECE_BYTES = 8 * HUGE_PAGE
 MAP_FIXED = 0x10

@@ -15,7 +15,8 @@ from fusewright.lower.program import padded
 from fusewright.machine import CACHE_LINE, available_cores
 
 WORTH_COLLECTING_BYTES = 128 << 20
-SMALLEST_SHARED_COPY = 1 << 20
+MOST_BYTES_IN_PROGRESS = 64 << 20
+"""Each thread computes a weight of its own if all together fit this. They share the copy of a larger one."""
 MOST_COPYING_THREADS = 8
 
 
@@ -47,12 +48,15 @@ class Weights:
         self._placed = dict(sorted(self._placed.items(), key=lambda item: -item[1][1].nbytes))
         workers = min(available_cores(), MOST_COPYING_THREADS)
         with ThreadPoolExecutor(workers) as executor:
+            copies = []
             for offset, array in self.drain():
                 place = block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)
-                if array.nbytes < SMALLEST_SHARED_COPY:
-                    np.copyto(place, array)
+                if array.nbytes * workers <= MOST_BYTES_IN_PROGRESS:
+                    copies.append(executor.submit(np.copyto, place, array))
                 else:
                     _copy_in_threads(executor, workers, place, array)
+            for copy in copies:
+                copy.result()
 
 
 def _copy_in_threads(executor: ThreadPoolExecutor, workers: int, place: Array, recipe: Array) -> None:
