@@ -74,6 +74,8 @@ PLANAR_UNROLLED_ROWS, PLANAR_PIXELS = 16, 512
 """On NCHW images: the tallest window whose rows share their loads, and the pixels that are convolved at a time."""
 LONGEST_UNROLLED_WINDOW, KEY_BLOCK = 7, 96
 """The taps of a depthwise window that are unrolled, and the keys that attention takes at a time."""
+DIRECT_PATCH_ROWS = 4
+"""The windows that a patch takes at a time when Winograd's guard refuses it. Fewer wait for the weights."""
 CACHED_KEYS, KEYS_OF_A_TASK = 32, 640
 """In decoding: the keys that stay in the first cache while every query reads them, and the most keys of a task."""
 
@@ -94,6 +96,8 @@ FEWEST_FOR_TRIPLES = 24, 96, 96
 """The rows, depth and columns that pay for the float inner product's copy of each row and pass over each result."""
 LEAST_EVEN_PANELS = 0.4
 """The share of a matrix's panels that must suit it, since the others go plainly after the same copies."""
+SHALLOWEST_SPLIT, LARGEST_SPLIT_RESULT = 2048, 128 * 128
+"""Threads split the depth of a product that is so deep, and has at most so many results."""
 MOST_PADDING = 0.2
 """Past this share of padding along the depth, 16-bit sums gain nothing over 32-bit ones."""
 MOST_OVERLAP = 2.5

@@ -6,9 +6,11 @@ transform gives a block of results. This goes through the image in runs of patch
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
-from fusewright.codegen.language import THREAD, all_of, below, let, loop, mark, otherwise, same, when
+from fusewright.codegen.language import BOOL, THREAD, all_of, below, choose, let, loop, mark, otherwise, same, when
 from fusewright.ir import Array, Dimension, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import maximum, product
 from fusewright.kernels.context import KernelContext, kernel
@@ -114,9 +116,11 @@ def convolve(context: KernelContext, *, tile: Tile, saving: Dimension, **others:
                 if together != 0:
                     mark(SHARED_TRANSFORM)
             with otherwise():
+                worth = partial(patches.are_worth_multiplying, store, first, count)
+                multiplied = choose(multiplies, lambda: WINOGRAD.wanted(worth()), lambda: False, BOOL)
                 for step in loop(panel_count):
                     panel = let(first_panel + step, panels)
-                    with when(multiplies):
+                    with when(multiplied):
                         patches.multiply(store, count, runs.remainder, panel)
                     for slot in loop(count):
-                        patches.finish(store, first + slot, slot, panel, multiplies)
+                        patches.finish(store, first + slot, slot, panel, multiplied)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from fusewright.codegen.language import (
     BOOL,
+    INDEX,
     Buffer,
     BufferVariable,
     Condition,
@@ -40,7 +42,7 @@ from fusewright.kernels.gemm.inner_product import row_correction
 from fusewright.kernels.gemm.product import Depth, Prefetch, Product
 from fusewright.kernels.gemm.tiles import Tile, pairing
 from fusewright.machine import CACHE_LINE
-from fusewright.machine.costs import CHAINS
+from fusewright.machine.costs import DIRECT_PATCH_ROWS
 from fusewright.machine.variants import variant
 from fusewright.ops.movement import replaced
 
@@ -125,6 +127,15 @@ class Patches:
         spans = zip(blocks, self.outputs, self.gaps, strict=True)
         return image, [block // gap * gap * outputs + block % gap for block, outputs, gap in spans]
 
+    def _counts(self, corner: Sequence[Dimension]) -> Shape:
+        """The results along each axis of the patch at this corner."""
+        return tuple(
+            outputs
+            if size % (outputs * gap) == 0 and not lookahead(self.context.node)
+            else let(minimum(outputs, maximum(ceil_divide(size - start, gap), 0)))
+            for outputs, start, gap, size in zip(self.outputs, corner, self.gaps, self.context.shape[1:-1], strict=True)
+        )
+
     def _locate(self, number: Dimension) -> Callable[[Shape], Buffer]:
         """Finds the channels at each position of a patch: in the image, or in a padded copy."""
         x, spans, (image, corner) = self.x, self.spans, self.corner(number)
@@ -171,6 +182,17 @@ class Patches:
                     self.data(store, each, slot), self.channels, self.tile.lanes
                 )
 
+    def are_worth_multiplying(self, store: Dimension, first: Dimension, count: Dimension) -> Condition:
+        """Not if the guard will refuse so many of the run's patches that the rest cannot pay for all the products."""
+        if self.guard is None:
+            return True
+        passed, segments = Variable(0), self.options["segments"]
+        for slot in loop(count):
+            counts = self._counts(self.corner(first + slot)[1])
+            passed.value += self.guard.passes(self.notes(store, slot), counts, segments, self.gaps[-1]).to(INDEX)
+        direct_products = math.prod(self.outputs) * product(self.placement.window) * self.image.shape[-1]
+        return below(count * self.places * segments * self.channels, let(passed.value) * direct_products)
+
     def multiply(self, store: Dimension, count: Dimension, remainder: int | None, panel: Dimension) -> None:
         """The products of `count` transformed patches and one panel of filters, for every place."""
         tile, segments = self.tile, self.options["segments"]
@@ -196,13 +218,8 @@ class Patches:
     ) -> None:
         """Writes one patch's results for one panel of filters. Unless its products were `multiplied`, directly."""
         tile, shape, (image, corner) = self.tile, self.context.shape, self.corner(number)
-        counts = tuple(
-            outputs
-            if size % (outputs * gap) == 0 and not lookahead(self.context.node)
-            else let(minimum(outputs, maximum(ceil_divide(size - start, gap), 0)))
-            for outputs, start, gap, size in zip(self.outputs, corner, self.gaps, shape[1:-1], strict=True)
-        )
-        results = local(self.products.dtype, (math.prod(self.outputs) + CHAINS) * tile.width)
+        counts = self._counts(corner)
+        results = local(self.products.dtype, (math.prod(self.outputs) + DIRECT_PATCH_ROWS) * tile.width)
         with when(all_of(*(below(0, count) for count in counts))):
             either(
                 self._is_accurate(store, slot, counts, multiplied),
@@ -249,10 +266,7 @@ class Patches:
         (window, steps, _, low, _), shape = self.placement, self.region_shape
         start = tuple(position * step - before for position, step, before in zip(corner, steps, low, strict=True))
         copy_window(self.context.machine, self.image, image, start, shape[:-1], self.gaps, 0, self.region)
-        strides, tile = (
-            row_major_strides(shape)[:-1],
-            Tile(max(CHAINS // self.tile.vectors, 1), self.tile.vectors, self.tile.lanes),
-        )
+        strides, tile = row_major_strides(shape)[:-1], replace(self.tile, rows=min(self.tile.rows, DIRECT_PATCH_ROWS))
         depth, total = (
             Depth(shape[-1] * window[-1], window[:-1], strides[:-1]),
             flatten((*(count - 1 for count in counts[:-1]), counts[-1]), self.outputs),
