@@ -56,6 +56,13 @@ def deep_dense_layer():
     return lambda x: x @ normal(640, 75), normal(23, 640)
 
 
+@example("split_depth")
+@example("panels_packed_in_tasks")
+@example("panels_packed_in_tasks", "depth_blocks")
+def deep_product():
+    return ops.matmul, normal(11, 960), normal(960, 83)
+
+
 @example("matmul_as_reduction")
 def two_operands():
     return ops.matmul, normal(5, 70), normal(70, 19)

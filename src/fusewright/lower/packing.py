@@ -13,12 +13,14 @@ import numpy as np
 from fusewright import ops
 from fusewright.ir import Array, Dimension, Graph, Value
 from fusewright.ir.dimensions import product
+from fusewright.kernels.fusion.views import VIEWS, moves_last_axis
 from fusewright.kernels.gemm.blocks import DEPTH_BLOCKS
 from fusewright.kernels.gemm.float_inner_product import IS_EVEN, FloatInnerProduct
 from fusewright.kernels.gemm.inner_product import FLOAT_INNER_PRODUCT
 from fusewright.kernels.gemm.microkernel import Microkernel
 from fusewright.kernels.gemm.product import LONGEST_SUM, MOST_PARTIAL_SUMS
 from fusewright.kernels.gemm.tiles import Tile, choose_tile, choose_tile_for_triples, pack
+from fusewright.kernels.gemm.unpacked import PANELS_IN_TASKS, Packing
 from fusewright.kernels.gemm.weight_formats import (
     BFLOAT16,
     FLOAT16,
@@ -52,16 +54,31 @@ def packed_operands(machine: Machine, b: Value, rows: Dimension, is_constant: bo
     A row of the left operand lies in so many equal `runs`, as a convolution's window does.
     """
     tile = choose_tile(machine, b.dtype, b.shape[-1], rows)
-    if not (is_constant and b.rank == 2 and b.dtype == np.float32 and b.size != 0 and machine.lanes > 1):
+    if not (b.rank == 2 and b.dtype == np.float32 and isinstance(b.size, int) and b.size and machine.lanes > 1):
         return Packed((pack(b, tile.width),), Microkernel(tile))
     depth, columns = cast("tuple[int, int]", b.shape)
     count = _depth_blocks(depth, cast(int, runs), rows)
     blocks, packed = ops.reshape(b, shape=(count, depth // count, columns)), None
     pays = all(map(operator.ge, (size_hint(rows), depth, columns), FEWEST_FOR_TRIPLES))
-    if FLOAT_INNER_PRODUCT.wanted(pays and machine.adds_beside_multiplying):
+    if is_constant and FLOAT_INNER_PRODUCT.wanted(pays and machine.adds_beside_multiplying):
         packed = _for_inner_product(machine, blocks, rows)
-    operands, microkernel = packed or _in_fewest_bits(machine, blocks, tile, may_decode=runs == 1 or count > 1)
+    may_decode = is_constant and (runs == 1 or count > 1)
+    operands, microkernel = packed or _in_fewest_bits(machine, blocks, tile, may_decode=may_decode)
     return Packed(operands, replace(microkernel, depth_blocks=count))
+
+
+def packed_in_tasks(machine: Machine, b: Value, rows: Dimension) -> Packed | None:
+    """For a `b` that is not a constant, if its rows can be read as vectors."""
+    (*batch, depth, columns), source = b.shape, b
+    while source.node and source.op in VIEWS and not moves_last_axis(source.node):
+        source = source.node.inputs[0]
+    if b.dtype != np.float32 or machine.lanes == 1 or (source.node and moves_last_axis(source.node)):
+        return None
+    if not PANELS_IN_TASKS.wanted(size_hint(b.tensor.bytes, 1 << 30) > machine.level1_bytes):
+        return None
+    count = _depth_blocks(depth, 1, rows) if isinstance(depth, int) and depth else 1
+    blocks = ops.reshape(b, shape=(*batch, count, depth // count, columns))
+    return Packed((blocks,), Packing(choose_tile(machine, b.dtype, columns, rows), depth_blocks=count))
 
 
 def _depth_blocks(depth: int, runs: int, rows: Dimension) -> int:

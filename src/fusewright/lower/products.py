@@ -5,18 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from enum import Enum
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.ir import Dimension, DType, Node, Value, is_integer
-from fusewright.ir.dimensions import ceil_divide, product
-from fusewright.kernels.gemm.driver import gemm
+from fusewright.ir.dimensions import at_most, ceil_divide, product
+from fusewright.kernels.gemm.driver import gemm, gemm_of_unpacked
+from fusewright.kernels.gemm.product import LONGEST_SUM
 from fusewright.kernels.gemm.tiles import choose_tile, pack
 from fusewright.kernels.recurrent import time_loop
-from fusewright.lower.packing import packed_operands
+from fusewright.lower.packing import packed_in_tasks, packed_operands
 from fusewright.machine import Machine
-from fusewright.machine.costs import FEW_ROWS, RECURRENT_UNITS, size_hint
+from fusewright.machine.costs import FEW_ROWS, LARGEST_SPLIT_RESULT, RECURRENT_UNITS, SHALLOWEST_SPLIT, size_hint
 from fusewright.machine.variants import variant
 from fusewright.ops.movement import pad_axis
 from fusewright.ops.quantised import less_zero_point
@@ -25,6 +27,7 @@ from fusewright.ops.recurrent import GATES, cells
 SWAPPED = variant(
     "swapped_matmul", "Packs a few rows in place of a large transposed operand, and transposes the result."
 )
+SPLIT_DEPTH = variant("split_depth", "Shares a deep product with a small result among threads by parts of its depth.")
 AS_REDUCTION = variant("matmul_as_reduction", "Sums the terms of a product in place, where packing would cost as much.")
 
 
@@ -53,9 +56,21 @@ def pad_last_axis_to_even(x: Value) -> Value:
     return x if x.shape[-1] % 2 == 0 else ops.pad(x, low=none, high=(*none[1:], x.shape[-1] % 2))
 
 
-def lower_matmul(machine: Machine, node: Node, a: Value, b: Value) -> Value:
-    dtype, weights, (a, b) = arithmetic_dtype(a.dtype), _if_constant(b), without_reordering(a, b)
-    return ops.as_dtype(_product(machine, ops.as_dtype(a, dtype), ops.as_dtype(b, dtype), node, weights), a.dtype)
+class Lifetime(Enum):
+    """Of a right operand, which decides when it is packed."""
+
+    CONSTANT = "while compiling"
+    OUTSIDE_LOOP = "by a kernel of its own, before the loop"
+    VARIABLE = "each time that it is used"
+
+
+def _lifetime(b: Value) -> Lifetime:
+    return Lifetime.VARIABLE if b.constant is None else Lifetime.CONSTANT
+
+
+def lower_matmul(machine: Machine, node: Node, a: Value, b: Value, lifetime: Lifetime | None = None) -> Value:
+    dtype, lifetime, (a, b) = arithmetic_dtype(a.dtype), lifetime or _lifetime(b), without_reordering(a, b)
+    return ops.as_dtype(_product(machine, ops.as_dtype(a, dtype), ops.as_dtype(b, dtype), node, lifetime), a.dtype)
 
 
 def without_reordering(a: Value, b: Value) -> tuple[Value, Value]:
@@ -75,42 +90,63 @@ def without_reordering(a: Value, b: Value) -> tuple[Value, Value]:
 def lower_integer_matmul(
     machine: Machine, node: Node, a: Value, b: Value, a_zero: Value | None, b_zero: Value | None
 ) -> Value:
-    return _product(machine, centred(a, a_zero), centred(b, b_zero), node, _if_constant(b))
+    return _product(machine, centred(a, a_zero), centred(b, b_zero), node, _lifetime(b))
 
 
-def _product(machine: Machine, a: Value, b: Value, node: Node, weights: Value | None) -> Value:
+def _product(machine: Machine, a: Value, b: Value, node: Node, lifetime: Lifetime) -> Value:
     shape = node.output.shape
     batch = shape[: len(shape) - (a.rank > 1) - (b.rank > 1)]
     a, b = a if a.rank > 1 else ops.unsqueeze(a, 0), b if b.rank > 1 else ops.unsqueeze(b, 1)
     if a.shape[-1] != b.shape[-2] and not isinstance(b.shape[-2], int):  # A symbol would keep weights from folding.
         b = ops.assume_shape(b, shape=(*b.shape[:-2], a.shape[-1], b.shape[-1]))
     a = ops.assume_shape(a, shape=(*a.shape[:-1], b.shape[-2])) if a.shape[-1] != b.shape[-2] else a
-    single = product(b.shape[:-2]) == 1
+    single, is_variable = product(b.shape[:-2]) == 1, lifetime is not Lifetime.CONSTANT
     rows, columns = product(a.shape[:-1]) if single else a.shape[-2], b.shape[-1]
-    if a.dtype != np.int16 and AS_REDUCTION.chosen(columns == 1 or (not weights and size_hint(rows) <= FEW_ROWS)):
+    if a.dtype != np.int16 and AS_REDUCTION.chosen(columns == 1 or (is_variable and size_hint(rows) <= FEW_ROWS)):
         terms = ops.unsqueeze(a, -1) * ops.unsqueeze(b, -3)
         along_rows = b.op is ops.transpose and columns != 1
         result = ops.reduce_sum(ops.move_axis(terms, -2, -1), axes=-1) if along_rows else ops.reduce_sum(terms, axes=-2)
         return ops.reshape(result, shape=shape)
+    if a.dtype.kind == "f" and is_variable and a.rank == b.rank == 2 and _splits_depth(rows, a.shape[1], columns):
+        return ops.reshape(_by_parts_of_the_depth(machine, a, b), shape=shape)
     is_thin = 4 * size_hint(rows) <= min(size_hint(columns), size_hint(a.shape[-1]))
-    if a.dtype.kind == "f" and not weights and single and b.op is ops.transpose and SWAPPED.chosen(is_thin):
+    if a.dtype.kind == "f" and is_variable and single and b.op is ops.transpose and SWAPPED.chosen(is_thin):
         left = ops.reshape(ops.move_axis(b, -1, -2), shape=(columns, a.shape[-1]))
-        turned = _gemm(machine, left, ops.move_axis(ops.reshape(a, shape=(rows, a.shape[-1])), 0, 1), columns, None)
+        turned = _gemm(
+            machine, left, ops.move_axis(ops.reshape(a, shape=(rows, a.shape[-1])), 0, 1), columns, Lifetime.VARIABLE
+        )
         return ops.reshape(ops.move_axis(turned, 0, 1), shape=shape)
     b = ops.reshape(b, shape=b.shape[-2:] if single else (1,) * (len(batch) + 2 - b.rank) + b.shape)
     a = a if single or a.shape[:-2] == batch else ops.broadcast_to(a, shape=(*batch, *a.shape[-2:]))
-    result = _gemm(machine, pad_last_axis_to_even(a) if a.dtype == np.int16 else a, b, rows, weights)
+    result = _gemm(machine, pad_last_axis_to_even(a) if a.dtype == np.int16 else a, b, rows, lifetime)
     return result if result.shape == shape else ops.reshape(result, shape=shape)
 
 
-def _gemm(machine: Machine, a: Value, b: Value, rows: Dimension, weights: Value | None) -> Value:
-    """`weights` is the constant that `b` rearranges, if it is one."""
-    operands, microkernel = packed_operands(machine, b, rows, weights is not None)
+def _splits_depth(rows: Dimension, depth: Dimension, columns: Dimension) -> bool:
+    """A small result gives threads little to share, and each would read a whole operand."""
+    is_small = isinstance(size := rows * columns, int) and size <= LARGEST_SPLIT_RESULT
+    is_deep = size_hint(depth, SHALLOWEST_SPLIT) >= max(SHALLOWEST_SPLIT, 8 * size_hint(rows), 8 * size_hint(columns))
+    return not at_most(depth, LONGEST_SUM) and SPLIT_DEPTH.chosen(is_small and is_deep)
+
+
+def _by_parts_of_the_depth(machine: Machine, a: Value, b: Value) -> Value:
+    (rows, depth), columns = a.shape, b.shape[1]
+    count, end = depth // LONGEST_SUM, depth // LONGEST_SUM * LONGEST_SUM
+    left = ops.move_axis(ops.reshape(ops.slice_axis(a, 1, 0, end), shape=(rows, count, LONGEST_SUM)), 1, 0)
+    right = ops.reshape(ops.slice_axis(b, 0, 0, end), shape=(count, LONGEST_SUM, columns))
+    total = ops.reduce_sum(_gemm(machine, left, right, rows, Lifetime.VARIABLE), axes=0)
+    if end == depth:
+        return total
+    return total + _gemm(
+        machine, ops.slice_axis(a, 1, end, depth), ops.slice_axis(b, 0, end, depth), rows, Lifetime.VARIABLE
+    )
+
+
+def _gemm(machine: Machine, a: Value, b: Value, rows: Dimension, lifetime: Lifetime) -> Value:
+    if lifetime is Lifetime.VARIABLE and (packed := packed_in_tasks(machine, b, rows)):
+        return gemm_of_unpacked(a, *packed.operands, columns=b.shape[-1], microkernel=packed.microkernel)
+    operands, microkernel = packed_operands(machine, b, rows, lifetime is Lifetime.CONSTANT)
     return gemm(a, *operands, columns=b.shape[-1], microkernel=microkernel)
-
-
-def _if_constant(x: Value) -> Value | None:
-    return None if x.constant is None else x
 
 
 def has_time_loop(node: Node) -> bool:
@@ -133,7 +169,7 @@ def lower_recurrent(
     kind, states = node.attributes["cell"], node.outputs[1].shape
     shape = (directions, GATES[kind], width)
     matrix = ops.move_axis(ops.reshape(input_weights, shape=(product(shape), features)), 0, 1)
-    inputs = _gemm(machine, x, matrix, time * batch, _if_constant(input_weights))
+    inputs = _gemm(machine, x, matrix, time * batch, _lifetime(input_weights))
     inputs, hidden_bias = ops.reshape(inputs, shape=(time, batch, *shape)), ops.full(shape, 0, x.dtype)
     if bias is not None:
         halves = ops.reshape(bias, shape=(directions, 2, *shape[1:]))

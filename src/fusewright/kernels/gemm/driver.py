@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fusewright.codegen.language import Buffer, Expression, below, flatten, let, loop, mark, unflatten, vectors
-from fusewright.ir import Dimension, DType, Shape, TensorType, Value, primitive
+from fusewright.ir import Dimension, DType, Node, Shape, TensorType, Value, primitive
 from fusewright.ir.dimensions import ceil_divide, maximum, product
 from fusewright.kernels.context import KernelContext, Source, kernel
 from fusewright.kernels.fusion.views import stretched
@@ -15,6 +15,7 @@ from fusewright.kernels.gemm.blocks import BlockMultiplier, most_rows
 from fusewright.kernels.gemm.microkernel import Microkernel
 from fusewright.kernels.gemm.product import Depth, Product
 from fusewright.kernels.gemm.tiles import pairing, product_dtype
+from fusewright.kernels.gemm.unpacked import Packing
 from fusewright.kernels.tasks import Part, Split, each, moved_by_bands, share, size_if, split, tasks_wanted, threads_of
 from fusewright.kernels.transpose import REGISTER_TRANSPOSE, transpose_range
 from fusewright.machine import costs
@@ -30,6 +31,12 @@ WEIGHTS = (1, 2, 3)
 def gemm(a: Value, *weights: Value, columns: Dimension, microkernel: Microkernel) -> TensorType:
     """[*batch, *rows, depth] times packed matrices, whose batch axes stretch to those of `a`."""
     return TensorType(product_dtype(a.dtype), (*a.shape[:-1], columns))
+
+
+@primitive
+def gemm_of_unpacked(a: Value, b: Value, *, columns: Dimension, microkernel: Microkernel) -> TensorType:
+    """The same for a microkernel that packs `b` itself: [*batch, blocks of the depth, depth, columns]."""
+    return TensorType(a.dtype, (*a.shape[:-1], columns))
 
 
 class LeftOperand(NamedTuple):
@@ -75,7 +82,7 @@ def rows_of(context: KernelContext, a: Source, batch_axes: int = 0) -> LeftOpera
         return LeftOperand(batch, count, depth, a.dtype, locate, pack)
     # Packing pays only if several panels then read the rows.
     microkernel = context.node.attributes["microkernel"]
-    takes_steps = type(microkernel) is Microkernel and a.dtype.kind == "f"
+    takes_steps = type(microkernel) in (Microkernel, Packing) and a.dtype.kind == "f"
     if (
         strides
         and is_transposed
@@ -87,7 +94,12 @@ def rows_of(context: KernelContext, a: Source, batch_axes: int = 0) -> LeftOpera
     return LeftOperand(batch, count, depth, a.dtype, None, pack)
 
 
-@kernel(gemm, in_memory=WEIGHTS, flops=lambda node: 2 * node.output.size * node.inputs[0].shape[-1])
+def _flops(node: Node) -> Dimension:
+    return 2 * node.output.size * node.inputs[0].shape[-1]
+
+
+@kernel(gemm, in_memory=WEIGHTS, flops=_flops)
+@kernel(gemm_of_unpacked, flops=_flops)
 def multiply(context: KernelContext, *, columns: Dimension, microkernel: Microkernel) -> None:
     a, panels = context.inputs[:2]
     run_gemm(context, microkernel, rows_of(context, a, len(panels.shape) - 3))
