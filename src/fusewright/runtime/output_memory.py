@@ -6,12 +6,14 @@ The C library would return such memory to the system, and faulting it in again c
 from __future__ import annotations
 
 from collections import deque
+from contextlib import suppress
 
 import numpy as np
 
 from fusewright.errors import InputError
 from fusewright.ir import Array
 from fusewright.machine import CACHE_LINE
+from fusewright.runtime.memory import HUGE_PAGE, allocate
 
 SMALLEST_LOAN = 32 << 10
 
@@ -25,6 +27,14 @@ class Loan(np.ndarray):
     def __del__(self) -> None:
         if self.memory is not None:
             self.returned.append(self.memory)
+
+
+def _for_reuse(memory: Array) -> Array:
+    """Huge pages are faster to write. Only memory that comes back gets them, as they would pad each kept output."""
+    is_numpys = isinstance(memory.base, np.ndarray) and memory.base.flags.owndata
+    with suppress(OSError):
+        return allocate(len(memory)) if is_numpys and len(memory) >= HUGE_PAGE // 2 else memory
+    return memory
 
 
 class Lender:
@@ -43,7 +53,7 @@ class Lender:
         try:
             for _ in range(len(self.returned)):
                 if size <= len(memory := self.returned.pop()) <= 2 * size:
-                    return memory
+                    return _for_reuse(memory)
                 self.returned.appendleft(memory)
         except IndexError:  # Another thread took the last.
             pass

@@ -169,3 +169,12 @@ def test_a_large_output_is_reused_only_once_nothing_views_it():
     assert all(
         type(result) is np.ndarray and result.flags.writeable and result.flags.c_contiguous for result in results
     )
+
+
+def test_outputs_stay_apart_when_their_memory_moves_to_huge_pages():
+    x = fw.ops.input("x", [400_000])
+    model, kept = fw.compile(fw.Graph([x], -x)), []
+    for number in range(6):
+        model(np.zeros(400_000, np.float32))  # Its memory comes back.
+        kept.append(model(np.full(400_000, number, np.float32)))
+    np.testing.assert_array_equal(kept, np.broadcast_to(-np.arange(6)[:, None], (6, 400_000)))
