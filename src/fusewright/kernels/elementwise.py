@@ -94,9 +94,10 @@ def _is_long(node: Node) -> bool:
 
 
 def wide_lanes(machine: Machine, length: Dimension) -> int:
-    """The lanes for a loop whose steps would wait for their own results, if a row of this `length` fills them."""
+    """The lanes for a loop whose steps would wait for their own results, along a row of this `length`."""
     wide, usual = WIDE_REGISTERS * machine.lanes, size_hint(length)
-    if machine.lanes == 1 or not WIDE_VECTORS.wanted(-usual % wide <= usual // 8):
+    # LLVM drops the registers past the end of a row whose length is fixed.
+    if machine.lanes == 1 or not WIDE_VECTORS.wanted(usual >= wide // 2):
         return machine.lanes
     mark(WIDE_VECTORS)
     return wide

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Graph, Node, Value, rebuild
+from fusewright.ir import Graph, Node, Op, Value, rebuild
 from fusewright.ir.attributes import attribute_key
 from fusewright.ir.dimensions import product
 from fusewright.kernels.elementwise import stored
@@ -50,10 +50,16 @@ def merge_equal_views(graph: Graph) -> Graph:
     return rebuild(graph, merged)
 
 
+def largest_source(image: Value, *passed: Op) -> Value:
+    """Goes back through elementwise ops and the `passed` ones, each time to the largest operand that is no constant."""
+    while image.node and (image.node.op.elementwise or image.op in passed) and image.node.operands:
+        image = max(image.node.operands, key=lambda operand: (operand.constant is None, size_hint(operand.size, 2**62)))
+    return image
+
+
 def lies_channels_last(image: Value) -> bool:
     """Whether elementwise ops make it from the result of a pool, or of a convolution that is lowered already."""
-    while image.node and image.node.op.elementwise and image.node.operands:
-        image = max(image.node.operands, key=lambda operand: (operand.constant is None, size_hint(operand.size, 2**62)))
+    image = largest_source(image)
     if image.node and image.op is ops.transpose:
         return image.rank > 2 and image.node.attributes["permutation"] == (0, image.rank - 1, *range(1, image.rank - 1))
     return image.op in (ops.max_pool, ops.sum_pool)

@@ -12,10 +12,12 @@ from fusewright.ir.dimensions import product
 from fusewright.kernels.conv.input_bands import Placement
 from fusewright.kernels.conv.planar import PLANAR_CONV, planar_conv
 from fusewright.kernels.conv.planar_depthwise import PLANAR_DEPTHWISE, planar_depthwise
+from fusewright.kernels.elementwise import stored
 from fusewright.kernels.gemm.tiles import choose_tile
+from fusewright.lower.layouts import largest_source
 from fusewright.lower.windows import placement_of_pool
 from fusewright.machine import Machine
-from fusewright.machine.costs import LEAST_PLANAR_FILL, USUAL_CHANNELS, USUAL_SIDE, size_hint
+from fusewright.machine.costs import LEAST_PLANAR_FILL, SHORT_ROW, USUAL_CHANNELS, USUAL_SIDE, size_hint
 
 POOLS = (ops.max_pool, ops.sum_pool)
 WINDOWS = (ops.conv, *POOLS)
@@ -65,6 +67,12 @@ def planar_windows(graph: Graph, machine: Machine) -> Graph:
     return rebuild(graph, lower)
 
 
+def _lies_planar(image: Value) -> bool:
+    """Whether elementwise ops and reshapes make it from an input of the graph, or from a planar kernel's result."""
+    image = largest_source(image, ops.reshape)
+    return image.node is None or image.op in (planar_conv, planar_depthwise)
+
+
 def _fill(machine: Machine, size: int) -> float:
     return size / (math.ceil(size / machine.lanes) * machine.lanes or 1)
 
@@ -77,7 +85,8 @@ def _depthwise(
         _fill(machine, size_hint(shape[-1], USUAL_SIDE)),
         _fill(machine, size_hint(shape[1], USUAL_CHANNELS)),
     )
-    if not PLANAR_DEPTHWISE.wanted(rows >= 3 * channels or (is_alone and rows >= LEAST_PLANAR_FILL * channels)):
+    least = LEAST_PLANAR_FILL if is_alone else 1.5 if _lies_planar(x) else 3
+    if not PLANAR_DEPTHWISE.wanted(rows >= least * channels):
         return None
     placement = _placement(node) if weights else placement_of_pool(node)
     result = planar_depthwise(
@@ -111,8 +120,12 @@ def _dense(machine: Machine, node: Node, is_alone: bool, x: Value, weights: Valu
     # The weights are read again for every box of pixels.
     stays_cached = size_hint(weights.tensor.bytes) <= machine.level2_bytes // 2
     suits = fills and stays_cached and step <= machine.lanes // 2 and (is_thin or placement.is_pointwise or must_pack)
-    if not PLANAR_CONV.wanted(is_alone and suits):
+    # With so few filters in the lanes most would idle. In a deep layer that even repays a transpose.
+    has_few, lies_planar = 2 * size_hint(shape[1]) <= machine.lanes, is_alone or _lies_planar(x)
+    is_deep = step == 1 and not placement.is_pointwise and size_hint(product(weights.shape[1:])) >= SHORT_ROW
+    if not PLANAR_CONV.wanted(suits and (is_alone or (has_few and (lies_planar or is_deep)))):
         return None
+    x = x if lies_planar else stored(x)
     if len(space) == 1:
         space, shape = (1, *space), (*shape[:2], 1, shape[2])
         window, strides, gaps, low, high = placement

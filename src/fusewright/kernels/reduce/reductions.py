@@ -161,7 +161,7 @@ def reduce(context: KernelContext, *, axes: tuple[int, ...], keepdims: bool) -> 
     ways = next(
         count for count in (6, 5, 4, 3, 2, 1) if count == 1 or columns % (count * lanes * (1 + machine.threaded)) == 0
     )
-    lanes = wide_lanes(machine, columns) if ways == 1 and size_hint(columns) > 8 * lanes else lanes
+    lanes = wide_lanes(machine, columns) if ways == 1 else lanes
     column_parts = split(columns, ways * lanes, tasks_wanted(machine, cycles, rows, 1))
     for (first_row, height), (start, width) in share(machine, cycles, split(rows, 1, wanted), column_parts):
         for step in loop(height):
