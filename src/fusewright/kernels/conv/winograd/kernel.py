@@ -41,9 +41,11 @@ def _(weights: Array, *, transforms: Transforms) -> Array:
     for transform in transforms:
         matrix = np.kron(matrix, transform.filter_matrix())
     filters, channels = weights.shape[:2]
-    return (matrix @ weights.reshape(filters, channels, -1).T.reshape(-1, channels * filters)).reshape(
-        -1, channels, filters
-    )
+    taps, result = weights.reshape(filters, channels, -1).T, np.empty((len(matrix), channels, filters), weights.dtype)
+    step = max(2**13 // filters, 1)  # So that the float64 products stay in the cache.
+    for start in range(0, channels, step):
+        result[:, start : start + step] = np.tensordot(matrix, taps[:, start : start + step], 1)
+    return result
 
 
 @primitive
