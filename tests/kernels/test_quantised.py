@@ -208,6 +208,20 @@ def test_dynamic_quantize(machine, symbolic, shape):
     exactly(ops.dynamic_quantize, normal(*shape) + 1, machine=machine, symbolic=[0] * symbolic)
 
 
+def test_dynamically_quantised_convolutions_stay_channels_last(machine):
+    weights, placement = bell(20, 16, 16, 1, 1), {"strides": (1, 1), "dilations": (1, 1), "low": (0, 0), "high": (0, 0)}
+
+    def layers(x):
+        for _ in range(3):
+            codes, scale, zero = ops.dynamic_quantize(x)
+            x = ops.cast(ops.integer_conv(codes, weights, zero, groups=1, **placement), dtype=np.float32) * scale
+        return x
+
+    x = normal(1, 16, 9, 7)
+    exactly(layers, x, machine=machine)
+    assert kinds(graph_of(layers, x), machine).count("copy") <= 2  # One at each end.
+
+
 @pytest.mark.parametrize("odd_one", [0, np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("place", [5, -1])
 def test_dynamic_quantize_without_a_finite_range(odd_one, place):

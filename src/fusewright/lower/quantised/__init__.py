@@ -15,7 +15,6 @@ from fusewright.lower.ranges import find_ranges
 from fusewright.machine import Machine
 
 LOWERINGS: dict[Op, Lowering] = {
-    ops.dynamic_quantize: products.lower_dynamic_quantize,
     ops.integer_matmul: products.lower_integer_matmul,
     ops.packed_matmul: products.lower_packed_matmul,
     ops.block_matmul: blockwise.lower_block_matmul,
@@ -34,6 +33,8 @@ def lower_quantised(graph: Graph, machine: Machine) -> Graph:
             return elements.lower_requantize(machine, ranges, node, *inputs)
         if node.op is ops.max_pool:
             return elements.pool_before_rescaling(graph, node, *inputs)
+        if node.op is ops.dynamic_quantize:
+            return products.lower_dynamic_quantize(machine, graph, node, *inputs)
         return LOWERINGS[node.op](machine, node, *inputs) if node.op in LOWERINGS else None
 
     return rebuild(graph, lower)

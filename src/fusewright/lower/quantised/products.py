@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Array, Dimension, Node, Value
+from fusewright.ir import Array, Dimension, Graph, Node, Value
 from fusewright.ir.dimensions import product, round_up
 from fusewright.kernels.gemm.driver import gemm
 from fusewright.kernels.gemm.inner_product import column_corrections
@@ -24,11 +24,18 @@ from fusewright.lower.products import centred, without_reordering
 from fusewright.lower.quantised import operands
 from fusewright.lower.quantised.operands import pad_last_axis
 from fusewright.machine import Machine
-from fusewright.machine.costs import FEWEST_FOR_CORRECTIONS, MOST_PADDING
+from fusewright.machine.costs import FEWEST_FOR_CORRECTIONS, MOST_PADDING, size_hint
 
 
-def lower_dynamic_quantize(machine: Machine, node: Node, x: Value) -> Sequence[Value] | None:
-    return range_quantize(x) if x.dtype == np.float32 else None
+def lower_dynamic_quantize(machine: Machine, graph: Graph, node: Node, x: Value) -> Sequence[Value] | None:
+    """Its kernel keeps the order of the elements, so for a convolution they are put channels last before it."""
+    if x.dtype != np.float32:
+        return None
+    convolved = any(user.op is ops.integer_conv for user in graph.users.get(node.outputs[0], ()))
+    if not convolved or size_hint(x.shape[1], 0) < machine.lanes:
+        return range_quantize(x)
+    codes, *grid = range_quantize(ops.move_axis(x, 1, -1))
+    return ops.move_axis(codes, -1, 1), *grid
 
 
 def lower_integer_matmul(
