@@ -126,7 +126,7 @@ def test_options_have_the_same_fields_and_defaults(name):
 def test_every_public_name_is_one_of_onnx_runtimes():
     for name in ("InferenceSession", "IOBinding", "OrtValue", "RunOptions", "SessionOptions"):
         assert {item for item in dir(getattr(ours, name)) if item[0] != "_"} <= set(dir(getattr(real, name)))
-    for name in ("ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel"):
+    for name in ("ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "OrtAllocatorType", "OrtMemType"):
         theirs = getattr(real, name).__members__
         assert getattr(ours, name).__members__ == {member: int(number) for member, number in theirs.items()}
     for name, item in vars(real.capi.onnxruntime_pybind11_state).items():
@@ -155,6 +155,14 @@ def test_sizes_keep_the_names_of_the_file():
         made = [engine.InferenceSession(proto.SerializeToString(), options) for options in (None, fixed)]
         described.append([ports(session.get_inputs() + session.get_outputs()) for session in made])
     assert described[0] == described[1]
+
+
+def test_a_size_that_only_the_compiler_finds_fixed_keeps_its_name():
+    text = "(float[n, 3, h, w] x, float[n, 3, p, q] like) => (float[a, b, c, d] y)"
+    proto = parse(text + "{ sizes = Shape(like) chosen = Abs(sizes) copy = Reshape(x, chosen) y = Relu(copy) }")
+    mine, theirs = (engine.InferenceSession(proto.SerializeToString()) for engine in (ours, real))
+    assert mine.model.outputs["y"].shape[1] == 3
+    assert ports(mine.get_outputs()) == ports(theirs.get_outputs())
 
 
 def terminated(engine, session):

@@ -13,6 +13,8 @@ from fusewright.onnxruntime.options import (
     ExecutionMode,
     ExecutionOrder,
     GraphOptimizationLevel,
+    OrtAllocatorType,
+    OrtMemType,
     RunOptions,
     SessionOptions,
     ignore,
@@ -81,6 +83,8 @@ def has_collective_ops() -> bool:
 get_all_providers = get_available_providers
 set_default_logger_severity = set_default_logger_verbosity = set_default_logger_callback = preload_dlls = ignore
 disable_telemetry_events = enable_telemetry_events = ignore
+OrtArenaCfg = OrtMemoryInfo = create_and_register_allocator = create_and_register_allocator_v2 = ignore
+set_global_thread_pool_sizes = ignore
 
 capi = ModuleType(f"{__name__}.capi")
 vars(capi).update(dict.fromkeys(CAPI_MODULES, sys.modules[__name__]), __path__=[])

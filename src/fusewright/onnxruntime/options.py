@@ -7,7 +7,7 @@ from enum import IntEnum
 
 
 def ignore(*arguments: object, **options: object) -> None:
-    """Fusewright keeps no log, sends no telemetry and loads no provider's libraries."""
+    """Fusewright keeps no log, sends no telemetry, loads no provider's libraries and plans its own memory."""
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -27,6 +27,18 @@ class ExecutionOrder(IntEnum):
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
+
+
+class OrtAllocatorType(IntEnum):
+    INVALID = -1
+    ORT_DEVICE_ALLOCATOR = 0
+    ORT_ARENA_ALLOCATOR = 1
+
+
+class OrtMemType(IntEnum):
+    CPU_INPUT = -2
+    CPU_OUTPUT = CPU = -1
+    DEFAULT = 0
 
 
 @dataclass

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from fusewright.ir import STRING, OptionalType, SequenceType, TensorType, Type, unknown
+from fusewright.ir import STRING, OptionalType, SequenceType, TensorType, Type
 from fusewright.ir.dimensions import as_symbol
 from fusewright.targets.model import Model
 
+Sizes = list[int]
 ELEMENT_NAMES = {"float32": "float", "float64": "double", STRING.name: "string"}
 
 
@@ -41,18 +44,36 @@ class ModelMetadata:
         return cls(entries, version, *(fields.get(name, "") for name in texts))
 
 
-def describe(model: Model, types: Mapping[str, Type]) -> list[NodeArg]:
-    """A size that the compiler could fix is a number. Any other is called what the file calls it."""
+def describe(model: Model, types: Mapping[str, Type], inferred: Callable[[], Mapping[str, Sizes]]) -> list[NodeArg]:
+    """A size is called what the file calls it, unless the compiler and ONNX's inference both find it fixed."""
     ports = []
     for name, type in types.items():
-        declared = model.metadata.get("onnx", {}).get("declared_shapes", {}).get(name, ())
-        sizes = type.shape if isinstance(type, TensorType) else [unknown() for _ in declared]
-        shape: list[int | str | None] = []
-        for size, stated in zip(sizes, declared if len(declared) == len(sizes) else [None] * len(sizes), strict=True):
-            own = symbol.name if (symbol := as_symbol(size)) and symbol.named else None
-            shape.append(size if isinstance(size, int) else own if stated is None else stated)
+        declared = model.metadata.get("onnx", {}).get("declared_shapes", {}).get(name)
+        sizes = type.shape if isinstance(type, TensorType) else ()
+        shape = [None] * len(sizes) if declared is None else list(declared)
+        for axis, size in enumerate(sizes if len(sizes) == len(shape) else ()):
+            if not isinstance(size, int):
+                own = symbol.name if (symbol := as_symbol(size)) and symbol.named else None
+                shape[axis] = own if shape[axis] is None else shape[axis]
+            elif name in model.inputs or not isinstance(shape[axis], str) or inferred()[name][axis:][:1] == [size]:
+                shape[axis] = size
         ports.append(NodeArg(name, type_name(type), shape))
     return ports
+
+
+def inferred_sizes(source: str | bytes, fixed: Mapping[str, int]) -> dict[str, Sizes]:
+    """By output, the sizes that ONNX's own shape inference finds, with the named sizes of inputs `fixed`."""
+    import onnx  # A cached model seldom needs it.
+
+    from fusewright.frontends.onnx_import.files import parse
+
+    model, _ = parse(Path(source) if isinstance(source, str) else source)
+    for size in (size for port in model.graph.input for size in port.type.tensor_type.shape.dim):
+        if size.dim_param in fixed:
+            size.dim_value = fixed[size.dim_param]
+    with suppress(onnx.shape_inference.InferenceError):
+        model = onnx.shape_inference.infer_shapes(model)
+    return {port.name: [size.dim_value for size in port.type.tensor_type.shape.dim] for port in model.graph.output}
 
 
 def type_name(type: Type) -> str:

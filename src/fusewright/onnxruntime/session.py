@@ -7,13 +7,14 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 
 from fusewright import api
 from fusewright.errors import Error, GraphError, InputError, UnsupportedError
 from fusewright.ir import Array, Graph, specialise
 from fusewright.onnxruntime import errors
 from fusewright.onnxruntime.options import GraphOptimizationLevel, RunOptions, SessionOptions, ignore
-from fusewright.onnxruntime.ports import ModelMetadata, NodeArg, describe
+from fusewright.onnxruntime.ports import ModelMetadata, NodeArg, describe, inferred_sizes
 from fusewright.onnxruntime.values import IOBinding, OrtValue
 from fusewright.targets.model import Model
 
@@ -53,10 +54,11 @@ class InferenceSession:
         self._stamps = self._file_stamps()
         if self._sess_options.optimized_model_filepath:
             api.save(api.optimize(self._graph()), self._sess_options.optimized_model_filepath)
-        inputs = describe(self.model, self.model.inputs)
+        inferred = cache(lambda: inferred_sizes(self._source, self._sess_options._fixed_sizes))
+        inputs = describe(self.model, self.model.inputs, inferred)
         self._inputs_meta = [port for port in inputs if port.name not in self.model.defaults]
         self._overridable_initializers = [port for port in inputs if port.name in self.model.defaults]
-        self._outputs_meta = describe(self.model, self.model.outputs)
+        self._outputs_meta = describe(self.model, self.model.outputs, inferred)
 
     def _graph(self) -> Graph:
         graph, sizes = api.load(self._source, state=False), self._sess_options._fixed_sizes
@@ -182,7 +184,7 @@ class InferenceSession:
         """The name of the profile's file, of which there is none."""
         return ""
 
-    disable_fallback = enable_fallback = ignore
+    disable_fallback = enable_fallback = set_ep_dynamic_options = ignore
 
 
 def _warn_of_others(providers: Providers) -> None:

@@ -98,16 +98,14 @@ class HostStage:
         type = substitute_in(node.outputs[0].type, sizes)
         if (direct := _direct_form(node, type)) is None:
             return interpreted
-        dtype, shape = (type.dtype, type.shape) if isinstance(type, TensorType) else (None, ())
-        is_open = any(not isinstance(size, int) for size in shape)
 
         def run(*arguments: object) -> Sequence[object]:
             try:
                 (result,) = direct(*arguments)
-                if dtype is None or (result := np.asarray(result, dtype)).shape == shape:
+                if not isinstance(type, TensorType):
                     return (result,)
-                if is_open and type_fits(type, result):
-                    return (result,)
+                if (array := np.asarray(result, type.dtype)).shape == type.shape or type_fits(type, array):
+                    return (array,)
             except (InputError, IndexError, MemoryError, TypeError, ValueError):
                 pass
             return interpreted(*arguments)
