@@ -117,7 +117,7 @@ def _for_inner_product(machine: Machine, blocks: Value, rows: Dimension) -> Pack
         return None
     channels, columns, surpluses, is_even = map(np.stack, zip(*balances, strict=True))
     tile = choose_tile_for_triples(machine, blocks.shape[2], rows)
-    terms = np.stack([columns, surpluses, is_even], dtype=np.float32)
+    terms = np.stack([columns, -surpluses, is_even], dtype=np.float32)
     terms = np.pad(terms, [(0, 0), (0, 0), (0, -terms.shape[2] % tile.width)], "edge").reshape(3, -1, tile.width)
     terms[IS_EVEN] = terms[IS_EVEN].min(1, keepdims=True)
     if not FLOAT_INNER_PRODUCT.wanted(terms[IS_EVEN].mean() >= LEAST_EVEN_PANELS):

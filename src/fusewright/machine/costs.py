@@ -14,6 +14,8 @@ from fusewright.ir.dimensions import ceil_divide, maximum, minimum
 # Sizes that stand in for open ones, where a choice must be made before the run. They are those of common models.
 USUAL_BATCH, USUAL_CHANNELS, USUAL_SIDE, USUAL_LENGTH = 1, 64, 48, 256
 """A side is an axis of an image. A length is any other axis: of a signal, a matrix or a sequence."""
+USUAL_FEW_ROWS = 32
+"""For the tile of a product whose rows are open. Its choice hardly matters when they turn out to be many."""
 
 # The arithmetic units.
 CHAINS = 8
@@ -26,8 +28,10 @@ bytes with VNNI, and for int16 with VNNI.
 """
 PAIR_PACE, PORTABLE_PAIR_PACE = 0.31, 1.0
 """The same for int16 on other x86 (measured in a bare loop), and elsewhere (four instructions for a pair)."""
-TRIPLE_SHARE, TRIPLE_LOAD_COST = 0.5, 0.4
-"""The float inner product's cost of a sum and of a load, against a multiply-add. Fitted to bare loops on Zen 5."""
+TRIPLE_SHARES, TRIPLE_ROW_LOAD, TRIPLE_PANEL_LOAD = (0.34, 0.65), 0.45, 1.6
+"""Fitted to the float inner product on Zen 5, against a multiply-add: the cost of a sum in a full tile and in the plain
+last one, of loading an element of a row, and of loading a vector of a panel from the second cache.
+"""
 
 # Memory.
 MEMORY_BYTES_PER_CYCLE = 6
@@ -92,7 +96,7 @@ FEW_ROWS = 2
 """Up to here, decoding compressed weights again for each row costs less than unpacking them once."""
 FEWEST_FOR_CORRECTIONS = 32
 """The depth and columns that pay for the norms of 16-bit sums, or for the corrections of the inner-product trick."""
-FEWEST_FOR_TRIPLES = 24, 96, 96
+FEWEST_FOR_TRIPLES = 14, 96, 96
 """The rows, depth and columns that pay for the float inner product's copy of each row and pass over each result."""
 LEAST_EVEN_PANELS = 0.4
 """The share of a matrix's panels that must suit it, since the others go plainly after the same copies."""

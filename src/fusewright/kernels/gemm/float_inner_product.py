@@ -21,6 +21,7 @@ from fusewright.codegen.language import (
     Variable,
     across_lanes,
     apply,
+    below,
     flatten,
     lift,
     loop,
@@ -35,9 +36,10 @@ from fusewright.codegen.language import (
 from fusewright.ir import Dimension, DType
 from fusewright.ir.dimensions import round_up
 from fusewright.kernels.gemm.microkernel import Block, Microkernel
-from fusewright.kernels.gemm.product import Depth
+from fusewright.kernels.gemm.product import Depth, Product, Triples
+from fusewright.kernels.tasks import size_if
 from fusewright.machine import CACHE_LINE
-from fusewright.machine.costs import size_hint
+from fusewright.machine.costs import FEW_ROWS, size_hint
 
 FEWEST_TERMS = 24
 """A row needs so many elements of weight, by the square of its L1 norm over its L2 norm. The error follows the L2 norm,
@@ -49,8 +51,10 @@ SAFE_SQUARES = 2.0**100
 """Between this and its reciprocal, a mean square has lost nothing to overflow or underflow."""
 
 LINE = CACHE_LINE // 4
-SCALE, SURPLUS, IS_EVEN = range(3)
-"""The lines of a panel's terms. The same three numbers lead each copied row, and a tile's first row speaks for all."""
+SCALE, CORRECTION, IS_EVEN = range(3)
+"""The lines of a panel's terms. The correction cancels the surplus. The same three numbers lead each copied row, and a
+tile's first row says whether all its rows are even.
+"""
 
 
 @dataclass(frozen=True)
@@ -61,17 +65,20 @@ class FloatInnerProduct(Microkernel):
     panels_first = copies_rows = True
 
     def room(self, rows: Dimension, depth: Dimension) -> Dimension:
-        return rows * _row_words(depth) + self.plain.room(rows, depth)
+        return round_up(rows, self.tile.rows) * _row_words(depth) + self.plain.room(rows, depth)
 
     def prepare(self, block: Block) -> None:
         rows, depth, tile = block.rows, block.rows.depth.size, self.tile
         for number in loop(rows.tiles):
             head, height = _copy(block, number * tile.rows), rows.height(number)
-            is_even = Variable(lift(same(height, tile.rows), np.dtype(np.bool_)))
+            filled = _filled(rows).height(number)
+            is_even = Variable(lift(same(filled, tile.rows), np.dtype(np.bool_)))
+            for place in vectors((filled - height) * _row_words(depth), tile.lanes):
+                head[height * _row_words(depth) + place] = 0
             for row in loop(height):
                 is_even.value &= self._copy_row(block, number * tile.rows + row)
             with when(is_even.value):
-                for row in loop(tile.rows):
+                for row in loop(height):
                     is_even.value &= self._scale_row(_copy(block, number * tile.rows + row), depth)
             head[IS_EVEN] = is_even.value.to(np.float32)
 
@@ -88,13 +95,13 @@ class FloatInnerProduct(Microkernel):
                 sizes.value += apply("absolute", element)
                 squares.value = multiply_add(element, element, squares.value)
         size, square = (across_lanes(operator.add, total.value) for total in (sizes, squares))
-        head[SCALE], head[SURPLUS] = 1, (mean := square * (1 / size_hint(depth.size)))
+        head[SCALE], head[CORRECTION] = 1, (mean := square * (1 / size_hint(depth.size)))
         return (mean > 1 / SAFE_SQUARES) & (mean < SAFE_SQUARES) & (size * size >= square * FEWEST_TERMS)
 
     def _scale_row(self, head: Buffer, depth: Dimension) -> Expression:
         """Brings a copied row's mean square between 1/2 and 2, sums its surplus, and says whether that is small."""
         row, lanes = head + LINE, self.tile.lanes
-        exponent = (head[SURPLUS].bits_as(np.int32) >> 23) + 128 >> 1
+        exponent = (head[CORRECTION].bits_as(np.int32) >> 23) + 128 >> 1
         head[SCALE], factor = ((bits << 23).bits_as(np.float32) for bits in (exponent, 254 - exponent))
         total, squares = (Variable(0, np.float32, lanes) for _ in range(2))
         for triple in vectors(depth // 3, lanes):
@@ -103,24 +110,35 @@ class FloatInnerProduct(Microkernel):
             squares.value = multiply_add(surplus, surplus, squares.value)
         for step in vectors(depth, 2 * lanes):
             row[step] *= factor
-        head[SURPLUS] = across_lanes(operator.add, total.value)
+        head[CORRECTION] = -across_lanes(operator.add, total.value)
         return across_lanes(operator.add, squares.value) <= LARGEST_SURPLUS * size_hint(depth)
 
     def multiply(self, block: Block, panel: Dimension, number: Dimension, dtype: DType) -> Buffer:
         tile, rows, terms = self.tile, block.rows, block.panel(panel, 1)
         is_even = (_copy(block, number * tile.rows)[IS_EVEN] * terms[IS_EVEN * tile.width]).differs(0)
-        copies = replace(rows, locate=lambda row: _copy(block, row) + LINE, depth=Depth(rows.depth.size))
-        room = None if self.plain.room(rows.rows, copies.depth.size) == 0 else _copy(block, rows.rows)
-        inner = block._replace(rows=replace(copies, by_triples=is_even), weights=block.weights[:1], room=room)
-        results = self.plain.multiply(inner, panel, number, dtype)
-        scales, surpluses = tile.line(terms, SCALE), [select(is_even, item, 0) for item in tile.line(terms, SURPLUS)]
+        copies = replace(_filled(rows), locate=lambda row: _copy(block, row) + LINE, depth=Depth(rows.depth.size))
+        room = None if self.plain.room(rows.rows, copies.depth.size) == 0 else _copy(block, rows.tiles * tile.rows)
+
+        def correction(row: Dimension, vector: int) -> Expression:
+            return tile.line(terms, CORRECTION)[vector] + _copy(block, row)[CORRECTION]
+
+        copies = replace(copies, triples=Triples(is_even, correction))
+        inner = block._replace(rows=copies, weights=block.weights[:1], room=room)
+        results, scales = self.plain.multiply(inner, panel, number, dtype), tile.line(terms, SCALE)
         for row in loop(rows.height(number)):
-            head = _copy(block, number * tile.rows + row)
-            row_scale, row_surplus = head[SCALE], select(is_even, head[SURPLUS], 0)
-            for vector, (scale, surplus) in enumerate(zip(scales, surpluses, strict=True)):
+            row_scale = _copy(block, number * tile.rows + row)[SCALE]
+            for vector, scale in enumerate(scales):
                 place = results + row * tile.width + vector * tile.lanes
-                place.store(0, (place.load(0, tile.lanes) - (surplus + row_surplus)) * scale * row_scale)
+                place.store(0, place.load(0, tile.lanes) * scale * row_scale)
         return results
+
+
+def _filled(rows: Product) -> Product:
+    """With rows of zeros to fill the last tile, unless that has so few rows that they are quicker alone."""
+    rest, full = rows.rows % rows.tile.rows if rows.remainder is None else rows.remainder, rows.tiles * rows.tile.rows
+    if isinstance(rest, int):
+        return replace(rows, rows=full, remainder=0) if rest > FEW_ROWS else rows
+    return replace(rows, rows=size_if(below(FEW_ROWS, rest), full, rows.rows))
 
 
 def _in_use(index: Dimension, x: Expression, lanes: int) -> Expression:

@@ -20,7 +20,6 @@ from fusewright.codegen.language import (
     below,
     dot_pairs,
     dot_quads,
-    either,
     flatten,
     let,
     lift,
@@ -78,6 +77,13 @@ class Prefetch(NamedTuple):
     """The tiles that are expected to share the fetching. If they are fewer, it is left incomplete."""
 
 
+class Triples(NamedTuple):
+    """When a full tile goes as in `float_inner_product.py`, and what its sums then need."""
+
+    applies: Condition
+    correction: Addend
+
+
 @dataclass(frozen=True)
 class Product:
     """`rows` rows, each found by `locate`, times panels."""
@@ -92,8 +98,7 @@ class Product:
     """A promise that the last tile has this many rows, unless it is full."""
     line_starts: Buffer | None = None
     """For a panel that is not packed: where each of its lines begins."""
-    by_triples: Condition = False
-    """Whether a full tile goes as in `float_inner_product.py`. Its sums then have a surplus."""
+    triples: Triples | None = None
 
     @property
     def tiles(self) -> Dimension:
@@ -142,11 +147,14 @@ class Product:
         """Stores tile `number`, and may write a whole tile's worth. The tiles of a panel together fetch `ahead`."""
         stride = self.tile.width if self.target_stride is None else self.target_stride
         for place, rows in self.row_groups(number):
-            plain, triples = (
-                partial(kind(self, rows, panel, number, ahead).store, target + place * stride, stride, addend)
-                for kind in (_Sums, _SumsByTriples)
-            )
-            either(len(rows) == self.tile.rows and self.by_triples, triples, plain)
+            operands, where = (self, rows, panel, number, ahead), (target + place * stride, stride)
+            triples = self.triples if len(rows) == self.tile.rows else None
+            with when(applies := triples is not None and triples.applies):
+                if triples:
+                    _SumsByTriples(*operands).store(*where, triples.correction)
+            with otherwise():
+                if applies is not True:
+                    _Sums(*operands).store(*where, addend)
 
 
 class _Sums:
@@ -169,7 +177,8 @@ class _Sums:
         self.cells = [(row, vector) for row in range(len(rows)) for vector in range(self.tile.vectors)]
         # Few rows would wait for their own sums, so alternate steps go to separate sets of them.
         self.ways = max(min(CHAINS // len(self.cells), size_hint(self.length) // 4), 1) if self.tile.lanes > 1 else 1
-        self.unrolled = self.length if isinstance(self.length, int) and 0 < self.length <= 6 else max(self.ways, 2)
+        usual = max(self.ways, 1 if parent.triples or len(self.cells) >= 2 * CHAINS else 2)
+        self.unrolled = self.length if isinstance(self.length, int) and 0 < self.length <= 6 else usual
 
     @property
     def words(self) -> int:
@@ -283,7 +292,6 @@ class _SumsByTriples(_Sums):
 
     def store(self, target: Buffer, stride: Dimension, addend: Addend | None) -> None:
         mark(FLOAT_INNER_PRODUCT)
-        self.unrolled = self.ways
         super().store(target, stride, addend)
 
     def _step(self, totals: Totals, left: Dimension, right: Dimension) -> None:

@@ -13,10 +13,13 @@ from fusewright.ir.dimensions import ceil_divide
 from fusewright.machine import Machine
 from fusewright.machine.costs import (
     CHAINS,
+    FEW_ROWS,
     LOAD_COST,
     ROWS_FOR_A_WEIGHT_BYTE,
-    TRIPLE_LOAD_COST,
-    TRIPLE_SHARE,
+    TRIPLE_PANEL_LOAD,
+    TRIPLE_ROW_LOAD,
+    TRIPLE_SHARES,
+    USUAL_FEW_ROWS,
     size_hint,
 )
 
@@ -59,14 +62,18 @@ class Tile:
 
 def choose_tile_for_triples(machine: Machine, columns: Dimension, rows: Dimension) -> Tile:
     """For the float inner product, whose step holds two lines of the panel, two elements of a row, and two sums."""
+    usual_rows = size_hint(rows, USUAL_FEW_ROWS)
 
     def cost(tile: Tile) -> float:
-        full_tiles, rest = divmod(size_hint(rows, EVEN_SIZE), tile.rows)
-        sums = full_tiles * tile.rows * TRIPLE_SHARE + rest + (0 < rest * tile.vectors < CHAINS)
-        loads = (full_tiles * (tile.rows + tile.vectors) + rest + (rest > 0) * tile.vectors) * TRIPLE_LOAD_COST
+        full_tiles, rest = divmod(usual_rows, tile.rows)
+        tall, short = (
+            share * height * tile.vectors + TRIPLE_ROW_LOAD * height + TRIPLE_PANEL_LOAD * tile.vectors
+            for share, height in zip(TRIPLE_SHARES, (tile.rows, rest), strict=True)
+        )
         panels = ceil_divide(size_hint(columns), tile.width)
-        idle = panels % 2 * (size_hint(rows) < min(size_hint(columns), 8 * ROWS_FOR_A_WEIGHT_BYTE))  # Of two threads.
-        return (panels + idle) * (sums * tile.vectors + loads)
+        # With few rows the threads split the panels, and two of them wait for the longer half.
+        idle = panels % 2 * (usual_rows < min(size_hint(columns), 8 * ROWS_FOR_A_WEIGHT_BYTE))
+        return (panels + idle) * (full_tiles * tall + (tall if rest > FEW_ROWS else short * (rest > 0)))
 
     tallest = {count: min((machine.registers - 2 * count - 4) // count, 8) for count in (2, 3, 4)}
     tiles = (Tile(height - less, count, machine.lanes) for count, height in tallest.items() for less in (0, 1))
