@@ -58,6 +58,11 @@ DOUBLED = Layer(
     lambda x: ops.concatenate(x, ops.relu(x), axis=1),
     lambda x: Estimate(*(np.concatenate(pair, 1) for pair in zip(x, RELU.estimate(x), strict=True))),
 )
+STRETCHED = Layer(
+    "stretched",
+    lambda x: ops.gather(x, ops.iota(size=2 * x.shape[-1]) * 2 / 5, axis=-1),
+    lambda x: x.moved(lambda array: array[..., np.arange(2 * array.shape[-1]) * 2 // 5]),
+)
 ACTIVATIONS = [
     RELU,
     _activation(ops.sigmoid, expit, 0.25, 8),
@@ -194,7 +199,12 @@ def convolution(random):
         doubles = inner % 2 == 0 and not random.integers(3)
         layers[:0] = [pointwise(random, channels, inner // (1 + doubles), rank), *[DOUBLED] * doubles]
     layers += pick(
-        random, [], [], [small_pool(random, rank)], [pointwise(random, filters, channel_count(random), rank)]
+        random,
+        [],
+        [],
+        [small_pool(random, rank)],
+        [pointwise(random, filters, channel_count(random), rank)],
+        [STRETCHED],
     )
     return image_case(random, chain(*layers), channels, window, where)
 

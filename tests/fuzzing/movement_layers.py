@@ -49,6 +49,17 @@ def _upsample(random, rank):
     )
 
 
+def _rotate(random, rank):
+    axis, shift = int(random.integers(rank)), pick(random, 1, 5)
+    return _moving(
+        f"rotate({axis}, {shift})",
+        lambda x: ops.gather(
+            x, ops.modulo(ops.iota(size=x.shape[axis]) + shift, ops.as_value(x.shape[axis], np.int64)), axis=axis
+        ),
+        lambda x: np.roll(x, -shift, axis),
+    )
+
+
 def _tile(random, rank):
     counts = [pick(random, 1, 2, 4) for _ in range(rank)]
 
@@ -86,6 +97,7 @@ def movement(random):
         _slice,
         _pad,
         _upsample,
+        _rotate,
         _tile,
         _concatenate,
         _round_to_half,

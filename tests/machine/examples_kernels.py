@@ -154,3 +154,21 @@ def colours_last():
 
 example("column_softmax")(lambda: (lambda x: ops.softmax(x, axis=1) + ops.log_softmax(x, axis=0), normal(3, 70, 5, 37)))
 example("winograd_slices", "winograd")(lambda: convolution((2, 12, 5, 9, 11), (20, 12, 3, 3, 3), low=1, high=1))
+example("winograd", "winograd_slices")(lambda: convolution((2, 24, 9, 3, 5), (20, 24, 3, 1, 1)))
+
+
+@example("stored_layout", "winograd")
+def phases_as_channels():
+    def layers(x):
+        phases = [ops.slice(x, starts=(0, 0, 0, start), sizes=(2, 9, 7, 18), steps=(1, 1, 1, 2)) for start in (0, 1)]
+        return ops.conv(ops.concatenate(*phases, axis=1), normal(20, 18, 3, 3))
+
+    return layers, normal(2, 9, 7, 36)
+
+
+@example("stored_layout")
+def segmentation_head():
+    def layers(x):
+        return ops.resize(ops.conv(x, normal(5, 4, 3, 3)), axes=(2, 3), sizes=(17, 40), mode="linear")
+
+    return layers, normal(2, 4, 7, 9)

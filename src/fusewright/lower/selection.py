@@ -14,7 +14,12 @@ from fusewright.lower.activations import lower_tanh
 from fusewright.lower.attention import lower_attention
 from fusewright.lower.captured_constants import inline_captured_constants
 from fusewright.lower.data_dependent import lower_data_dependent
-from fusewright.lower.layouts import broadcast_in_two_steps, gather_as_view, merge_equal_views, sink_transposes
+from fusewright.lower.layouts import (
+    broadcast_in_two_steps,
+    gather_as_view,
+    merge_equal_views,
+    sink_transposes,
+)
 from fusewright.lower.loop_state import capture_unchanged_state
 from fusewright.lower.loop_weights import pack_before_loop
 from fusewright.lower.passes import Lowering, Pass, by_op
@@ -23,6 +28,7 @@ from fusewright.lower.quantised import lower_quantised
 from fusewright.lower.quantised.epilogues import shorten_epilogues
 from fusewright.lower.reductions import has_row_kernel, in_two_stages
 from fusewright.lower.simplify import expand_composites, fold_constants
+from fusewright.lower.stored_layouts import store_around_transposes, store_before_last_upsampling
 from fusewright.lower.transposed_conv import conv_transpose_by_phases
 from fusewright.machine import Machine
 from fusewright.ops.reductions import COMBINERS
@@ -80,11 +86,13 @@ def selection_passes(machine: Machine, skip: frozenset[str], defer_packing: bool
         # Before the products, since a dense layer can absorb the change of layout after a convolution.
         Pass("convolutions_and_pools", by_op(window_lowerings, machine)),
         pack_weights,
+        Pass("store_before_upsampling", store_before_last_upsampling),
         layouts,
         Pass("pack_before_loops", by_op({ops.loop: pack_before_loop}, machine)),
         Pass("products", by_op(PRODUCT_LOWERINGS, machine)),
         pack_weights,
         layouts,
+        Pass("store_around_transposes", store_around_transposes),
         Pass("expand_the_rest", partial(expand_composites, keep=_has_kernel)),
         Pass("shorten_epilogues", shorten_epilogues),
         Pass("gathers_as_views", by_op({ops.gather: gather_as_view})),

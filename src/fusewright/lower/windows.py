@@ -117,6 +117,11 @@ def _slice_by_slice(machine: Machine, x: Value, weights: Value, shape: Shape, pl
     """A volume as a batch of images for Winograd. The slices under each window become one image's channels."""
     if weights.constant is None or weights.dtype != np.float32 or not WINOGRAD_SLICES.wanted(True):
         return None
+    if Placement(*(item[1:] for item in placement)).is_pointwise:  # The window is a line, and a slice is one row.
+        rows = ops.reshape(x, shape=(*x.shape[:2], product(x.shape[2:4]), x.shape[4]))
+        filters, flat = np.asarray(weights.constant)[..., 0], (*shape[:2], product(shape[2:4]), shape[4])
+        result = by_winograd(machine, rows, ops.constant(filters), flat, Placement(*(item[:2] for item in placement)))
+        return ops.reshape(result, shape=shape) if result and WINOGRAD_SLICES.chosen() else None
     (taps, step, gap, low, high), count = (item[0] for item in placement), shape[0] * shape[1]
     padded, parts = stored(pad_axis(x, 1, low, high)), []
     for tap in range(size_hint(taps)):

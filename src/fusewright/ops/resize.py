@@ -66,7 +66,10 @@ def resize(
     if mode != "nearest" and not is_float(dtype):
         x = as_dtype(x, np.float32 if dtype.itemsize <= 2 else np.float64)
     outside = []
-    for position, (axis, length, size, ratio) in enumerate(zip(axes, lengths, sizes, ratios, strict=True)):
+    # The last axis is the slowest to resample, so its turn comes when the tensor is smallest.
+    shrinks = all(map(size_algebra.at_most, sizes, lengths))
+    steps = list(enumerate(zip(axes, lengths, sizes, ratios, strict=True)))
+    for position, (axis, length, size, ratio) in steps if shrinks or antialias else reversed(steps):
         factor = size // length
         is_multiple = exact and isinstance(factor, int) and factor > 0 and size == factor * length
         if is_multiple and mode == "nearest" and _repeats(coordinates, nearest_mode):

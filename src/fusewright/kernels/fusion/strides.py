@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fusewright import ops
 from fusewright.codegen.language import flatten
 from fusewright.ir import Dimension, Shape, Symbol, Value
 from fusewright.ir.dimensions import from_terms, terms_of
@@ -36,7 +37,7 @@ def strides_of(offset: Dimension, axes: Sequence[Symbol]) -> Strides:
 
 
 def operand_strides(fusion: Fusion, root: Value) -> list[Strides]:
-    """For each buffer that computing `root` reads. A gather, a pad or a concatenation counts as one of no strides."""
+    """For each buffer that computing `root` reads. A pad or a concatenation counts as one of no strides."""
     axes, index = axes_of(root.shape)
     found, seen, pending = [], set(), [(root, index)]
     while pending:
@@ -46,7 +47,12 @@ def operand_strides(fusion: Fusion, root: Value) -> list[Strides]:
         seen.add(item)
         if value in fusion.buffers:
             found.append(strides_of(flatten(at, value.shape), axes))
-        elif (node := value.node) is None or node.op in INDEXING_OPS:
+        elif (node := value.node) and node.op is ops.gather:
+            (x, indices), axis = node.inputs, node.attributes["axis"]
+            picks = at[axis : axis + indices.rank]
+            unknown = sum(place * place for place in picks)  # Any position that has no stride will do.
+            pending += [(x, (*at[:axis], unknown, *at[axis + indices.rank :])), (indices, picks)]
+        elif node is None or node.op in INDEXING_OPS:
             found.append((None,) * root.rank)
         elif node.op in VIEWS:
             pending.append((node.inputs[0], VIEWS[node.op](node, at)))

@@ -73,8 +73,10 @@ def rows_of(context: KernelContext, a: Source, batch_axes: int = 0) -> LeftOpera
             ranges = (block[0], 0), (block[1], depth), (count, depth)
             return transpose_range(a.dtype, machine.lanes, *ranges, partial(read, matrix), write)
         for number in loop(block[1]):
-            for step in vectors(depth, a.lanes(machine)):
-                write(block[0] + number, step, read(matrix, let(block[0] + number, count), step))
+            at = (*matrix, *unflatten(let(block[0] + number, count), rows))
+            for start, part in a.parts():
+                for step in vectors(part.shape[-1], part.lanes(machine)):
+                    write(block[0] + number, start + step, part[(*at, step)])
 
     machine, count, strides = context.machine, product(rows), a.strides()
     is_transposed = strides is not None and len(rows) == 1 and strides[-2] == 1
