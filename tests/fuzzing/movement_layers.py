@@ -81,6 +81,16 @@ def _concatenate(random, rank):
     )
 
 
+def _refold(random, rank):
+    """The last two axes trade sizes after a padding or a slice, as in the relative shift of a Conformer."""
+
+    def folded(shape):
+        return (*shape[:-2], *shape[:-3:-1])
+
+    reshape = _moving("refold", lambda x: ops.reshape(x, shape=folded(x.shape)), lambda x: x.reshape(folded(x.shape)))
+    return chain(pick(random, _pad, _slice, _concatenate)(random, rank), reshape)
+
+
 def _round_to_half(random, rank):
     return Layer(
         "float16",
@@ -100,6 +110,7 @@ def movement(random):
         _rotate,
         _tile,
         _concatenate,
+        _refold,
         _round_to_half,
         lambda *_: layers.residual(layers.RELU),
     ]

@@ -6,6 +6,7 @@ from support import normal
 from variant_examples import example
 
 from fusewright import ops
+from fusewright.ops.movement import slice_axis
 
 
 def convolution(shape, filters, **placement):
@@ -66,6 +67,15 @@ def deep_product():
 @example("matmul_as_reduction")
 def two_operands():
     return ops.matmul, normal(5, 70), normal(70, 19)
+
+
+@example("vector_within_a_row")
+def relative_shift():
+    def shifted(x):
+        padded = ops.reshape(ops.pad(x, low=(0, 0, 1), high=(0, 0, 0)), shape=(2, 74, 37))
+        return slice_axis(ops.reshape(slice_axis(padded, 1, 1, 74), shape=x.shape), 2, 0, 37)
+
+    return shifted, normal(2, 37, 73)
 
 
 @example("interleaved_epilogue")

@@ -75,15 +75,15 @@ def lower_matmul(machine: Machine, node: Node, a: Value, b: Value, lifetime: Lif
 
 def without_reordering(a: Value, b: Value) -> tuple[Value, Value]:
     """Where `a` flattens a transposed tensor, reorders the rows of constant weights instead."""
-    if b.constant is None or not a.rank == b.rank == 2 or not a.node or a.op is not ops.reshape:
+    if b.constant is None or b.rank != 2 or not a.node or a.op is not ops.reshape:
         return a, b
-    image = a.node.inputs[0]
-    if image.op is not ops.transpose or image.node.attributes["permutation"][0] or image.shape[0] != a.shape[0]:
+    image, kept = a.node.inputs[0], a.rank - 1
+    permutation = image.node.attributes["permutation"] if image.op is ops.transpose else ()
+    keeps_rows = permutation[:kept] == tuple(range(kept)) and image.shape[:kept] == a.shape[:kept]
+    if not permutation or not keeps_rows or product(image.shape[kept:]) != b.shape[0]:
         return a, b
-    if product(image.shape[1:]) != b.shape[0]:
-        return a, b
-    order = [axis - 1 for axis in np.argsort(image.node.attributes["permutation"])[1:].tolist()]
-    rows = ops.transpose(ops.reshape(b, shape=(*image.shape[1:], b.shape[1])), permutation=(*order, len(order)))
+    order = np.argsort(permutation[kept:]).tolist()
+    rows = ops.transpose(ops.reshape(b, shape=(*image.shape[kept:], b.shape[1])), permutation=(*order, len(order)))
     return ops.reshape(image.node.inputs[0], shape=a.shape), ops.reshape(rows, shape=b.shape)
 
 

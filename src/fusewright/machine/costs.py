@@ -52,7 +52,7 @@ TASK_CYCLES = 40_000
 """Tasks of about this length are cheap to hand out, and let an idle thread relieve a slow one."""
 ROWS_IN_A_BAND = 4
 """With fewer rows of an image for each thread, much of what a window reads belongs to another thread."""
-ROWS_FOR_A_WEIGHT_BYTE = 24
+ROWS_FOR_A_WEIGHT_BYTE = 12
 """With so many rows of a product for each byte of a weight, a thread hardly notices reading all the weights."""
 MOST_REPEATED_TRANSFORMS = 4
 """Up to so many threads each transform the same Winograd patches, which beats passing them between caches."""

@@ -52,6 +52,14 @@ def test_a_convolution_feeds_a_dense_layer_and_another_convolution(target):
     assert_close(results[1], convolved(middle, second))
 
 
+def test_a_dense_layer_on_each_frame_of_an_image_takes_it_as_it_lies(target):
+    data, filters, dense = normal(2, 3, 9, 6), normal(5, 3, 3, 3), normal(20, 9)
+    x = ops.input("x", (2, 3, 9, 6))
+    frames = ops.reshape(ops.move_axis(ops.conv(x, filters), 1, 2), shape=(2, 7, 20))
+    (result,) = run(fw.Graph([x], frames @ dense), {"x": data}, target)
+    assert_close(result, convolved(data, filters).swapaxes(1, 2).reshape(2, 7, 20) @ dense)
+
+
 def test_a_network_changes_its_layout_once_each_way():
     x = ops.input("x", ("batch", 3, "height", "width"))
     first = ops.relu(ops.conv(x, normal(16, 3, 3, 3)))

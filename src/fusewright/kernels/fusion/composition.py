@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,18 @@ from fusewright import ops
 from fusewright.codegen.language import (
     Buffer,
     Expression,
+    below,
+    choose,
     flatten,
     join,
     lane_by_lane,
+    lane_stride,
+    let,
     lift,
+    mark,
+    ramp,
     ramp_in,
+    unflatten,
 )
 from fusewright.errors import UnsupportedError
 from fusewright.ir import Node, Shape, TensorType, Value
@@ -25,6 +33,10 @@ from fusewright.kernels.fusion.views import VIEWS, stretched
 from fusewright.kernels.scalar import casts
 from fusewright.kernels.scalar.casts import storage
 from fusewright.kernels.scalar.table import SCALARS
+from fusewright.machine.costs import size_hint
+from fusewright.machine.variants import variant
+
+WITHIN_A_ROW = variant("vector_within_a_row", "Reads a reshaped padding or slice by vectors, but where a row ends.")
 
 
 def everywhere(element: Expression) -> Reader:
@@ -83,11 +95,37 @@ class Fusion:
         node = value.node
         assert node is not None
         if node.op in VIEWS:
-            return self.read(node.inputs[0], VIEWS[node.op](node, at))
+            inner = VIEWS[node.op](node, at)
+            if node.op is ops.reshape and self._crosses_rows_seldom(node.inputs[0], inner):
+                return self._read_along_row(node.inputs[0], inner)
+            return self.read(node.inputs[0], inner)
         if node.op in INDEXING_OPS:
             return INDEXING_OPS[node.op](self, node, at)
         operands = [item and self.read(item, stretched(at, value.shape, item.shape)) for item in node.inputs]
         return scalar(node, operands)
+
+    def _crosses_rows_seldom(self, value: Value, at: Shape) -> bool:
+        """Whether a vector runs on from one long row into the next, of a value whose rows do not join in memory."""
+        node, lanes = value.node, ramp_in(*at)
+        if not lanes or not node or value in self.buffers or value in self.given:
+            return False
+        if node.op not in (ops.pad, ops.concatenate, ops.slice) or node.inputs[0].shape[-1:] == value.shape[-1:]:
+            return False
+        wraps = lane_stride(at[-1], lanes) is None and lane_stride(flatten(at, value.shape), lanes) == 1
+        return wraps and bool(WITHIN_A_ROW.wanted(size_hint(value.shape[-1]) >= 4 * lanes.lanes))
+
+    def _read_along_row(self, value: Value, at: Shape) -> Expression:
+        lanes, length = ramp_in(*at), value.shape[-1]
+        assert lanes is not None
+        first = let(substitute(flatten(at, value.shape), {lanes: lanes.start}), value.size)
+        *row, column = map(let, unflatten(first, value.shape), value.shape)
+
+        def within_row() -> Expression:
+            mark(WITHIN_A_ROW)
+            return self.read(value, (*row, ramp(column, lanes.lanes, lanes.count, length, aligned=False)))
+
+        fits, slowly = below(column + lanes.count - 1, length), partial(self.read_each_lane, value, at)
+        return choose(fits, within_row, slowly, storage(value.dtype), lanes.lanes)
 
     def read_together(self, value: Value, places: tuple[Shape, ...], lanes: int) -> Expression:
         """The vectors at several places, joined. What is `given` must be joined already."""
