@@ -96,10 +96,10 @@ def share(machine: Machine, cycles: Dimension, *splits: Split, moved: Dimension 
     """A parallel loop over every combination of parts.
 
     Sharing must also pay for the bytes `moved` between the cores' caches. Past a part of the cache they would
-    have left it anyway. By default few are taken to move, as the steps around a long one are shared by rows too.
+    have left it anyway. By default none are taken to move, as the steps around a long one are shared by rows too.
     """
     counts, most = tuple(item.parts for item in splits), machine.level2_bytes // 4
-    near_moved, moved = (most, most // 8) if moved is None else (minimum(moved, most),) * 2
+    near_moved, moved = (most, 0) if moved is None else (minimum(moved, most),) * 2
     worth = Worth.NEVER
     if machine.threaded and not at_most(cycles, costs.NEAR_CYCLES):
         far = below(size_if(same(moved, 0), costs.STAYING_CYCLES, costs.FAR_CYCLES + moved // 2), cycles)
