@@ -67,6 +67,15 @@ def test_terms_that_are_all_zero_sum_to_zero():
     assert not result[:, [5, 70]].any()
 
 
+def test_large_inputs_do_not_reach_a_column_that_masks_them():
+    x, weights = normal(ROWS, DEPTH), normal(DEPTH, COLUMNS)
+    weights[:60, 5] = 0
+    x[:, :60] *= 1e6
+    result, tiles = multiply(x, weights)
+    assert tiles > 0
+    estimates.matmul(Estimate.of(x), weights).judge(result)
+
+
 @pytest.mark.parametrize("value", [np.inf, np.nan])
 def test_weights_that_are_not_finite_go_plainly(value):
     x, weights = normal(ROWS, DEPTH), normal(DEPTH, COLUMNS)

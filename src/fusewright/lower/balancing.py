@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fusewright.ir import Array
+from fusewright.kernels.gemm.float_inner_product import FEWEST_TERMS
 
 ELEMENTS_AT_A_TIME = 1 << 18
 """So that the temporary arrays stay in the cache."""
 SMALLEST_SCALE = 2.0**-60
-TINY, MOST_TINY = 1 / 32, 1 / 4
-"""A balanced weight is tiny below this size, and so many of a column may be. Of normal ones, 2% are.
-A result's error follows its whole row and column, so the terms that it is judged by must not all be tiny.
+SMALL, MOST_SMALL, TINY, MOST_TINY = 1 / 32, 1 / 4, 1 / 512, FEWEST_TERMS // 2
+"""The share of a balanced column that may be small, and how many of its weights may be tiny or masked. Of normal ones,
+2% are small. A result's error follows its whole row and column, so a row's large elements must not all meet those.
 """
 
 
@@ -83,5 +84,6 @@ def _balance_columns(weights: Array, channels: Array) -> tuple[Array, Array, Arr
     surplus = weights[:third] * reciprocals(scales) ** 2 * weights[third : 2 * third]
     # Where large weights meet in a pair, the column is made smaller, until its surplus is no worse than a row's.
     shrink = _nearest_power(np.maximum(np.einsum("ij,ij->j", surplus, surplus) / np.float32(used), 1) ** 0.25)
-    tiny = (sizes < TINY * shrink * scales).sum(0, np.int32) - (len(weights) - used)
-    return scales * shrink, (surplus.sum(0, np.float64) / shrink**2).astype(np.float32), tiny <= MOST_TINY * used
+    scales *= shrink
+    small, tiny = ((sizes < limit * scales).sum(0, np.int32) - (len(weights) - used) for limit in (SMALL, TINY))
+    return scales, surplus.sum(0, np.float64) / shrink**2, (small <= MOST_SMALL * used) & (tiny <= MOST_TINY)
