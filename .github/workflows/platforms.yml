@@ -28,4 +28,5 @@ jobs:
       # These need no PyTorch, and cover all that differs between platforms.
       - run: >
           python -m pytest --quiet --numprocesses auto --ignore tests/targets/cpu/test_layouts.py
-          tests/runtime tests/targets/cpu tests/kernels tests/lower tests/ir tests/integrations/test_processes.py
+          tests/runtime tests/targets/cpu tests/targets/state tests/kernels tests/lower tests/ir tests/cli
+          tests/integrations/test_platforms.py tests/integrations/test_processes.py
