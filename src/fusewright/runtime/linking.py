@@ -30,10 +30,10 @@ class Linked:
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         triple = in_process_triple(binding.get_process_triple())
-        linker = binding.create_lljit_compiler(
-            target_machine(triple), use_jit_link=not needs_absolute_addresses(triple)
-        )
         try:
+            linker = binding.create_lljit_compiler(
+                target_machine(triple), use_jit_link=not needs_absolute_addresses(triple)
+            )
             self._code = builder.link(linker, "model")
         except RuntimeError as problem:
             raise Error(f"generated code could not be linked into this process: {problem}") from None
