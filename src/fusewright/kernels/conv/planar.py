@@ -56,10 +56,12 @@ class _Band:
     def _splits(
         self, more_rows: Dimension, more_columns: Dimension, cycles: Dimension, boxes: Dimension
     ) -> tuple[Split, Split]:
-        """Boxes whose operands fit the second cache, and that have more rows than they share with the next."""
+        """Boxes whose operands stay cached, and that have more rows than they share with the next."""
         machine, (rows, columns), width = self.context.machine, self.context.shape[-2:], self.tile.width
         planes = self.channels * product(self.phases) * product(self.placement.window[:-2])
-        fitting = machine.level2_bytes // 4 // maximum(planes * self.context.inputs[0].dtype.itemsize, 1)
+        # With one tap, no line is read again before the next tile of filters.
+        room = machine.level1_bytes * 2 // 3 if self.placement.is_pointwise else machine.level2_bytes // 4
+        fitting = room // maximum(planes * self.context.inputs[0].dtype.itemsize, 1)
         wanted, threads = tasks_wanted(machine, cycles, boxes, 1), threads_of(machine)
         if rows == 1:
             return split(1, 1, 1), split(columns, width, wanted, minimum(fitting, PLANAR_PIXELS), threads)

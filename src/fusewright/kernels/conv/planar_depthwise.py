@@ -5,6 +5,7 @@ This suits images of few channels, and layers that stand alone, which would not 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from functools import cache
 
@@ -62,6 +63,7 @@ def slide(context: KernelContext, *, shape: Shape, placement: Placement, combine
     band = InputBand(context, placement, bands.largest, fill=identity_element(combiner, x.dtype))
     steps = [step * stride for step, stride in zip(placement.strides, band.strides, strict=True)]
     gaps = [gap * stride for gap, stride in zip(placement.dilations, band.strides, strict=True)]
+    is_dense = band.room is not None and x.is_dense(len(x.shape))
     # The taps along the rows' axis are unrolled, and the others are loops.
     unrolled = (
         size_hint(placement.window[-2])
@@ -86,6 +88,10 @@ def slide(context: KernelContext, *, shape: Shape, placement: Placement, combine
                         multiply_add(element, weight, total.value) if weights else totals.combine(total.value, element)
                     )
         offset = plane * product(space) + flatten(at, space)
+        if is_dense and len(space) == 2:  # Copying the next plane's band would otherwise wait for memory.
+            (down, across), start = placement.strides, x.memory + (plane + 1) * product(x.shape[1:])
+            for row, part in itertools.product(range(rows * min(down, 2)), range(min(across, 2))):
+                start.prefetch((at[0] * down + row) * x.shape[2] + at[1] * across + part * lanes)
         context.write_all([(offset + row * space[-1], total) for row, total in enumerate(totals.values)])
 
     for (first_plane, count), (first, height) in share(machine, cycles, plane_parts, bands):

@@ -53,6 +53,8 @@ def over_rows(context: KernelContext, **attributes: Any) -> None:
     # What is dear to compute and needed again stays in a row of scratch memory.
     kept = [*[x.value] * (x.strides() is None), *exponentials * (context.node.op is ops.softmax)]
     rooms = {value: context.thread_scratch(x.dtype, product(inner)) for value in kept}
+    row_bytes = size_hint(product(inner)) * x.dtype.itemsize
+    prefetches = exponentials and x.is_dense(len(shape)) and row_bytes <= machine.level1_bytes
     is_wide = bool(exponentials) and x.dtype == np.float32 and wide_lanes(machine, inner[-1]) > machine.lanes
 
     def from_room(value: Value) -> Reader:
@@ -66,6 +68,11 @@ def over_rows(context: KernelContext, **attributes: Any) -> None:
 
         def read(at: Shape) -> Expression:
             known = fusion.knowing({value: _exponential(fusion, value) for value in exponentials})
+            if prefetches and reduction.op is ops.reduce_sum and (used := ramp_in(*at)):
+                # This pass computes most, so it hides the fetching of the result's row and of the next operand's.
+                for step in range(0, used.lanes, CACHE_LINE // x.dtype.itemsize):
+                    context.anticipate(flatten((*row, *at), shape) + step)
+                    x.locate((*row, *at)).prefetch(product(inner) + step)
             for value in fresh:
                 rooms[value][flatten(at, inner)] = known.read(value, (*row, *at))
             return known.read(operand, (*row, *at))

@@ -63,7 +63,10 @@ def find_extreme(context: KernelContext, *, axis: int, keepdims: bool, last: boo
         for at in elements(machine, others, 6 * size_hint(length), lanes=lanes):
             leaders = _Leaders(dtype, used.lanes if (used := ramp_in(*at)) else 1, last)
             for position in loop(length):
-                leaders.offer(key(replaced(at, axis, position)), lift(position))
+                place = replaced(at, axis, position)
+                if lanes > 1 and not is_last_axis and x.is_dense(1):  # The processor follows fewer streams than this.
+                    x.locate(place).prefetch(4 * lanes)
+                leaders.offer(key(place), lift(position))
             context.write(flatten(at, others), leaders.steps.value.to(INDEX))
 
     def along_lines() -> None:
