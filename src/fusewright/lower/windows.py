@@ -117,10 +117,10 @@ def _slice_by_slice(machine: Machine, x: Value, weights: Value, shape: Shape, pl
     """A volume as a batch of images for Winograd. The slices under each window become one image's channels."""
     if weights.constant is None or weights.dtype != np.float32 or not WINOGRAD_SLICES.wanted(True):
         return None
-    if Placement(*(item[1:] for item in placement)).is_pointwise:  # The window is a line, and a slice is one row.
+    if placement.of_axes(np.s_[1:]).is_pointwise:  # The window is a line, and a slice is one row.
         rows = ops.reshape(x, shape=(*x.shape[:2], product(x.shape[2:4]), x.shape[4]))
         filters, flat = np.asarray(weights.constant)[..., 0], (*shape[:2], product(shape[2:4]), shape[4])
-        result = by_winograd(machine, rows, ops.constant(filters), flat, Placement(*(item[:2] for item in placement)))
+        result = by_winograd(machine, rows, ops.constant(filters), flat, placement.of_axes(np.s_[:2]))
         return ops.reshape(result, shape=shape) if result and WINOGRAD_SLICES.chosen() else None
     (taps, step, gap, low, high), count = (item[0] for item in placement), shape[0] * shape[1]
     padded, parts = stored(pad_axis(x, 1, low, high)), []
@@ -134,7 +134,7 @@ def _slice_by_slice(machine: Machine, x: Value, weights: Value, shape: Shape, pl
         ops.concatenate(*parts, axis=3),
         ops.constant(filters.reshape(len(filters), filters.shape[1] * filters.shape[2], *filters.shape[3:])),
         (count, *shape[2:]),
-        Placement(*(item[1:] for item in placement)),
+        placement.of_axes(np.s_[1:]),
     )
     return ops.reshape(result, shape=shape) if result and WINOGRAD_SLICES.chosen() else None
 

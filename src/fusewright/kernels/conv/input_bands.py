@@ -41,6 +41,10 @@ class Placement(NamedTuple):
     def is_pointwise(self) -> bool:
         return not self.is_padded and all(size == 1 for size in (*self.window, *self.strides))
 
+    def of_axes(self, axes: slice) -> Placement:
+        window, strides, dilations, low, high = self
+        return Placement(window[axes], strides[axes], dilations[axes], low[axes], high[axes])
+
     def rows_under(self, windows: Dimension) -> Dimension:
         return (windows - 1) * self.strides[0] + (self.window[0] - 1) * self.dilations[0] + 1
 
