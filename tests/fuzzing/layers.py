@@ -63,6 +63,21 @@ STRETCHED = Layer(
     lambda x: ops.gather(x, ops.iota(size=2 * x.shape[-1]) * 2 / 5, axis=-1),
     lambda x: x.moved(lambda array: array[..., np.arange(2 * array.shape[-1]) * 2 // 5]),
 )
+
+
+def _shuffled(x, reshape, transpose):
+    batch, channels, *space = x.shape
+    halves = reshape(x, (batch, 2, channels // 2, *space))
+    return reshape(transpose(halves, (0, 2, 1, *range(3, len(space) + 3))), x.shape)
+
+
+SHUFFLED = Layer(
+    "shuffled",
+    lambda x: _shuffled(
+        x, lambda x, to: ops.reshape(x, shape=to), lambda x, order: ops.transpose(x, permutation=order)
+    ),
+    lambda x: x.moved(lambda array: _shuffled(array, np.reshape, np.transpose)),
+)
 ACTIVATIONS = [
     RELU,
     _activation(ops.sigmoid, expit, 0.25, 8),
@@ -198,6 +213,8 @@ def convolution(random):
         inner, channels = channels, pick(random, 4, 8)
         doubles = inner % 2 == 0 and not random.integers(3)
         layers[:0] = [pointwise(random, channels, inner // (1 + doubles), rank), *[DOUBLED] * doubles]
+        if doubles and random.integers(2):
+            layers.insert(2, SHUFFLED)
     layers += pick(
         random,
         [],

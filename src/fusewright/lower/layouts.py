@@ -5,17 +5,15 @@ So a CNN turns to channels-last once, and back at most once.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from functools import partial
 
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Graph, Node, Op, Value, rebuild
-from fusewright.ir.attributes import attribute_key
+from fusewright.ir import Graph, Node, Op, Shape, Value, rebuild
 from fusewright.ir.dimensions import product
 from fusewright.kernels.elementwise import stored
-from fusewright.kernels.fusion.views import VIEWS, keeps_order, repeated
+from fusewright.kernels.fusion.views import keeps_order, repeated
 from fusewright.lower.reductions import group_norm_channels_last
 from fusewright.machine.costs import SHORT_ROW, size_hint
 from fusewright.machine.variants import variant
@@ -35,19 +33,6 @@ def sink_transposes(graph: Graph, group_norms: bool = False) -> Graph:
     return (
         rebuild(graph, partial(_sink, group_norms)) if any(node.op is ops.transpose for node in graph.nodes) else graph
     )
-
-
-def merge_equal_views(graph: Graph) -> Graph:
-    """Two products may pack the same operand, which is then stored only once."""
-    known: dict[Hashable, Value] = {}
-
-    def merged(node: Node, inputs: list[Value]) -> Value | None:
-        if node.op not in VIEWS or inputs[0].constant is not None:
-            return None
-        key = node.op, inputs[0], attribute_key(node.attributes)
-        return known.setdefault(key, node.with_inputs(inputs).output)
-
-    return rebuild(graph, merged)
 
 
 def largest_source(image: Value, *passed: Op) -> Value:
@@ -94,7 +79,20 @@ def _sink(group_norms: bool, node: Node, inputs: list[Value]) -> Value | None:
         return transposed(aligned, inverse(order))
 
     found = before_transpose(node, inputs, order, untransposed)
+    if found is None and op is ops.reshape:
+        return _merged_channels(inputs[0], order, node.output.shape)
     return found and transposed(*found)
+
+
+def _merged_channels(x: Value, order: tuple[int, ...], shape: Shape) -> Value | None:
+    """A reshape that joins the parts of the channels in a new order, as a channel shuffle does, can stay in NHWC."""
+    parts = x.rank - len(shape) + 1
+    if parts < 2 or len(shape) < 3 or (shape[0], *shape[2:]) != (x.shape[0], *x.shape[1 + parts :]):
+        return None
+    if x.rank - 1 not in order[1 : 1 + parts]:
+        return None
+    channels_last = transposed(x, (0, *range(1 + parts, x.rank), *range(1, 1 + parts)))
+    return ops.move_axis(ops.reshape(channels_last, shape=(shape[0], *shape[2:], shape[1])), -1, 1)
 
 
 def broadcast_in_two_steps(node: Node, x: Value) -> Value | None:

@@ -17,7 +17,6 @@ from fusewright.lower.data_dependent import lower_data_dependent
 from fusewright.lower.layouts import (
     broadcast_in_two_steps,
     gather_as_view,
-    merge_equal_views,
     sink_transposes,
 )
 from fusewright.lower.loop_state import capture_unchanged_state
@@ -98,5 +97,4 @@ def selection_passes(machine: Machine, skip: frozenset[str], defer_packing: bool
         Pass("gathers_as_views", by_op({ops.gather: gather_as_view})),
         Pass("split_reductions", by_op(dict.fromkeys(COMBINERS, in_two_stages), machine)),
         Pass("fold_constants", fold),
-        Pass("merge_equal_views", merge_equal_views),
     ]

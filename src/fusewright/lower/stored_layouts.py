@@ -38,12 +38,16 @@ def store_before_last_upsampling(graph: Graph) -> Graph:
 
 
 def _before_transpose(node: Node, x: Value) -> Value | None:
-    """A concatenation of short parts, as of an image's phases, is slow to read along the axis that it joins."""
-    if x.node is None or x.op is not ops.concatenate or not moves_last_axis(node):
+    """A concatenation is slow to read across its parts, as one of an image's phases or a channel shuffle would be."""
+    joined = x.node.inputs[0] if x.node and x.op is ops.reshape else x
+    if joined.node is None or joined.op is not ops.concatenate or not moves_last_axis(node):
         return None
-    axis = x.node.attributes["axis"]
-    is_across = node.attributes["permutation"][-1] == axis and size_hint(x.shape[-1]) >= SHORT_ROW // 4
-    return node.with_inputs([stored(x)]).output if is_across and STORED_LAYOUT.chosen() else None
+    axis, last = joined.node.attributes["axis"], node.attributes["permutation"][-1]
+    splits_parts = axis == joined.rank - 1 and last == x.rank - 2 and x.shape[-1] == joined.node.inputs[0].shape[-1]
+    is_across = last == axis if joined is x else splits_parts
+    if not is_across or size_hint(x.shape[-1]) < SHORT_ROW // 4 or not STORED_LAYOUT.chosen():
+        return None
+    return node.with_inputs([ops.reshape(stored(joined), shape=x.shape)]).output
 
 
 def _for_winograd(node: Node, x: Value, *others: Value | None) -> Value | None:

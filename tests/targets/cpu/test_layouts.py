@@ -138,3 +138,18 @@ def test_a_group_norm_keeps_the_layout(size, grouped, factor):
     expected = (expected * normal(*factor) + normal(*factor, seed=1)).reshape(1, 32, 36, 36).astype(np.float32)
     assert_close(run(graph, {"x": data})[0], convolved(np.maximum(expected, 0), normal(3, 32, 1, 1)))
     assert "layer_norm" not in kinds(graph)
+
+
+@pytest.mark.parametrize("side", [9, "side"])
+def test_a_channel_shuffle_stays_channels_last(side):
+    data, first, second = normal(2, 12, 9, 9), normal(20, 12, 1, 1), normal(24, 40, 1, 1)
+    x = ops.input("x", (2, 12, side, 9))
+    half = ops.conv(x, first)
+    halves = ops.reshape(ops.concatenate(half, ops.relu(half), axis=1), shape=(2, 2, 20, *x.shape[2:]))
+    shuffled = ops.reshape(ops.move_axis(halves, 1, 2), shape=(2, 40, *x.shape[2:]))
+    graph = fw.Graph([x], ops.conv(ops.relu(shuffled), second))
+    results = [step.outputs[0] for step in lower(graph, MACHINES["avx2"]).steps]
+    assert all(value.shape[1] == x.shape[2] for value in results[:-1])
+    half = convolved(data, first)
+    mixed = torch.channel_shuffle(torch.from_numpy(np.concatenate([half, half.clip(0)], 1)), 2).relu()
+    assert_close(fw.compile(graph)(data), convolved(mixed.numpy(), second))
