@@ -81,16 +81,17 @@ def _gather_in_rows(node: Node, x: Value, indices: Value) -> Value | None:
     length, picked = size_hint(x.shape[-1]), size_hint(shape[-1])
     is_dense = costs.SHORT_ROW <= length <= costs.LONGEST_PREFETCHED_ROW and 16 * picked >= length
     is_large = math.prod(map(size_hint, x.shape)) >= costs.SMALLEST_PREFETCHED_GATHER
-    # Indices that come from sizes, as those of a resize do, go along the row, and are better fused.
-    is_random = node.op is ops.gather_elements or not _comes_from_sizes(indices)
-    if not PREFETCHED_GATHER.chosen(is_dense and is_large and is_random):
+    if not PREFETCHED_GATHER.chosen(is_dense and is_large and (node.op is ops.gather_elements or _may_jump(indices))):
         return None
     return gathered_from_rows(x, ops.broadcast_to(indices, shape=shape))
 
 
-def _comes_from_sizes(x: Value) -> bool:
-    nodes = topological_order([x], lambda value: value.node is None, lambda symbol: None)
-    return x.node is not None and all(operand.node for node in nodes for operand in node.operands)
+def _may_jump(indices: Value) -> bool:
+    """Indices that come from sizes, as those of a resize do, go along the row, and are better fused."""
+    if indices.constant is not None:
+        return bool((np.asarray(indices.constant)[1:] < np.asarray(indices.constant)[:-1]).any())
+    nodes = topological_order([indices], lambda value: value.node is None, lambda symbol: None)
+    return any(value.node is None for value in (indices, *(item for node in nodes for item in node.operands)))
 
 
 def _all_of_one_float(*values: Value) -> bool:
