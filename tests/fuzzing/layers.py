@@ -108,7 +108,7 @@ def placement(random, rank, keeps_size=False):
     lengths = [length for length in (1, 2, 3, 3, 3, 3, 3, 4, 5, 5, 7, 7, 9, 11, 31) if length <= longest]
     window = [pick(random, *lengths)] * rank if random.integers(3) else [pick(random, *lengths) for _ in range(rank)]
     strides = [1 if keeps_size else pick(random, 1, 1, 1, 2, 2, 3)] * rank
-    dilations = [pick(random, 1, 1, 1, 1, 2, 3, 5)] * rank
+    dilations = [pick(random, 1, 1, 1, 1, 1, 2, 3, 5, 12 if max(window) <= 3 and rank < 3 else 2)] * rank
     if not random.integers(4):
         strides[-1], dilations[0] = 1, 1
     reach = [(length - 1) * gap for length, gap in zip(window, dilations, strict=True)]

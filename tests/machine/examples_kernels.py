@@ -31,6 +31,7 @@ example("im2col", "int16_sums")(lambda: integer_convolution((2, 13, 9, 8), (20, 
 example("integer_winograd")(lambda: integer_convolution((2, 14, 9, 11), (20, 14, 3, 3), low=1))
 example("depthwise_bytes_as_floats")(lambda: integer_convolution((1, 19, 9, 8), (19, 1, 3, 3), groups=19, low=1))
 example("winograd_direct_patch", "winograd")(lambda: convolution((2, 21, 9, 11), (20, 21, 3, 3), low=1))
+example("tap_by_tap")(lambda: convolution((2, 20, 9, 7), (21, 20, 3, 3), dilations=(5, 8), low=(5, 8), high=(5, 8)))
 example("winograd")(lambda: convolution((2, 40, 13, 11), (21, 40, 3, 3), low=1, high=1))
 example("winograd_segments", "winograd")(lambda: convolution((2, 40, 50), (21, 40, 7), low=3, high=3))
 example("winograd_phases", "winograd")(lambda: convolution((1, 24, 21, 18), (21, 24, 5, 4), strides=2, low=1, high=1))

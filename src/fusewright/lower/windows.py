@@ -15,6 +15,7 @@ from fusewright.kernels.conv.input_bands import Placement
 from fusewright.kernels.elementwise import stored
 from fusewright.lower.packing import packed_operands
 from fusewright.lower.products import arithmetic_dtype, centred, pad_last_axis_to_even
+from fusewright.lower.taps import tap_by_tap
 from fusewright.lower.winograd import by_winograd
 from fusewright.machine import Machine
 from fusewright.machine.costs import SEPARABLE_SAVING, size_hint
@@ -98,6 +99,8 @@ def _convolve(machine: Machine, node: Node, x: Value, weights: Value) -> Value:
             repeated = ops.broadcast_to(ops.unsqueeze(x, -1), shape=(*x.shape, filters // groups))
             x = ops.reshape(repeated, shape=(*x.shape[:-1], filters))
         return depthwise(x, ops.move_axis(ops.squeeze(weights, 1), 0, -1), shape=shape, placement=placement)
+    if groups == 1 and (result := tap_by_tap(machine, x, weights, shape, placement)):
+        return result
     if groups == 1 and (result := by_winograd(machine, x, weights, shape, placement)):
         return result
     if groups == 1 and len(window) == 3 and (result := _slice_by_slice(machine, x, weights, shape, placement)):

@@ -102,6 +102,10 @@ LEAST_EVEN_PANELS = 0.4
 """The share of a matrix's panels that must suit it, since the others go plainly after the same copies."""
 SHALLOWEST_SPLIT, LARGEST_SPLIT_RESULT = 2048, 128 * 128
 """Threads split the depth of a product that is so deep, and has at most so many results."""
+TAPS_SHARE, MOST_SEPARATE_TAPS, TAP_CYCLES, TAP_SUM_CYCLES = 0.55, 27, 3000, 2
+"""A convolution goes tap by tap below this share of the direct form's cycles, which is about Winograd's. Each tap is a
+kernel, with so many cycles to start it, and to add each vector of its result.
+"""
 MOST_PADDING = 0.2
 """Past this share of padding along the depth, 16-bit sums gain nothing over 32-bit ones."""
 MOST_OVERLAP = 2.5
