@@ -119,7 +119,7 @@ def convolve(context: KernelContext, *, tile: Tile, saving: Dimension, **others:
                     mark(SHARED_TRANSFORM)
             with otherwise():
                 worth = partial(patches.are_worth_multiplying, store, first, count)
-                multiplied = choose(multiplies, lambda: WINOGRAD.wanted(worth()), lambda: False, BOOL)
+                multiplied = choose(multiplies, worth, lambda: False, BOOL)
                 for step in loop(panel_count):
                     panel = let(first_panel + step, panels)
                     with when(multiplied):

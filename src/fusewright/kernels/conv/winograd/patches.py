@@ -184,7 +184,7 @@ class Patches:
 
     def are_worth_multiplying(self, store: Dimension, first: Dimension, count: Dimension) -> Condition:
         """Not if the guard will refuse so many of the run's patches that the rest cannot pay for all the products."""
-        if self.guard is None:
+        if self.guard is None or WINOGRAD.wanted(False):
             return True
         passed, segments = Variable(0), self.options["segments"]
         for slot in loop(count):
