@@ -93,11 +93,22 @@ def scatter_elements(node: OnnxNode, x: Value, indices: Value, updates: Value) -
     axis = normal_axis(node.integer("axis", 0), x.rank)
     if indices.rank != x.rank:
         raise GraphError(f"{indices.type} cannot index {x.type}")
+    updates, indices = ops.assume_shape(updates, shape=indices.shape), _one_for_each_row(indices, x, axis)
+    sizes = x.shape[: indices.rank]
     coordinates = [
         ops.checked_index(indices if position == axis else _positions(indices.shape, position), size=size)
-        for position, size in enumerate(x.shape)
+        for position, size in enumerate(sizes)
     ]
-    rows = _offsets(coordinates, x.shape, indices.shape)
-    return ops.reshaped(
-        _scattered(node, ops.flattened(x), rows, ops.assume_shape(updates, shape=indices.shape)), x.shape
-    )
+    table = ops.reshaped(x, [product(sizes), *x.shape[indices.rank :]])
+    return ops.reshaped(_scattered(node, table, _offsets(coordinates, sizes, indices.shape), updates), x.shape)
+
+
+def _one_for_each_row(indices: Value, x: Value, axis: int) -> Value:
+    """Without the axes after `axis`, if the indices only repeat along those. PyTorch scatters whole rows that way."""
+    if indices.op is not ops.broadcast_to or indices.shape[axis + 1 :] != x.shape[axis + 1 :]:
+        return indices
+    source = indices.node.inputs[0]
+    shape = (1,) * (x.rank - source.rank) + source.shape
+    if product(shape[axis + 1 :]) != 1:
+        return indices
+    return ops.broadcast_to(ops.reshape(source, shape=shape[: axis + 1]), shape=indices.shape[: axis + 1])
