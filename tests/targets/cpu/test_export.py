@@ -219,3 +219,10 @@ def test_the_example_replaces_an_earlier_export_and_runs(tmp_path):
     fw.export(lookup(), tmp_path)
     report = subprocess.check_output([sys.executable, EXAMPLE / "build.py", tmp_path], text=True)
     assert report.splitlines()[-2:] == ["1 2 3 4 is rising", "9 5 4 0 is falling"]
+
+
+def test_a_seed_gives_the_same_noise_as_in_python(tmp_path):
+    model, feed = parse("(float[9] x) => (y) { y = RandomNormalLike <seed = 2.0> (x) }"), {"x": normal(9)}
+    compiled = fw.compile(model)
+    for results in Exported(model, tmp_path).calls([feed] * 3):
+        assert_close(results["y"], compiled.run(feed)["y"])

@@ -9,14 +9,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from fusewright.errors import Error
+from fusewright.errors import Error, UnsupportedError
 from fusewright.evaluate import widen_half_floats
-from fusewright.ir import Graph, Value
+from fusewright.ir import Graph, Value, with_bodies
 from fusewright.ir.attributes import symbols_in
 from fusewright.ir.dimensions import round_up
 from fusewright.ir.origins import describe
 from fusewright.ir.state import state_pairs
 from fusewright.lower.qdq.conversion import integer_arithmetic
+from fusewright.ops.randomness import next_draw
 from fusewright.targets.hybrid import refuse_host_nodes, refuse_unknown_ops
 from fusewright.targets.labels import without_labels
 from fusewright.targets.mcu import cortex_m4
@@ -41,6 +42,8 @@ def _check(graph: Graph, name: str, cpu: str) -> None:
         raise Error(f"the name must be a letter followed by letters, digits and underscores, not {name!r}")
     refuse_unknown_ops(graph)
     refuse_host_nodes(graph, "C can hold only generated code")
+    if drawing := [origin for node in with_bodies(graph.nodes) if node.op is next_draw for origin in node.origins]:
+        raise UnsupportedError(f"C has no source of random numbers, which these nodes need: {', '.join(drawing)}")
     if unfixed := [f"{value.name!r} is {value.type}" for value in graph.inputs if symbols_in(value.type)]:
         raise Error(f"C needs fixed shapes, but the input {' and '.join(unfixed)}; fix them with --shape or shapes=")
     if not graph.outputs:

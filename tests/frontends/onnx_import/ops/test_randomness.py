@@ -79,3 +79,8 @@ def test_concurrent_calls_share_one_seeded_sequence():
     with ThreadPoolExecutor(4) as pool:
         firsts = list(pool.map(lambda _: model()[0], range(40)))
     assert sorted(firsts) == sorted(twin()[0] for _ in range(40))
+
+
+def test_c_for_a_microcontroller_refuses_noise(tmp_path):
+    with pytest.raises(fw.Error, match="no source of random numbers"):
+        fw.emit_c(single_node("RandomUniform", shape=[5])[0], tmp_path)
