@@ -28,6 +28,13 @@ def quads(request):
 
 
 @pytest.fixture
+def winograd():
+    """It is forced, since it pays only on x86."""
+    with overriding(force=["integer_winograd"], avoid=["int8_quads"]):
+        yield
+
+
+@pytest.fixture
 def no_quads():
     with overriding(avoid=["int8_quads"]):
         yield
@@ -133,7 +140,7 @@ def test_short_sums_at_the_edge_of_their_range(no_quads, pattern):
 
 @pytest.mark.parametrize("window", [(3, 3), (4, 4), (4, 2), (3,), (5,), (9,)])
 @pytest.mark.parametrize("dtype", ["i1", "u1"])
-def test_winograd_on_extreme_bytes(no_quads, window, dtype):
+def test_winograd_on_extreme_bytes(winograd, window, dtype):
     """Every element and weight is at a limit, so transformed ones reach their bounds."""
     limits, space = np.iinfo(dtype), (22, 23) if len(window) > 1 else (400,)
     x = np.where(normal(1, 32, *space) > 0, limits.max, limits.min).astype(dtype)
@@ -143,7 +150,7 @@ def test_winograd_on_extreme_bytes(no_quads, window, dtype):
 
 
 @pytest.mark.parametrize(("channels", "weights_zero"), [(114, 0), (116, 0), (32, 127)])
-def test_winograd_at_the_limits_of_its_integers(no_quads, channels, weights_zero):
+def test_winograd_at_the_limits_of_its_integers(winograd, channels, weights_zero):
     """114 channels are the most whose extreme sums fit the larger transform."""
     signs = np.array([1, 1, -1, -1, 1, 1] * 4)
     x = np.broadcast_to(np.stack([np.outer(signs, signs) > 0, np.ones((24, 24), bool)])[:, None], (2, channels, 24, 24))
