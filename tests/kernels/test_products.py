@@ -93,3 +93,13 @@ def test_weights_are_packed_at_compile_time_when_the_depth_is_open(dtype):
     x, weights = ops.input("x", ["rows", "depth"]), normal(384, 384).astype(dtype).astype(np.float32)
     assert kinds(fw.Graph([x], x @ weights)) == ["gemm"]
     check(lambda x: x @ weights, (5, 384), symbolic=[0, 1])
+
+
+def test_attention_among_channels_is_plain_products(machine):
+    def attend(*operands):
+        return ops.attention(*operands, scale=0.03)
+
+    shape = (1, 2, 12, 1100)
+    check(attend, shape, shape, shape, machine=machine)
+    x = ops.input("x", shape)
+    assert "tiled_attention" not in kinds(fw.Graph([x], attend(x, x, x)), machine)

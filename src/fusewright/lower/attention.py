@@ -12,7 +12,7 @@ from fusewright import ops
 from fusewright.ir import Dimension, Graph, Node, Value, rebuild
 from fusewright.ir.dimensions import at_most, ceil_divide
 from fusewright.kernels.attention.flash import MASK_BLOCKS, SHOWN, tiled_attention
-from fusewright.machine.costs import KEY_BLOCK
+from fusewright.machine.costs import KEY_BLOCK, LONGEST_HEAD, size_hint
 from fusewright.ops.kv_cache import write_cache
 from fusewright.ops.movement import pad_axis
 
@@ -108,12 +108,18 @@ def _guarded_attention(node: Node) -> Value | None:
     )
 
 
+def _has_short_heads(node: Node) -> bool:
+    """Attention among an image's channels has a few very long rows, and small scores. Plain products suit that."""
+    queries, depth = node.inputs[0].shape[2:]
+    return size_hint(depth, 0) <= max(LONGEST_HEAD, size_hint(queries, 0))
+
+
 def lower_attention(graph: Graph) -> Graph:
     lowerings: dict[Value, Callable[..., Value]] = {}
     summarise = cache(_summary)
 
     def transform(node: Node, inputs: list[Value]) -> Value | None:
-        if node.op is ops.attention and node.output.dtype == np.float32:
+        if node.op is ops.attention and node.output.dtype == np.float32 and _has_short_heads(node):
             query, key, value, mask = inputs
             summary = (
                 summarise(mask, node.attributes["fill"]) if mask and _pays_to_summarise(mask, key.shape[2]) else None

@@ -86,7 +86,7 @@ def _is_free(node: Node) -> bool:
     return node.op in VIEWS or node.op in (ops.iota, ops.dimensions)
 
 
-def _is_fusible(node: Node) -> bool:
+def is_fusible(node: Node) -> bool:
     return node.op.elementwise or node.op in INDEXING_OPS or node.op in VIEWS
 
 
@@ -119,7 +119,7 @@ def _epilogue_candidates(graph: Graph, kernels: Mapping[Op, Kernel]) -> set[Node
         return aligned and value not in graph.roots
 
     for node in graph.nodes:
-        if _is_fusible(node) and any(value.node in found and flows_on(value) for value in node.operands):
+        if is_fusible(node) and any(value.node in found and flows_on(value) for value in node.operands):
             found.add(node)
         if node.op in kernels and kernels[node.op].epilogue:
             found.add(node)
@@ -135,7 +135,7 @@ def _can_join(node: Node, uses: Uses, in_epilogue: bool, fuse: bool) -> bool:
     if len(uses) != 1 or not fuse:
         return False
     ((step, access),) = uses
-    if not _is_fusible(node):
+    if not is_fusible(node):
         return access is Access.ALIGNED and step.anchor is None and in_epilogue
     if access is Access.ALIGNED and not (in_epilogue and step.anchor):
         return len(node.inputs) <= MOST_FUSED_PARTS or all(map(keeps_order, step.nodes))
@@ -163,12 +163,12 @@ def group(graph: Graph, kernels: Mapping[Op, Kernel], fuse: bool = True) -> list
             uses = {(steps[-1], Access.ALIGNED): None}
         for step in dict.fromkeys(step for step, _ in uses):
             step.nodes.insert(0, node)
-            step.anchor = step.anchor if _is_fusible(node) else node
+            step.anchor = step.anchor if is_fusible(node) else node
         for (step, access), (position, operand) in itertools.product(uses, enumerate(node.inputs)):
             if operand is not None:
                 own = (
                     _passed_on(node, position, access)
-                    if _is_fusible(node)
+                    if is_fusible(node)
                     else _anchor_access(kernels.get(node.op), position, operand)
                 )
                 reads[operand][step, own] = None

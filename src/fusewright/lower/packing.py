@@ -11,9 +11,9 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from fusewright import ops
-from fusewright.ir import Array, Dimension, Graph, Value
+from fusewright.ir import Array, Dimension, Graph, Node, Value
 from fusewright.ir.dimensions import product
-from fusewright.kernels.fusion.views import VIEWS, moves_last_axis
+from fusewright.kernels.fusion.views import moves_last_axis
 from fusewright.kernels.gemm.blocks import DEPTH_BLOCKS
 from fusewright.kernels.gemm.float_inner_product import IS_EVEN, FloatInnerProduct
 from fusewright.kernels.gemm.inner_product import FLOAT_INNER_PRODUCT
@@ -31,6 +31,7 @@ from fusewright.kernels.gemm.weight_formats import (
     holds,
 )
 from fusewright.lower.balancing import balance, reciprocals
+from fusewright.lower.grouping import LARGEST_STEP, is_fusible
 from fusewright.lower.simplify import fold_constants
 from fusewright.machine import Machine
 from fusewright.machine.costs import (
@@ -69,16 +70,24 @@ def packed_operands(machine: Machine, b: Value, rows: Dimension, is_constant: bo
 
 def packed_in_tasks(machine: Machine, b: Value, rows: Dimension) -> Packed | None:
     """For a `b` that is not a constant, if its rows can be read as vectors."""
-    (*batch, depth, columns), source = b.shape, b
-    while source.node and source.op in VIEWS and not moves_last_axis(source.node):
-        source = source.node.inputs[0]
-    if b.dtype != np.float32 or machine.lanes == 1 or (source.node and moves_last_axis(source.node)):
+    *batch, depth, columns = b.shape
+    if b.dtype != np.float32 or machine.lanes == 1 or _is_read_transposed(b):
         return None
     if not PANELS_IN_TASKS.wanted(size_hint(b.tensor.bytes, 1 << 30) > machine.level1_bytes):
         return None
     count = _depth_blocks(depth, 1, rows) if isinstance(depth, int) and depth else 1
     blocks = ops.reshape(b, shape=(*batch, count, depth // count, columns))
     return Packed((blocks,), Packing(choose_tile(machine, b.dtype, columns, rows), depth_blocks=count))
+
+
+def _is_read_transposed(value: Value) -> bool:
+    """Whether the last axis moves in one of the nodes that a kernel would compute as it reads the value."""
+    pending, seen = [value], set[Node]()
+    while pending and len(seen) < LARGEST_STEP:
+        if (node := pending.pop().node) and node not in seen and is_fusible(node):
+            seen.add(node)
+            pending += node.operands
+    return any(map(moves_last_axis, seen))
 
 
 def _depth_blocks(depth: int, runs: int, rows: Dimension) -> int:

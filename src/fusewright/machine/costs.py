@@ -80,6 +80,8 @@ LONGEST_UNROLLED_WINDOW, KEY_BLOCK = 7, 96
 """The taps of a depthwise window that are unrolled, and the keys that attention takes at a time."""
 DIRECT_PATCH_ROWS = 4
 """The windows that a patch takes at a time when Winograd's guard refuses it. Fewer wait for the weights."""
+LONGEST_HEAD = 1024
+"""Past this depth, a block of keys no longer stays in the cache."""
 CACHED_KEYS, KEYS_OF_A_TASK = 32, 640
 """In decoding: the keys that stay in the first cache while every query reads them, and the most keys of a task."""
 

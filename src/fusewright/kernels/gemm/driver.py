@@ -101,7 +101,7 @@ def _flops(node: Node) -> Dimension:
 
 
 @kernel(gemm, in_memory=WEIGHTS, flops=_flops)
-@kernel(gemm_of_unpacked, flops=_flops)
+@kernel(gemm_of_unpacked, read_once=(0, 1), flops=_flops)
 def multiply(context: KernelContext, *, columns: Dimension, microkernel: Microkernel) -> None:
     a, panels = context.inputs[:2]
     run_gemm(context, microkernel, rows_of(context, a, len(panels.shape) - 3))

@@ -105,7 +105,7 @@ def scatter_elements(node: OnnxNode, x: Value, indices: Value, updates: Value) -
 
 def _one_for_each_row(indices: Value, x: Value, axis: int) -> Value:
     """Without the axes after `axis`, if the indices only repeat along those. PyTorch scatters whole rows that way."""
-    if indices.op is not ops.broadcast_to or indices.shape[axis + 1 :] != x.shape[axis + 1 :]:
+    if not indices.node or indices.op is not ops.broadcast_to or indices.shape[axis + 1 :] != x.shape[axis + 1 :]:
         return indices
     source = indices.node.inputs[0]
     shape = (1,) * (x.rank - source.rank) + source.shape
