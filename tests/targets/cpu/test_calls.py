@@ -14,6 +14,7 @@ from support import assert_close, normal
 import fusewright as fw
 from fusewright import ops
 from fusewright.codegen.llvm import functions as llvm_functions
+from fusewright.runtime.output_memory import USES_BEFORE_HUGE_PAGES
 
 WEIGHTS = normal(96, 200)
 
@@ -175,6 +176,7 @@ def test_outputs_stay_apart_when_their_memory_moves_to_huge_pages():
     x = fw.ops.input("x", [400_000])
     model, kept = fw.compile(fw.Graph([x], -x)), []
     for number in range(6):
-        model(np.zeros(400_000, np.float32))  # Its memory comes back.
+        for _ in range(USES_BEFORE_HUGE_PAGES - 2 + number):
+            model(np.zeros(400_000, np.float32))  # Its memory comes back.
         kept.append(model(np.full(400_000, number, np.float32)))
     np.testing.assert_array_equal(kept, np.broadcast_to(-np.arange(6)[:, None], (6, 400_000)))
