@@ -68,3 +68,6 @@ def antialiased_resize():
 def scattered_rows():
     indices = np.random.default_rng(0).integers(-30, 30, 5000)
     return lambda x, *updates: ops.scatter(x, *updates), normal(30, 70), indices, normal(5000, 70)
+
+
+example("copied_image", "sampling", "nhwc_sampling")(lambda: (ops.grid_sample, normal(3, 3, 9, 7), normal(3, 15, 7, 2)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ from fusewright.kernels.context import KernelContext, kernel
 from fusewright.kernels.fusion.composition import evaluate
 from fusewright.kernels.fusion.indexing import checked_index
 from fusewright.kernels.tasks import share, split, tasks_wanted
+from fusewright.kernels.transpose import store_interleaved
 from fusewright.machine import Machine
 from fusewright.machine.costs import USUAL_CHANNELS, size_hint
 from fusewright.ops.resize import REACH
@@ -71,39 +72,60 @@ def crossed(axes: Sequence[list[Tap]], space: Shape) -> list[Tap]:
 
 @primitive
 def interpolated_points(
-    x: Value, *places: Value, channels_last: bool, mode: str, padding: str, align_corners: bool
+    x: Value, *places: Value, channels_last: bool, mode: str, padding: str, align_corners: bool, copies: bool = False
 ) -> TensorType:
-    """`ops.sampling.sample_points`. `x` and the result may have their `channels_last`."""
+    """`ops.sampling.sample_points`. `x` and the result may have their `channels_last`.
+
+    If it `copies`, only the result has, and each thread moves the channels of `x` last for itself.
+    """
     batch, points = x.shape[0], places[0].shape[1]
-    return TensorType(x.dtype, (batch, points, x.shape[-1]) if channels_last else (batch, x.shape[1], points))
+    return TensorType(
+        x.dtype, (batch, points, x.shape[1 if copies else -1]) if channels_last else (batch, x.shape[1], points)
+    )
 
 
 def _vectors_of_points(
-    machine: Machine, batch: Dimension, points: Dimension, lanes: int, cost: int
+    machine: Machine,
+    batch: Dimension,
+    points: Dimension,
+    lanes: int,
+    cost: int,
+    begin: Callable[[Dimension], None] | None,
 ) -> Iterator[tuple[Dimension, Dimension]]:
-    """A parallel loop. Unlike `elements`, it never takes a vector of images."""
+    """A parallel loop. Unlike `elements`, it never takes a vector of images. A task may `begin` each image."""
     cycles = batch * ceil_divide(points, lanes) * cost // 2
     images = split(batch, 1, tasks_wanted(machine, cycles))
-    parts = split(points, lanes, tasks_wanted(machine, cycles, images.parts))
+    parts = split(points, lanes, tasks_wanted(machine, cycles, images.parts, 1 if begin else 4))
     for (first, count), (start, width) in share(machine, cycles, images, parts):
         for step in loop(count):
             image = let(first + step, batch)
+            if begin:
+                begin(image)
             yield from ((image, point) for point in vectors(width, lanes, start, points))
 
 
 @kernel(interpolated_points, in_memory=(0,), read_once=(1, 2, 3), flops=lambda node: 8 * node.output.size)
 def interpolate_points(
-    context: KernelContext, *, channels_last: bool, mode: str, padding: str, align_corners: bool
+    context: KernelContext, *, channels_last: bool, mode: str, padding: str, align_corners: bool, copies: bool
 ) -> None:
     """Finds the taps of a vector of points once, and then goes through the channels."""
     (x, *places), machine = context.inputs, context.machine
-    (batch, points), channels = places[0].shape, x.shape[-1 if channels_last else 1]
-    space, lanes = x.shape[1:-1] if channels_last else x.shape[2:], machine.lanes_of(x.dtype)
+    (batch, points), channels = places[0].shape, context.shape[-1 if channels_last else 1]
+    space, lanes = x.shape[1:-1] if channels_last and not copies else x.shape[2:], machine.lanes_of(x.dtype)
     count, bits = max(2 * REACH[mode], 1) ** len(space), np.dtype(f"i{x.dtype.itemsize}")
     channel_lanes = min(lanes, 1 << (size_hint(channels) - 1).bit_length())
     cost = size_hint(channels, USUAL_CHANNELS) * count * (4 if channels_last else 2 * lanes) + 100
 
     require_pixels(space)
+    room = context.thread_scratch(x.dtype, channels * product(space)) if copies else None
+
+    def copy(image: Dimension) -> None:
+        assert room
+        for pixel in vectors(product(space), lanes):
+            planes = (
+                x.memory + (image * channels + channel) * product(space) for channel in range(size_hint(channels))
+            )
+            store_interleaved(room + pixel * channels, ramp_in(pixel), [plane[pixel] for plane in planes])
 
     def interpolated(values: Sequence[Expression], weights: Sequence[Expression]) -> Expression:
         return values[0] if mode == "nearest" else reduce(Expression.__add__, map(Expression.__mul__, values, weights))
@@ -111,13 +133,13 @@ def interpolate_points(
     def masked(value: Expression, mask: Expression) -> Expression:
         return (value.bits_as(bits) & mask).bits_as(x.dtype) if padding == "zeros" else value
 
-    for image, point in _vectors_of_points(machine, batch, points, lanes, cost):
+    for image, point in _vectors_of_points(machine, batch, points, lanes, cost, copy if copies else None):
         axes = zip(places, space, strict=True)
         taps = crossed(
             [taps_along(at[image, point], length, mode, padding, align_corners) for at, length in axes], space
         )
         all_masks = [select(tap.inside, lift(-1, bits), 0) for tap in taps]
-        pixels, source = local(INDEX, count * lanes), x.memory + image * channels * product(space)
+        pixels, source = local(INDEX, count * lanes), room or x.memory + image * channels * product(space)
         for number, tap in enumerate(taps):
             pixels.store(number * lanes, tap.pixel * channels if channels_last else tap.pixel, lanes)
         if not channels_last:

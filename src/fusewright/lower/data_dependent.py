@@ -34,6 +34,7 @@ GREEDY_SUPPRESSION = variant("greedy_suppression", "Suppresses the boxes of each
 PREFETCHED_GATHER = variant("prefetched_gather", "Fetches the next row while it gathers elements from this one.")
 SAMPLING = variant("sampling", "Interpolates all channels at a vector of points in one kernel.")
 NHWC_SAMPLING = variant("nhwc_sampling", "Samples an image with its channels last, so that taps are whole vectors.")
+COPIED_IMAGE = variant("copied_image", "Each thread samples its own NHWC copy of an image of few channels.")
 ROI_ALIGN = variant("roi_align", "Pools each bin of a region in one kernel, with its own number of samples.")
 FFT = variant("fft", "Transforms by butterflies, with a row in each lane, instead of by matrix products.")
 TRANSPOSED_FILTER = variant("transposed_filter", "Resamples the last axis of an image between two transposes.")
@@ -106,7 +107,11 @@ def _sample_points(node: Node, x: Value, *places: Value) -> Value | None:
     has_points = costs.PIXELS_FOR_A_SAMPLE * size_hint(places[0].shape[1], pixels) >= pixels
     if not NHWC_SAMPLING.chosen(has_channels and has_points):
         return interpolated_points(x, *places, channels_last=False, **node.attributes)
-    sampled = interpolated_points(ops.move_axis(x, 1, -1), *places, channels_last=True, **node.attributes)
+    # Reading at random what another core has just written is slow, and a copy of few channels is cheap.
+    has_few = isinstance(x.shape[1], int) and 1 < x.shape[1] <= costs.LONGEST_INTERLEAVED_AXIS
+    copies = has_few and COPIED_IMAGE.chosen(pixels * size_hint(x.shape[1]) <= costs.LARGEST_COPIED_IMAGE)
+    image = x if copies else ops.move_axis(x, 1, -1)
+    sampled = interpolated_points(image, *places, channels_last=True, copies=copies, **node.attributes)
     return ops.move_axis(sampled, -1, 1)
 
 

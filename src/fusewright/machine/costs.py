@@ -124,8 +124,10 @@ SCAN_LINES, SCAN_COLUMNS = 8, 1024
 """The lines that a running sum transposes at a time, and the most totals that it keeps in the first cache."""
 SMALLEST_PREFETCHED_GATHER, LONGEST_PREFETCHED_ROW = 1 << 17, 4096
 """In elements: a smaller operand is probably cached already, and a longer row would not stay in the first cache."""
-FEWEST_SAMPLED_CHANNELS, PIXELS_FOR_A_SAMPLE = 4, 8
+FEWEST_SAMPLED_CHANNELS, PIXELS_FOR_A_SAMPLE = 3, 8
 """Moving an image's channels last pays with so many channels, and with a sample for every so many pixels."""
+LARGEST_COPIED_IMAGE = 1 << 20
+"""Up to so many elements, each thread that samples an image of few channels makes its own NHWC copy."""
 FEWEST_INTERLEAVED = 4096
 """So many elements pay for a kernel that stacks pairs, in place of fusing them one at a time."""
 LONGEST_FFT, LONGEST_LONE_FFT = 4096, 512
