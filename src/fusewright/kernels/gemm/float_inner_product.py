@@ -122,7 +122,7 @@ class FloatInnerProduct(Microkernel):
         def correction(row: Dimension, vector: int) -> Expression:
             return tile.line(terms, CORRECTION)[vector] + _copy(block, row)[CORRECTION]
 
-        copies = replace(copies, triples=Triples(is_even, correction))
+        copies = replace(copies, triples=Triples(is_even, correction), unrolled=1)
         inner = block._replace(rows=copies, weights=block.weights[:1], room=room)
         results, scales = self.plain.multiply(inner, panel, number, dtype), tile.line(terms, SCALE)
         for row in loop(rows.height(number)):

@@ -99,6 +99,8 @@ class Product:
     line_starts: Buffer | None = None
     """For a panel that is not packed: where each of its lines begins."""
     triples: Triples | None = None
+    unrolled: int = 2
+    """The steps in a pass of the inner loop. One compiles faster, and suits a step that is long or seldom runs."""
 
     @property
     def tiles(self) -> Dimension:
@@ -177,7 +179,7 @@ class _Sums:
         self.cells = [(row, vector) for row in range(len(rows)) for vector in range(self.tile.vectors)]
         # Few rows would wait for their own sums, so alternate steps go to separate sets of them.
         self.ways = max(min(CHAINS // len(self.cells), size_hint(self.length) // 4), 1) if self.tile.lanes > 1 else 1
-        usual = max(self.ways, 1 if parent.triples or len(self.cells) >= 2 * CHAINS else 2)
+        usual = max(self.ways, parent.unrolled)
         self.unrolled = self.length if isinstance(self.length, int) and 0 < self.length <= 6 else usual
 
     @property

@@ -278,7 +278,7 @@ class Patches:
                 place * step * stride for place, step, stride in zip(at, steps, strides, strict=True)
             )
 
-        rows = Product(tile, let(ceil_divide(total, tile.rows)) * tile.rows, locate, depth)
+        rows = Product(tile, let(ceil_divide(total, tile.rows)) * tile.rows, locate, depth, unrolled=1)
         for number in loop(rows.tiles):
             weights = self.direct_panels.memory + panel * depth.size * tile.width
             rows.into(results + number * tile.rows * tile.width, weights, number)
