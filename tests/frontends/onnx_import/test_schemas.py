@@ -44,7 +44,7 @@ def strings_reached_from(function):
         if any(item is convert_as for item in called):
             standard = own | ({"AveragePool", "LeakyRelu"} if "QLinear" in own else set())
             called += [converters()["", name].convert for name in standard if ("", name) in converters()]
-        called += [item.__init__ for item in called if inspect.isclass(item)]
+        called += [member for item in called if inspect.isclass(item) for member in vars(item).values()]
         strings |= own
         patterns |= {pattern_of(item) for item in items if isinstance(item, ast.JoinedStr) and len(item.values) > 1}
         for item in map(inspect.unwrap, filter(inspect.isfunction, called)):
