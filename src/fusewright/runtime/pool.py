@@ -140,7 +140,7 @@ def _start_threads(system: System, pool: Buffer, wanted: Expression) -> Expressi
         number = pool[Mail.STARTED] + 1
         stop(number >= wanted)
         mailbox = pool + let(number) * MAILBOX_WORDS
-        mailbox[Mail.NUMBER] = number
+        mailbox[Mail.NUMBER], mailbox[Mail.WAKER] = number, system.current_core()
         system.create_semaphore(mailbox + Mail.SEMAPHORE)
         with when(~system.start_thread(mailbox + Mail.HANDLE, address_of("serve"), mailbox.address())):
             system.destroy_semaphore(mailbox + Mail.SEMAPHORE)
@@ -187,6 +187,7 @@ def _serve(system: System, address: Expression) -> Expression:
     thread = let(mailbox[Mail.NUMBER])
     pool = words(mailbox.address(-thread * MAILBOX_WORDS))
     system.name_thread("fusewright")
+    system.avoid_core(mailbox[Mail.WAKER])
     with forever():
         spins.value += 1
         state = atomic("load", mailbox, Mail.STATE)
