@@ -120,6 +120,8 @@ def layer_norm(x, axes, epsilon=1e-5):
     moved = x.slack + mean(x.slack) + 0.5 * TOLERANCE * mean(x.size) + ROUNDING * x.size
     drift = np.sqrt(mean(moved**2)) / deviation
     result = centred / deviation
+    # The plain form has no answer either where the sum of squares is past float32's range.
+    drift[(centred**2).sum(axes, keepdims=True) > 0.999 * np.finfo(np.float32).max] = np.inf
     return Estimate.of(
         result, np.where(drift < 0.5, 2 * moved / deviation + np.abs(result) * (2 * drift + TOLERANCE), np.inf)
     )

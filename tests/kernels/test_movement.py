@@ -87,3 +87,7 @@ def test_ties_and_nan_in_sorting(axis):
         ]
 
     check(ordered, x)
+
+
+def test_nothing_is_gathered_from_an_empty_axis(machine):
+    check(ops.gather, (0, 5), np.zeros(0, np.int64), machine=machine)

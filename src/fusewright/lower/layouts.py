@@ -110,7 +110,7 @@ def broadcast_in_two_steps(node: Node, x: Value) -> Value | None:
 def gather_as_view(node: Node, x: Value, indices: Value) -> Value | None:
     """Upsampling to the nearest neighbour gathers each element a whole number of times, which needs no indices."""
     axis = node.attributes["axis"]
-    times = indices.size // x.shape[axis] if indices.rank == 1 else 0
+    times = indices.size // x.shape[axis] if indices.rank == 1 and x.shape[axis] != 0 else 0
     if not isinstance(times, int) or times < 2 or indices.size != times * x.shape[axis]:
         return None
     if indices.constant is not None:
